@@ -1,0 +1,31 @@
+"""How trouble reaches the user: one warning per cause, and an exception only in strict mode."""
+
+import logging
+from collections.abc import Hashable
+
+logger = logging.getLogger("vissl_tb")
+
+
+class Problems:
+    """The causes that one attempt has reported. Shared by all of its threads."""
+
+    def __init__(self, *, strict: bool = False) -> None:
+        self.pending: Exception | None = None
+        self._strict = strict
+        self._reported: set[Hashable] = set()
+
+    def warn(self, cause: Hashable, message: str) -> None:
+        if cause not in self._reported:
+            self._reported.add(cause)
+            logger.warning("vissl_tb: %s", message)
+
+    def storage_fault(self, cause: Hashable, message: str, error: Exception | None = None) -> None:
+        """Warn, and in strict mode leave an error for the training thread's next call."""
+        if self._strict:
+            self.pending = self.pending or error or OSError(message)
+        self.warn(cause, message)
+
+    def raise_pending(self) -> None:
+        error, self.pending = self.pending, None
+        if error is not None:
+            raise error

@@ -1,0 +1,57 @@
+"""Keeping users' text as text: in a path, a CSV cell, a Markdown table or a message."""
+
+import difflib
+import hashlib
+import re
+from collections.abc import Iterable
+from urllib.parse import quote
+
+_LONGEST_NAME = 200
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:10]
+
+
+def path_component(text: str) -> str:
+    """An ASCII file name that no other text maps to: `12[3].srv` gives `12%5B3%5D.srv`."""
+    name = hide_from_tensorboard(quote(text, safe="=", errors="surrogatepass"))
+    if name.startswith("."):
+        name = "%2E" + name[1:]
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:_LONGEST_NAME]}+{short_hash(text)}"
+    return name
+
+
+def hide_from_tensorboard(name: str) -> str:
+    """TensorBoard takes anything with `tfevents` in its name for an event file."""
+    return name.replace("tfevents", "tf%65vents")
+
+
+def csv_cell(text: str) -> str:
+    """Quote `text`, and put an apostrophe before what a spreadsheet would run as a formula."""
+    runs = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    if runs and not _NUMBER.fullmatch(text):
+        text = "'" + text
+    if _NEEDS_QUOTES.search(text):
+        text = '"' + text.replace('"', '""') + '"'
+    return text
+
+
+def markdown_cell(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9 ,:.-]", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.0) -> str | None:
+    by_folded = {choice.casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    listed = ", ".join(map(str, ordered[:8]))
+    more = f" and {len(ordered) - 8} more" if len(ordered) > 8 else ""
+    return f"rank{'s' if len(ordered) > 1 else ''} {listed}{more}"

@@ -1,0 +1,1 @@
+"""Bytes on disk: records, the log, the `SummaryWriter`, reading and CSV. Private."""

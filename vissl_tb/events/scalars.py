@@ -1,0 +1,86 @@
+"""Events that hold nothing but scalars, encoded and decoded without the protobuf library:
+
+    09 <wall time, float64>  10 <step, varint>  2a <length>      the Event
+    0a <length>  0a <length> <tag>  15 <value, float32>          each Summary.Value
+
+Everything but the time, the step and the values is fixed by the tags, so one `struct` call packs
+or unpacks a whole step.
+"""
+
+import math
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+_HEAD = struct.Struct("<BdB")
+_FLOAT32 = struct.Struct("<f")
+
+
+def _varint(number: int) -> bytes:
+    number &= 0xFFFFFFFFFFFFFFFF
+    digits = []
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    digits.append(number)
+    return bytes(digits)
+
+
+def to_float32(value: float) -> float:
+    try:
+        return float(_FLOAT32.unpack(_FLOAT32.pack(value))[0])
+    except OverflowError:
+        return math.copysign(math.inf, value)
+
+
+class Layout:
+    """The summary field of an event that holds these tags, in this order."""
+
+    def __init__(self, tags: tuple[str, ...]) -> None:
+        self.tags = tags
+        self.has_repeats = len(set(tags)) < len(tags)
+        prefixes = []
+        for tag in tags:
+            name = tag.encode()
+            fields = b"\x0a" + _varint(len(name)) + name + b"\x15"
+            prefixes.append(b"\x0a" + _varint(len(fields) + 4) + fields)
+        prefixes[0] = b"\x2a" + _varint(sum(map(len, prefixes)) + 4 * len(tags)) + prefixes[0]
+        self._prefixes = tuple(prefixes)
+        self._struct = struct.Struct("<" + "".join(f"{len(prefix)}sf" for prefix in prefixes))
+        self._fields: list[Any] = [field for prefix in prefixes for field in (prefix, 0.0)]
+
+    def encode(self, step: int, wall_time: float, values: Sequence[float]) -> bytes:
+        fields = self._fields.copy()
+        fields[1::2] = values
+        try:
+            summary = self._struct.pack(*fields)
+        except OverflowError:
+            fields[1::2] = map(to_float32, values)
+            summary = self._struct.pack(*fields)
+        return _HEAD.pack(0x09, wall_time, 0x10) + _varint(step) + summary
+
+    def decode(self, summary: bytes) -> tuple[float, ...] | None:
+        """The values, or None if `summary` has another layout."""
+        if len(summary) != self._struct.size:
+            return None
+        fields = self._struct.unpack(summary)
+        return fields[1::2] if fields[::2] == self._prefixes else None
+
+
+layout_of = lru_cache(maxsize=256)(Layout)
+
+
+def split_event(payload: bytes) -> tuple[int, float, bytes] | None:
+    """(step, wall time, the rest) of an event that starts as drawn above, with a step of 0 or more."""
+    if len(payload) < 19 or payload[0] != 0x09:
+        return None
+    _, wall_time, field = _HEAD.unpack_from(payload)
+    if field != 0x10:  # other writers leave step 0 out
+        return 0, wall_time, payload[9:]
+    step = 0
+    for index, byte in enumerate(payload[10:19]):
+        step |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return step, wall_time, payload[11 + index :]
+    return None
