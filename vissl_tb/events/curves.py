@@ -59,7 +59,9 @@ class Replay:
                         yield Cut(entry.step)
         if decoder.unreadable and self._warn:
             folder = self.paths[0].parent
-            logger.warning("vissl_tb: skipped %d records in %s that are no events", decoder.unreadable, folder)
+            logger.warning(
+                "vissl_tb: skipped %d records in %s that are no events", decoder.unreadable, folder
+            )
 
     def _payloads(self) -> Iterator[bytes]:
         for path in self.paths:

@@ -130,7 +130,9 @@ class Decoder:
                 others[value.tag] = checksum_of(value)
         for found in (scalars, others):
             if found:
-                yield Points(event.step, event.wall_time, tuple(found), tuple(found.values()), found is scalars)
+                yield Points(
+                    event.step, event.wall_time, tuple(found), tuple(found.values()), found is scalars
+                )
 
     def _tensor_scalar(self, value: Summary.Value) -> float | None:
         if value.metadata.plugin_data.plugin_name == "scalars":

@@ -68,5 +68,7 @@ def attempts_table(attempts: Sequence[Attempt]) -> str:
         start = attempt.first_step if attempt.start_step is None else attempt.start_step
         last = None if ending == "running" else attempt.last_step
         cells = [number, utc(attempt.started), attempt.host, start, last, lost, f"{ending} {attempt.cause}"]
-        lines.append("| " + " | ".join("" if cell is None else markdown_cell(str(cell)) for cell in cells) + " |")
+        lines.append(
+            "| " + " | ".join("" if cell is None else markdown_cell(str(cell)) for cell in cells) + " |"
+        )
     return "\n".join(lines)

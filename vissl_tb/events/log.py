@@ -86,7 +86,9 @@ class EventLog(StorageWorker):
         self._wanted_runs[sub_run] = None
         self._put_heavy(event.ByteSize(), lambda: self._runs[sub_run].add_event(event))
 
-    def put_histogram(self, step: int, wall_time: float, tag: str, histogram: Callable[[], Histogram]) -> None:
+    def put_histogram(
+        self, step: int, wall_time: float, tag: str, histogram: Callable[[], Histogram]
+    ) -> None:
         def add() -> None:
             counted = histogram()
             if counted.counts:
@@ -107,7 +109,9 @@ class EventLog(StorageWorker):
             return self._csv.reach(goal, max(0.05, deadline - time.monotonic())) and reached
         return reached
 
-    def close(self, timeout: float, ended: str = "closed", cause: str = "", last_step: int | None = None) -> None:
+    def close(
+        self, timeout: float, ended: str = "closed", cause: str = "", last_step: int | None = None
+    ) -> None:
         if not self._closing:
             self._ending = {"ended": ended, "cause": cause, "last_step": last_step}
             self.flush(Goal.CLOSED, timeout)
@@ -182,7 +186,9 @@ class EventLog(StorageWorker):
             except Superseded:
                 self._superseded = True
                 self._release()
-                message = f"a later attempt has taken over {self.directory}; this process no longer writes to it"
+                message = (
+                    f"a later attempt has taken over {self.directory}; this process no longer writes to it"
+                )
                 self._problems.storage_fault("superseded", message)
         self._heavy_taken = self._heavy_offered
         super()._take(len(self._inbox))

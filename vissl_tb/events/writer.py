@@ -149,7 +149,9 @@ class LogWriter(SummaryWriter):
         log, step, wall_time = self._usable_log(), _step_of(global_step), _time_of(walltime)
         for key, value in tag_scalar_dict.items():
             tags, values = self._readers.metrics({main_tag: value})
-            log.put_apart(step, wall_time, tags, values, path_component(f"{main_tag}_{key}".replace("/", "_")))
+            log.put_apart(
+                step, wall_time, tags, values, path_component(f"{main_tag}_{key}".replace("/", "_"))
+            )
 
     def add_hparams(
         self,

@@ -1,0 +1,1 @@
+"""Who and where am I: job ids, ranks, launching and signals."""

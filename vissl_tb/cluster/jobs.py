@@ -1,0 +1,79 @@
+"""Finding the job's id, by asking resolvers in turn."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+
+from fvcore.common.registry import Registry
+
+from vissl_tb._problems import logger
+from vissl_tb._text import nearest
+from vissl_tb.cluster.schedulers import SCHEDULERS, Job, Scheduler
+from vissl_tb.cluster.variables import Env, WatchedEnv
+
+EXPLICIT_ID = "VISSL_TB_JOB_ID"
+ENTRY_POINT_GROUP = "vissl_tb.job_resolvers"
+
+Resolver = Callable[[Env], Job | None]
+
+_registered = Registry("job resolvers")
+
+
+def register_job_resolver(resolver: Resolver) -> Resolver:
+    """Decorate a function from an environment to a `Job` or None. Its name is the function's."""
+    if resolver.__name__ in _registered:
+        raise ValueError(f"a job resolver named {resolver.__name__!r} is already registered")
+    _registered.register(resolver)
+    return resolver
+
+
+def detect_job(env: Env | None = None) -> Job:
+    """The job that this process belongs to. With no scheduler, its id is `local`."""
+    return explain_job(os.environ if env is None else env)[0]
+
+
+def explain_job(env: Env, job_id: str | None = None, resolver: str | None = None) -> tuple[Job, str]:
+    """The job, and what decided it. A fixed `job_id` wins; `resolver` names the only one to ask."""
+    if job_id is not None:
+        return Job(job_id, "explicit"), "JOB_ID in the config"
+    if explicit := env.get(EXPLICIT_ID, "").strip():
+        return Job(explicit, "explicit"), f"{EXPLICIT_ID}={explicit}"
+    resolvers = _resolvers()
+    if resolver is not None and resolver not in resolvers:
+        raise ValueError(
+            f"there is no job resolver {resolver!r}; did you mean {nearest(resolver, resolvers)}?"
+        )
+    for name in resolvers if resolver is None else [resolver]:
+        watched = WatchedEnv(env)
+        if (job := _ask(name, resolvers[name], watched)) is not None:
+            return job, " ".join(f"{key}={value}" for key, value in watched.found.items()) or name
+    if resolver is not None:
+        logger.warning("vissl_tb: the job resolver %r found no job, so the id is 'local'", resolver)
+    return Job("local", "local"), "no scheduler's variables are set"
+
+
+@cache
+def _installed() -> list[EntryPoint]:
+    return sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.name)
+
+
+def _resolvers() -> dict[str, Resolver | EntryPoint]:
+    resolvers: dict[str, Resolver | EntryPoint] = dict(iter(_registered))
+    others: list[Scheduler | EntryPoint] = [*_installed(), *SCHEDULERS]
+    for other in others:
+        # A user's `slurm` that finds nothing must still fall through to ours.
+        resolvers[f"vissl_tb.{other.name}" if other.name in resolvers else other.name] = other
+    return resolvers
+
+
+def _ask(name: str, resolver: Resolver | EntryPoint, env: Env) -> Job | None:
+    if isinstance(resolver, Scheduler):
+        return resolver(env)
+    try:
+        job = (resolver.load() if isinstance(resolver, EntryPoint) else resolver)(env)
+    except Exception as error:
+        raise ValueError(f"the job resolver {name!r} failed: {error!r}") from error
+    if job is not None and not (isinstance(job, Job) and isinstance(job.id, str) and job.id):
+        raise ValueError(f"the job resolver {name!r} must return None or a Job with a text id, not {job!r}")
+    return job

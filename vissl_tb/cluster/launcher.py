@@ -1,0 +1,110 @@
+"""Submitting a function through submitit, to SLURM or to this machine."""
+
+import math
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import submitit
+
+from vissl_tb.cluster.environment import changed_environment
+from vissl_tb.cluster.paths import absolute
+from vissl_tb.cluster.ranks import INNER_RANK_VARIABLES
+from vissl_tb.cluster.schedulers import JOB_VARIABLES
+from vissl_tb.cluster.task import Task
+from vissl_tb.config.checking import settings_of
+from vissl_tb.config.schema import ConfigError
+
+_NO_LIMIT_MIN = 10 * 365 * 24 * 60
+_NOT_OF_A_JOB = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+
+
+def launch(function: Callable[[Any], Any], cfg: Mapping[Any, Any]) -> "submitit.Job[Any]":
+    """Run `function(cfg)` on every rank, with the process group ready, and return the submitit job."""
+    settings = settings_of(cfg)
+    if settings["USE_SLURM"] and not (shutil.which("sbatch") and shutil.which("srun")):
+        raise ConfigError("SLURM.USE_SLURM is true, but there is no sbatch and srun on the PATH")
+    executor = _slurm_executor(settings) if settings["USE_SLURM"] else _local_executor(settings)
+    task = Task(
+        cloudpickle.dumps((function, cfg)),
+        [os.path.abspath(entry) for entry in sys.path],
+        settings["BACKEND"],
+        settings["PORT_ID"],
+        settings["MAX_REQUEUES"],
+        os.environ.get("CUDA_VISIBLE_DEVICES"),
+    )
+    with changed_environment(dict.fromkeys(inherited_variables(to_slurm=settings["USE_SLURM"]))):
+        return executor.submit(task)
+
+
+def batch_script(cfg: Mapping[Any, Any]) -> str:
+    """What `launch` would give to sbatch. It needs no SLURM, and makes no file."""
+    executor = _slurm_executor(settings_of(cfg))
+    return executor._make_submission_file_text(executor._submitit_command_str, uid="")
+
+
+def inherited_variables(*, to_slurm: bool) -> list[str]:
+    """What a new job must not get from this one. A local job stays part of the job that holds it."""
+    names = {*INNER_RANK_VARIABLES, "MASTER_ADDR", "MASTER_PORT", *(JOB_VARIABLES if to_slurm else ())}
+    prefixes: tuple[str, ...] = ("SUBMITIT_LOCAL_", "SUBMITIT_EXECUTOR", "SUBMITIT_FOLDER", "TORCHELASTIC_")
+    if to_slurm and "SLURM_JOB_ID" in os.environ:
+        prefixes += ("SLURM_", "SLURMD_", "SRUN_")
+    inherited = [name for name in os.environ if name in names or name.startswith(prefixes)]
+    return [name for name in inherited if name not in _NOT_OF_A_JOB]
+
+
+def _folder(settings: dict[str, Any]) -> Path:
+    given = settings["LOG_FOLDER"]
+    folder = Path(absolute(settings["DIR"]), "submitit") if given == "." else Path(absolute(given))
+    if "%" in str(folder) or "\\" in str(folder):
+        raise ConfigError(f"SLURM and submitit would rewrite the % or \\ in {folder}; set SLURM.LOG_FOLDER")
+    return folder
+
+
+def _local_executor(settings: dict[str, Any]) -> submitit.LocalExecutor:
+    if settings["NUM_NODES"] > 1:
+        raise ConfigError("DISTRIBUTED.NUM_NODES must be 1 unless SLURM.USE_SLURM is true")
+    executor = submitit.LocalExecutor(_folder(settings))
+    executor.update_parameters(tasks_per_node=settings["NUM_PROC_PER_NODE"], timeout_min=_NO_LIMIT_MIN)
+    return executor
+
+
+class _SlurmExecutor(submitit.SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # a dry run needs no srun
+
+
+def _slurm_executor(settings: dict[str, Any]) -> submitit.SlurmExecutor:
+    minutes = math.ceil(60 * settings["TIME_HOURS"] + settings["TIME_MINUTES"])
+    if not minutes:
+        raise ConfigError("SLURM.TIME_HOURS and SLURM.TIME_MINUTES are both 0")
+    gpus, delay = settings["GPUS_PER_NODE"], settings["SIGNAL_DELAY_SEC"]
+    if gpus == "auto":
+        gpus = settings["NUM_PROC_PER_NODE"] if "nccl" in settings["BACKEND"].lower() else 0
+    cpus = settings["NUM_CPU_PER_PROC"]
+    options = {name.replace("-", "_"): value for name, value in settings["ADDITIONAL_PARAMETERS"].items()}
+    parameters = {
+        **{name.lower(): settings[name] for name in ("COMMENT", "PARTITION", "ACCOUNT", "QOS", "CONSTRAINT")},
+        "job_name": settings["NAME"],
+        "time": minutes,
+        "nodes": settings["NUM_NODES"],
+        "ntasks_per_node": settings["NUM_PROC_PER_NODE"],
+        "cpus_per_task": cpus,
+        "gpus_per_node": gpus,
+        "mem": settings["MEM_GB"] and f"{math.ceil(1024 * settings['MEM_GB'])}MB",
+        "signal_delay_s": delay if delay < 60 * minutes else 30 * minutes,
+        "setup": settings["SETUP"],
+        # From SLURM 22.05 to 23.11, srun does not inherit the job's CPUs per task.
+        "srun_args": ["--kill-on-bad-exit=1", *([f"--cpus-per-task={cpus}"] if cpus else [])],
+        "additional_parameters": {
+            name: value for name, value in {"requeue": True, **options}.items() if value is not False
+        },
+    }
+    executor = _SlurmExecutor(_folder(settings))
+    executor.update_parameters(**{name: value for name, value in parameters.items() if value})
+    return executor

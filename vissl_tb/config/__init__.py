@@ -1,0 +1,95 @@
+"""Loading a config: `_BASE_` files, then the file, then overrides, over the defaults."""
+
+import copy
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fvcore.common.config import BASE_KEY, CfgNode
+
+from vissl_tb._text import nearest
+from vissl_tb.config.checking import ROOT, checked_values, has_root, key_paths
+from vissl_tb.config.parsing import Document, read_text
+from vissl_tb.config.schema import KEYS, SBATCH_OPTIONS, ConfigError, KeyPath, dotted
+
+__all__ = ["ConfigError", "load_config"]
+
+_MOST_FILES = 64
+
+
+def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> CfgNode:
+    """Read a YAML file and apply `KEY=VALUE` overrides. Keys that are not ours pass through."""
+    tree = _nested({key_path: copy.deepcopy(key.default) for key_path, key in KEYS.items()})
+    _merge(tree, _load(Path(path), [], []))
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        _merge(tree, _override(override, tree, str(path)))
+    return CfgNode(tree)
+
+
+def _load(path: Path, chain: list[str], loaded: list[Path]) -> dict[Any, Any]:
+    loaded.append(path)
+    if len(loaded) > _MOST_FILES:
+        raise ConfigError(f"{loaded[0]}: {BASE_KEY} leads to more than {_MOST_FILES} files")
+    document = Document(read_text(path), str(path))
+    chain = [*chain, os.path.realpath(path)]
+    own = {} if document.value is None else document.value
+    if not isinstance(own, dict):
+        raise ConfigError(f"{path}: must hold `KEY: value` lines, not a {type(own).__name__}")
+    if has_root(own):
+        own = {**{key: value for key, value in own.items() if key != ROOT}, **own[ROOT]}
+    bases = own.pop(BASE_KEY, None) or []
+    where = document.where((BASE_KEY,))
+    tree: dict[Any, Any] = {}
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, str) or not base.isprintable():
+            raise ConfigError(f"{where}: {BASE_KEY} must be a file name, or a list of them")
+        base_path = path.parent / os.path.expanduser(base)
+        if os.path.realpath(base_path) in chain:
+            raise ConfigError(f"{where}: {BASE_KEY} makes a cycle through {base_path}")
+        if not os.path.exists(base_path):
+            raise ConfigError(f"{where}: {BASE_KEY} names {base_path}, which does not exist")
+        _merge(tree, _load(base_path, chain, loaded))
+    _merge(tree, _checked(own, document))
+    return tree
+
+
+def _override(override: str, tree: dict[Any, Any], file: str) -> dict[Any, Any]:
+    origin = f"{file}: override {override!r}"
+    name, equals, source = override.partition("=")
+    if not equals:
+        raise ConfigError(f"{origin}: must have the form KEY=VALUE")
+    known = {dotted(path): path for path in key_paths(tree)}
+    name = name.strip() if name.strip() in known else name.strip().removeprefix(f"{ROOT}.")
+    path = known.get(name, tuple(name.split(".")))
+    if name not in known and path[:-1] != SBATCH_OPTIONS:
+        by_last_name = {str(path[-1]): full for full, path in known.items()}
+        right = by_last_name.get(path[-1].upper()) or nearest(name, known)
+        raise ConfigError(f"{origin}: no such key; did you mean {right}?")
+    # The shell has done the quoting, so that `COMMENT=run #2: lr` is text and not YAML.
+    is_text = path in KEYS and isinstance(KEYS[path].default, str) and not source.startswith(("'", '"'))
+    document = Document("" if is_text else source, origin, path)
+    return _checked(_nested({path: source if is_text else document.value}), document)
+
+
+def _checked(tree: dict[Any, Any], document: Document) -> dict[Any, Any]:
+    _merge(tree, _nested(checked_values(tree, KEYS, document.where)))
+    return tree
+
+
+def _nested(values: dict[KeyPath, Any]) -> dict[Any, Any]:
+    tree: dict[Any, Any] = {}
+    for path, value in values.items():
+        section = tree
+        for name in path[:-1]:
+            section = section.setdefault(name, {})
+        section[path[-1]] = value
+    return tree
+
+
+def _merge(tree: dict[Any, Any], changes: dict[Any, Any]) -> None:
+    for key, value in changes.items():
+        if isinstance(tree.get(key), dict) and (value is None or isinstance(value, dict)):
+            _merge(tree[key], value or {})  # an empty section changes nothing
+        else:
+            tree[key] = value

@@ -1,0 +1,104 @@
+"""Checking a tree of settings against the schema, wherever it came from."""
+
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from vissl_tb._text import nearest
+from vissl_tb.config.schema import (
+    CLOSED_SECTIONS,
+    KEYS,
+    SLURM,
+    TENSORBOARD_SETUP,
+    ConfigError,
+    Key,
+    KeyPath,
+    dotted,
+)
+
+ROOT = "config"  # VISSL's files keep everything under this key
+DEEPEST = 64
+
+# With one of these in the wrong place, a job would run with no log, or on the login node.
+_SWITCHES = {path[-1]: path for path in (TENSORBOARD_SETUP, (*TENSORBOARD_SETUP, "USE_TENSORBOARD"))}
+_SWITCHES["USE_SLURM"] = (*SLURM, "USE_SLURM")
+_ABSENT = object()
+
+
+def checked_values(
+    tree: Mapping[Any, Any], keys: Mapping[KeyPath, Key], where: Callable[[KeyPath], str]
+) -> dict[KeyPath, Any]:
+    """The parsed value of each of `keys` that `tree` has. `where` names the origin of a key."""
+    by_folded = {dotted(path).casefold(): path for path in keys}
+    paths = dict.fromkeys(key_paths(tree))
+    for path in paths:
+        right = by_folded.get(dotted(path).casefold())
+        if complaint := _complaint(path, keys, None if right in paths else right):
+            raise ConfigError(f"{where(path)}: {complaint}")
+    values = {}
+    for path, key in keys.items():
+        if (value := _value_at(tree, path, where)) is not _ABSENT:
+            try:
+                values[path] = key.parse(value)
+            except ValueError as error:
+                found = "empty" if value is None else reprlib.repr(value)
+                raise ConfigError(f"{where(path)}: {dotted(path)} must be {error}; it is {found}") from None
+    return values
+
+
+def settings_of(cfg: Mapping[Any, Any], keys: Mapping[KeyPath, Key] = KEYS) -> dict[str, Any]:
+    """`keys` by their last name, from a `CfgNode`, an OmegaConf node or any mapping, with defaults."""
+    if not isinstance(cfg, Mapping):
+        raise ConfigError(f"a config must be a mapping, such as load_config returns; got {reprlib.repr(cfg)}")
+    tree = cfg[ROOT] if has_root(cfg) else cfg
+    values = checked_values(tree, keys, lambda _: "config")
+    return {path[-1]: values.get(path, key.default) for path, key in keys.items()}
+
+
+def has_root(tree: Mapping[Any, Any]) -> bool:
+    """A `config` section beside sections of ours is the user's own."""
+    return isinstance(_child(tree, ROOT), Mapping) and not any(path[0] in tree for path in KEYS)
+
+
+def key_paths(tree: Mapping[Any, Any], parent: KeyPath = ()) -> Iterator[KeyPath]:
+    for key in tree:
+        yield (*parent, key)
+        if isinstance(child := _child(tree, key), Mapping) and len(parent) < DEEPEST:
+            yield from key_paths(child, (*parent, key))
+
+
+def _child(tree: Mapping[Any, Any], key: Any) -> Any:
+    try:
+        return tree.get(key)
+    except Exception:  # an OmegaConf value that cannot be resolved yet, and that may not be ours
+        return None
+
+
+def _complaint(path: KeyPath, keys: Mapping[KeyPath, Key], other_case: KeyPath | None) -> str | None:
+    parent, name = path[:-1], str(path[-1])
+    if parent in CLOSED_SECTIONS and path not in keys:
+        known = [key[-1] for key in keys if key[:-1] == parent]
+        if known and name not in _SWITCHES:
+            return f"unknown key {dotted(path)}; did you mean {nearest(name, known)}?"
+    switch = nearest(name, _SWITCHES, cutoff=0.88) if len(name) < 24 else None
+    # In lower case and away from HOOKS, `use_slurm` and the like are the user's own keys.
+    if switch and path != _SWITCHES[switch] and (not name.islower() or parent == ("HOOKS",)):
+        return f"{dotted(path)} is misspelt or misplaced; did you mean {dotted(_SWITCHES[switch])}?"
+    if other_case is not None:
+        return f"{dotted(path)} has the wrong case; did you mean {dotted(other_case)}?"
+    return None
+
+
+def _value_at(tree: Any, path: KeyPath, where: Callable[[KeyPath], str]) -> Any:
+    for depth, key in enumerate(path):
+        if tree is None:  # an empty section
+            return _ABSENT
+        if not isinstance(tree, Mapping):
+            section = path[:depth]
+            raise ConfigError(
+                f"{where(section)}: {dotted(section)} must be a section; it is {reprlib.repr(tree)}"
+            )
+        if key not in tree:
+            return _ABSENT
+        tree = tree[key]
+    return tree

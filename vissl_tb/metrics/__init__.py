@@ -1,0 +1,1 @@
+"""Numbers: flattening, merging across ranks, histograms, speed, memory and activations."""

@@ -1,0 +1,78 @@
+"""A scheduler's environment on a laptop, for tests."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from vissl_tb._text import nearest
+from vissl_tb.cluster.environment import changed_environment
+from vissl_tb.cluster.jobs import EXPLICIT_ID
+from vissl_tb.cluster.ranks import INNER_RANK_VARIABLES
+from vissl_tb.cluster.schedulers import JOB_VARIABLES, SCHEDULERS, Job
+
+__all__ = ["fake_job"]
+
+_TORCH_RANKS = {
+    "RANK": "{rank}",
+    "LOCAL_RANK": "{rank}",
+    "WORLD_SIZE": "{size}",
+    "LOCAL_WORLD_SIZE": "{size}",
+}
+# What each scheduler sets beside its id. The others leave ranks to a launcher, such as torchrun.
+_VARIABLES = {
+    "slurm": {
+        "SLURM_PROCID": "{rank}",
+        "SLURM_LOCALID": "{rank}",
+        "SLURM_NTASKS": "{size}",
+        "SLURM_STEP_NUM_TASKS": "{size}",
+        "SLURM_NODEID": "0",
+        "SLURM_JOB_NUM_NODES": "1",
+    },
+    "flux": {"FLUX_TASK_RANK": "{rank}", "FLUX_TASK_LOCAL_ID": "{rank}", "FLUX_JOB_SIZE": "{size}"},
+    "submitit_local": {
+        "SUBMITIT_LOCAL_GLOBALID": "{rank}",
+        "SUBMITIT_LOCAL_LOCALID": "{rank}",
+        "SUBMITIT_LOCAL_NTASKS": "{size}",
+        "SUBMITIT_LOCAL_NODEID": "0",
+        "SUBMITIT_LOCAL_JOB_NUM_NODES": "1",
+    },
+    "lsf": {**_TORCH_RANKS, "LSB_JOBINDEX": "0"},
+    "grid_engine": {**_TORCH_RANKS, "SGE_TASK_ID": "undefined"},
+}
+
+
+@contextmanager
+def fake_job(
+    scheduler: str = "slurm",
+    job_id: str | int = "1234",
+    rank: int = 0,
+    world_size: int = 1,
+    restart_count: int = 0,
+) -> Iterator[Job]:
+    """Set the variables of one process of a one-node job, and hide those of any real job."""
+    rows = {row.name: row for row in SCHEDULERS}
+    if scheduler not in rows:
+        raise ValueError(f"there is no scheduler {scheduler!r}; did you mean {nearest(scheduler, rows)}?")
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank {rank} is not one of {world_size} ranks")
+    row = rows[scheduler]
+    real = [name for name in os.environ if name.startswith(("SLURM_", "SUBMITIT_")) and name != "SLURM_CONF"]
+    changes: dict[str, str | None] = dict.fromkeys(
+        [*real, *JOB_VARIABLES, *INNER_RANK_VARIABLES, EXPLICIT_ID]
+    )
+    changes.update(dict.fromkeys(row.ids, str(job_id)))
+    for name, template in _VARIABLES.get(scheduler, _TORCH_RANKS).items():
+        changes[name] = template.format(rank=rank, size=world_size)
+    if row.attempts and restart_count + row.first_attempt:
+        changes[row.attempts] = str(restart_count + row.first_attempt)
+    if row.restarted and restart_count:
+        changes[row.restarted] = "Y" if scheduler == "lsf" else "1"
+    with tempfile.TemporaryDirectory() as scratch:
+        if scheduler == "htcondor":
+            job_ad = Path(scratch, ".job.ad")
+            job_ad.write_text(f'GlobalJobId = "{job_id}"\nNumJobStarts = {restart_count}\n', encoding="utf-8")
+            changes[row.ids[0]] = str(job_ad)
+        with changed_environment(changes):
+            yield row(os.environ) or Job("local", "local")
