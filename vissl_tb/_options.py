@@ -56,8 +56,8 @@ class Options:
         settings = settings_of(cfg, HOOK_KEYS)
         return cls.checked({name: settings[_KEY_OF.get(name, name.upper())] for name in cls.__annotations__})
 
-    def explain_job(self) -> tuple[Job, str]:
-        return explain_job(os.environ, self.job_id, self.job_resolver)
+    def explain_job(self, env: Mapping[str, str] = os.environ) -> tuple[Job, str]:
+        return explain_job(env, self.job_id, self.job_resolver)
 
     def log_directory(self, job_id: str) -> Path:
         return log_directory(self.checkpoint_dir, job_id, self.log_root, self.run_name)

@@ -48,7 +48,7 @@ class Outlet:
         primary = options.standalone or detect_ranks().rank == 0
         self.log = EventLog(directory, settings, problems) if primary else None
         self.exchange = self._make_exchange() if merges and not options.standalone else None
-        self.merge: Exchange | Alone = self.exchange or Alone(self.log and self.log.put_scalars)
+        self.merge: Exchange | Alone = self.exchange or Alone(self.log.put_scalars if self.log else None)
         for worker in filter(None, (self.log, self.exchange)):
             worker.start()
         if self.log is not None:

@@ -1,7 +1,6 @@
 """How trouble reaches the user: one warning per cause, and an exception only in strict mode."""
 
 import logging
-from collections.abc import Hashable
 
 logger = logging.getLogger("vissl_tb")
 
@@ -12,14 +11,14 @@ class Problems:
     def __init__(self, *, strict: bool = False) -> None:
         self.pending: Exception | None = None
         self._strict = strict
-        self._reported: set[Hashable] = set()
+        self._reported: set[object] = set()
 
-    def warn(self, cause: Hashable, message: str) -> None:
+    def warn(self, cause: object, message: str) -> None:
         if cause not in self._reported:
             self._reported.add(cause)
             logger.warning("vissl_tb: %s", message)
 
-    def storage_fault(self, cause: Hashable, message: str, error: Exception | None = None) -> None:
+    def storage_fault(self, cause: object, message: str, error: Exception | None = None) -> None:
         """Warn, and in strict mode leave an error for the training thread's next call."""
         if self._strict:
             self.pending = self.pending or error or OSError(message)

@@ -37,7 +37,8 @@ def launch(function: Callable[[Any], Any], cfg: Mapping[Any, Any]) -> "submitit.
         settings["MAX_REQUEUES"],
         os.environ.get("CUDA_VISIBLE_DEVICES"),
     )
-    with changed_environment(dict.fromkeys(inherited_variables(to_slurm=settings["USE_SLURM"]))):
+    kept = job_environment(to_slurm=settings["USE_SLURM"])
+    with changed_environment(dict.fromkeys(os.environ.keys() - kept.keys())):
         return executor.submit(task)
 
 
@@ -47,14 +48,17 @@ def batch_script(cfg: Mapping[Any, Any]) -> str:
     return executor._make_submission_file_text(executor._submitit_command_str, uid="")
 
 
-def inherited_variables(*, to_slurm: bool) -> list[str]:
-    """What a new job must not get from this one. A local job stays part of the job that holds it."""
+def job_environment(*, to_slurm: bool) -> dict[str, str]:
+    """This environment, less what describes a parent job. A local job stays part of its parent."""
     names = {*INNER_RANK_VARIABLES, "MASTER_ADDR", "MASTER_PORT", *(JOB_VARIABLES if to_slurm else ())}
     prefixes: tuple[str, ...] = ("SUBMITIT_LOCAL_", "SUBMITIT_EXECUTOR", "SUBMITIT_FOLDER", "TORCHELASTIC_")
     if to_slurm and "SLURM_JOB_ID" in os.environ:
         prefixes += ("SLURM_", "SLURMD_", "SRUN_")
-    inherited = [name for name in os.environ if name in names or name.startswith(prefixes)]
-    return [name for name in inherited if name not in _NOT_OF_A_JOB]
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _NOT_OF_A_JOB or not (name in names or name.startswith(prefixes))
+    }
 
 
 def _folder(settings: dict[str, Any]) -> Path:

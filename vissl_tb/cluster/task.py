@@ -50,6 +50,7 @@ class Task:
         os.environ[requeue.TALLY_VARIABLE] = str(env.paths.folder / f"{env.job_id}_requeues")
         signal.signal(signal.SIGUSR2, _requeue_unguarded)
         signal.signal(signal.SIGCONT, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # `vissl-tb launch` passes it on as ignored
         if requeue.under_local_executor():  # it hides the GPUs
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
             if self.visible_devices is not None:
@@ -100,7 +101,7 @@ class Task:
         is_host = env.global_rank == 0
         # Left to itself, the store listens on every interface.
         listener = socket.create_server((host, port)).detach() if is_host and on_loopback else None
-        store = dist.TCPStore(
+        store = dist.TCPStore(  # type: ignore[attr-defined]
             host, port, env.num_tasks, is_host, dist.default_pg_timeout, master_listen_fd=listener
         )
         dist.init_process_group(backend, store=store, rank=env.global_rank, world_size=env.num_tasks)

@@ -35,7 +35,7 @@ class Permutation:
         for key in self._keys:
             left, right = right, (left + _mixed(right + key)) & np.uint64((1 << left_bits) - 1)
             left_bits, right_bits = right_bits, left_bits
-        return left << np.uint64(right_bits) | right
+        return np.asarray(left << np.uint64(right_bits) | right)
 
 
 def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -74,7 +74,7 @@ class SampleTable:
 
 def _write_table(path: Path, shares: list[Any], expected: int | None) -> None:
     given = {rank: share for rank, share in enumerate(shares) if share is not None}
-    columns = next((share["columns"] for share in given.values()), [])
+    columns: list[str] = next((share["columns"] for share in given.values()), [])
     runs: list[Iterator[Row]] = []
     for rank, share in given.items():
         if share["columns"] != columns:

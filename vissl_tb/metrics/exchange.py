@@ -112,8 +112,9 @@ class Exchange(Worker):
         what = f"{min(tags)!r} at the latest step" if tags else "the latest step"
         self._problems.warn(
             "waiting",
-            f"a flush does not cover {what}, which still waits for {name_ranks(ranks)}; a kill now would lose "
-            "it. If only some ranks have a tag, log it on the others with weight=0, or on rank 0 with reduce=None.",
+            f"a flush does not cover {what}, which still waits for {name_ranks(ranks)}; a kill now "
+            "would lose it. If only some ranks have a tag, log it on the others with weight=0, or on "
+            "rank 0 with reduce=None.",
         )
 
     def _fail(self, error: Exception) -> None:

@@ -43,7 +43,7 @@ def count_values(values: Any) -> Callable[[], Histogram]:
         array = np.asarray(values)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"a histogram needs real numbers, not {array.dtype}")
-        values = torch.from_numpy(np.require(array, "f4" if array.dtype == "f4" else "f8", "CW"))
+        values = torch.from_numpy(np.require(array, "f4" if array.dtype == "f4" else "f8", ["C", "W"]))
     tensor = whole_tensor(values)
     if tensor is None:
         raise ValueError("a histogram needs a whole tensor, not a DTensor's shard; pass its full_tensor()")

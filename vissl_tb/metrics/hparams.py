@@ -32,6 +32,6 @@ def _hparam(value: Any) -> Hparam:
     # A default repr holds an address, which would differ in every attempt.
     if hasattr(value, "__qualname__"):
         value = value.__qualname__
-    elif type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__:
+    elif str(value) == object.__repr__(value):
         value = type(value).__qualname__
     return str(value).encode(errors="backslashreplace").decode()

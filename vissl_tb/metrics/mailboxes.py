@@ -7,7 +7,7 @@ So the store holds two keys for each rank, however long the run is and however s
 import json
 from typing import Any
 
-import torch.distributed as dist
+import torch.distributed
 
 _EMPTY = b"-"
 _CLOSED = b"closed"
@@ -16,11 +16,12 @@ _CLOSED = b"closed"
 class Mailboxes:
     """Make and use these on a background thread: any call may block while the store's host is down."""
 
-    def __init__(self, store: dist.Store, name: str, rank: int, world_size: int) -> None:
-        own: Any = store.clone()  # a connection of its own never waits behind the training thread's
+    def __init__(self, store: Any, name: str, rank: int, world_size: int) -> None:
+        own = store.clone()  # a connection of its own never waits behind the training thread's
         # A store outlives a hook, and may outlive an attempt.
         generation = own.add(f"vissl_tb/{name}/generation/{rank}", 1)
-        self._store: Any = dist.PrefixStore(f"vissl_tb/{name}/{generation}", own)
+        dist: Any = torch.distributed  # its stubs lack half of a store's methods
+        self._store = dist.PrefixStore(f"vissl_tb/{name}/{generation}", own)
         self._rank = rank
         self._others = range(1, world_size)
         self._slots = [f"to0/{other}" for other in self._others]

@@ -1,0 +1,1 @@
+../vissl_tb/demo/demo_local.yaml

@@ -1,0 +1,96 @@
+"""`vissl-tb launch`"""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import click
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from vissl_tb._options import Options
+from vissl_tb.cli.common import entry_point, run_locally
+from vissl_tb.cluster import launcher
+from vissl_tb.cluster.following import follow_slurm
+from vissl_tb.config import load_config
+
+
+@click.command()
+@click.argument("config")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--wait", is_flag=True, help="Follow a SLURM job to its end, through any requeues.")
+@click.option("--dry-run", is_flag=True, help="Print the batch script, and submit nothing.")
+def launch(config: str, overrides: tuple[str, ...], wait: bool, dry_run: bool) -> None:
+    """Run the config's ENTRYPOINT on SLURM, or on this machine."""
+    cfg = load_config(config, overrides)
+    function = entry_point(cfg, config)
+    options = Options.from_config(cfg)
+    if dry_run:
+        if not cfg.SLURM.USE_SLURM:
+            click.echo(
+                "SLURM.USE_SLURM is false, so a launch would run here. With it, the script is:", err=True
+            )
+        click.echo(launcher.batch_script(cfg))
+        return
+    if cfg.SLURM.USE_SLURM:
+        try:
+            job = launcher.launch(function, cfg)
+        except (FailedJobError, FailedSubmissionError) as error:
+            raise click.ClickException(f"sbatch refused the job: {error}") from None
+        _announce(job, options, "SLURM_JOB_ID")
+        failure = _follow(job) if wait else None
+    else:
+
+        def watch(job: "submitit.Job[Any]") -> Callable[[], None]:
+            _announce(job, options, "SUBMITIT_LOCAL_JOB_ID")
+            return _output_streamer(job)
+
+        job, failure = run_locally(function, cfg, watch)
+    if failure is not None:
+        raise click.ClickException(f"job {job.job_id} failed: {failure}")
+    if wait or not cfg.SLURM.USE_SLURM:
+        click.echo(f"Job {job.job_id} completed")
+
+
+def _announce(job: "submitit.Job[Any]", options: Options, id_variable: str) -> None:
+    click.echo(f"Submitted job {job.job_id}")
+    click.echo(f"Output: {job.paths.stdout}")
+    if not options.enabled:
+        click.echo("Log directory: none, as HOOKS.TENSORBOARD_SETUP.USE_TENSORBOARD is false")
+        return
+    env = {**launcher.job_environment(to_slurm=id_variable == "SLURM_JOB_ID"), id_variable: job.job_id}
+    with suppress(ValueError):  # the job will report it
+        followed = " (unless it follows a checkpoint)" if options.follow_checkpoint else ""
+        click.echo(f"Log directory: {options.log_directory(options.explain_job(env)[0].id)}{followed}")
+
+
+def _output_streamer(job: "submitit.Job[Any]") -> Callable[[], None]:
+    offsets = {(job.paths.stdout, sys.stdout): 0, (job.paths.stderr, sys.stderr): 0}
+
+    def stream() -> None:
+        for (path, target), offset in offsets.items():
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(offset)
+                target.buffer.write(file.read())
+                target.flush()
+                offsets[path, target] = file.tell()
+
+    return stream
+
+
+def _follow(job: "submitit.Job[Any]") -> str | None:
+    stream, shown = _output_streamer(job), ""
+
+    def show(state: str) -> None:
+        nonlocal shown
+        stream()
+        if state != shown:
+            click.echo(f"Job {job.job_id} is {state}", err=True)
+        shown = state
+
+    try:
+        return follow_slurm(job, show)
+    except KeyboardInterrupt:
+        click.echo(f"The job goes on. To end it: scancel {job.job_id}", err=True)
+        raise

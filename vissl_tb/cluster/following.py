@@ -1,0 +1,150 @@
+"""Waiting for a launched job, and finding out how it really ended."""
+
+import pickle
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import submitit
+from submitit.core.utils import JobPaths
+
+_POLL_SEC = 0.1
+_INTERRUPT_GRACE_SEC = 3
+_SQUEUE_PATIENCE_SEC = 600
+_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
+_ENDED |= {"PREEMPTED", "TIMEOUT"}
+
+
+def follow_local(job: "submitit.Job[Any]", on_poll: Callable[[], None], grace_sec: float = 10) -> str | None:
+    """Returns why the job failed, or None. However this ends, none of the job's processes is left.
+
+    submitit lets the other ranks run on when one has failed. Here they get `grace_sec`.
+    """
+    controller = psutil.Process(int(job.job_id))
+    descendants: set[psutil.Process] = set()
+    ranks: dict[int, psutil.Process] = {}
+    down_at: dict[int, float] = {}
+    try:
+        while not job.done():
+            with suppress(psutil.Error):
+                descendants = set(filter(_is_alive, descendants)) | set(controller.children(recursive=True))
+                for child in set(filter(_is_alive, controller.children())) - set(ranks.values()):
+                    rank = child.environ().get("SUBMITIT_LOCAL_GLOBALID")  # unset until it has exec'ed
+                    if rank is not None:
+                        ranks[int(rank)] = child
+                        down_at.pop(int(rank), None)
+            for number, process in ranks.items():
+                if number not in down_at and not _is_alive(process) and _result(job, number)[0] != "success":
+                    down_at[number] = time.monotonic()
+            if down_at and time.monotonic() - min(down_at.values()) > grace_sec:
+                _send(ranks.values(), signal.SIGKILL)
+            on_poll()
+            time.sleep(_POLL_SEC)
+    finally:
+        _end(controller, descendants)
+        job.done()  # reaps the controller
+    on_poll()
+    return _failure(job, down_at)
+
+
+def follow_slurm(job: "submitit.Job[Any]", on_state: Callable[[str], None]) -> str | None:
+    """Returns why the job failed, or None. It asks `squeue`, so it needs no accounting database."""
+    started = answered = time.monotonic()
+    previous = ""
+    while True:
+        state = _slurm_state(job.job_id)
+        if state is not None:
+            answered = time.monotonic()
+            # A job may pass through an end state on its way back into the queue.
+            if state == "" or (state in _ENDED and state == previous):
+                break
+            previous = state
+        elif time.monotonic() - answered > _SQUEUE_PATIENCE_SEC:
+            return f"squeue has not answered for {_SQUEUE_PATIENCE_SEC} s; the job may still be running"
+        on_state(previous)
+        time.sleep(min(15, 1 + (time.monotonic() - started) / 60))
+    on_state(previous)
+    if state in ("", "COMPLETED", "FAILED"):
+        return _failure(job, {}) or (None if state != "FAILED" else "SLURM reports it as FAILED")
+    return f"SLURM reports it as {state}"
+
+
+def _slurm_state(job_id: str) -> str | None:
+    """Empty if SLURM has forgotten the job, and None if it does not answer."""
+    command = ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    except subprocess.TimeoutExpired:
+        return None
+    return done.stdout.strip() if done.returncode == 0 or "Invalid job id" in done.stderr else None
+
+
+def _result(job: "submitit.Job[Any]", rank: int) -> tuple[str | None, str]:
+    """`success`, `error` with its traceback, or None."""
+    try:
+        outcome, value = pickle.loads(JobPaths(job.paths.folder, job.job_id, rank).result_pickle.read_bytes())
+    except FileNotFoundError:
+        return None, ""
+    except Exception:  # an error is stored as text, so this is a value that only the ranks can load
+        return "success", ""
+    return outcome, value if outcome == "error" else ""
+
+
+def _failure(job: "submitit.Job[Any]", down_at: dict[int, float]) -> str | None:
+    """Names the rank that failed first: the others mostly fail because it is gone."""
+    paths = [JobPaths(job.paths.folder, job.job_id, rank) for rank in range(job.num_tasks)]
+    results = {
+        rank: result for rank in range(job.num_tasks) if (result := _result(job, rank))[0] != "success"
+    }
+    raised_at = {rank: paths[rank].result_pickle.stat().st_mtime for rank in results if results[rank][0]}
+    if not results:
+        return None
+    vanished = [rank for rank in down_at if rank not in raised_at and down_at[rank] == min(down_at.values())]
+    if raised_at and not vanished:
+        rank = min(raised_at, key=raised_at.__getitem__)
+        return f"rank {rank} raised:\n{results[rank][1].rstrip()}"
+    rank = min(vanished or results)
+    lines = []
+    with suppress(OSError), paths[rank].stderr.open("rb") as stderr:
+        stderr.seek(max(0, paths[rank].stderr.stat().st_size - 2000))
+        lines = stderr.read().decode(errors="replace").splitlines()[-10:]
+    return "\n".join(
+        [f"rank {rank} exited or was killed before it finished; see {paths[rank].stderr}", *lines]
+    )
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _end(controller: psutil.Process, descendants: set[psutil.Process]) -> None:
+    ranks = []
+    with suppress(psutil.Error):
+        controller.suspend()  # so that it starts no more ranks
+        ranks = controller.children()
+        descendants = descendants | set(controller.children(recursive=True))
+    try:
+        _wait_until_gone(ranks, 0.5)  # a terminal's Ctrl-C has reached them already
+        _send(ranks, signal.SIGINT)
+        _wait_until_gone(ranks, _INTERRUPT_GRACE_SEC)
+    finally:
+        _send([*descendants, controller], signal.SIGKILL)
+        _wait_until_gone([*descendants, controller], _INTERRUPT_GRACE_SEC)
+
+
+def _wait_until_gone(processes: list[psutil.Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)

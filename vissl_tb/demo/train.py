@@ -1,0 +1,71 @@
+"""A training loop that resumes exactly. `vissl-tb launch` calls `main` on every rank."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import vissl_tb
+from vissl_tb.demo.digits import convnet, datasets
+
+
+def main(cfg: Any) -> None:
+    torch.manual_seed(0)
+    train_set, test_set = datasets()
+    model = nn.parallel.DistributedDataParallel(convnet())
+    optimizer = torch.optim.SGD(model.parameters(), lr=cfg.DEMO.LR, momentum=0.9)
+    hook = vissl_tb.TensorboardHook.from_config(cfg)
+    checkpointer = vissl_tb.AtomicCheckpointer(model, cfg.CHECKPOINT.DIR, optimizer=optimizer, hook=hook)
+    start_step = checkpointer.resume_or_load("").get("next_step", 0)
+    batches = training_batches(train_set, cfg.DEMO.BATCH_SIZE, start_step)
+
+    with vissl_tb.PreemptionGuard() as guard, hook:
+        hook.log_hparams(cfg.DEMO, metrics=["Testing/accuracy"])
+        hook.on_start(start_step, model=model, optimizer=optimizer, max_steps=cfg.DEMO.STEPS)
+        for step, (_, images, labels) in zip(range(start_step, cfg.DEMO.STEPS), batches, strict=False):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(images), labels)
+            loss.backward()
+            optimizer.step()
+            hook.on_step(step, {"Training/Loss": loss}, batch_size=len(images))
+
+            is_due = (step + 1) % cfg.DEMO.CHECKPOINT_EVERY == 0 or step + 1 == cfg.DEMO.STEPS
+            if is_due:
+                accuracy = evaluate(model.module, test_set, Path(cfg.CHECKPOINT.DIR, "predictions.csv"))
+                hook.log(step, {"Testing/accuracy": accuracy})
+            stop = guard.should_stop()
+            if is_due or stop:
+                checkpointer.save("latest", next_step=step + 1)  # flushes the hook
+            if stop:
+                break
+
+
+def training_batches(dataset: TensorDataset, batch_size: int, start_step: int) -> Iterator[Any]:
+    """This rank's share of each global batch, from `start_step` on."""
+    sampler = vissl_tb.ShardedSampler(len(dataset))
+    loader = DataLoader(dataset, batch_size // vissl_tb.detect_ranks().world_size, sampler=sampler)
+    steps_per_epoch = len(loader)
+    epoch, steps_done = divmod(start_step, steps_per_epoch)
+    while True:
+        sampler.set_epoch(epoch, consumed=steps_done * batch_size)
+        yield from loader
+        epoch, steps_done = epoch + 1, 0
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, dataset: TensorDataset, predictions: Path) -> float:
+    """The accuracy over all ranks' samples, each counted once."""
+    table = vissl_tb.SampleTable(predictions)
+    sampler = vissl_tb.ShardedSampler(len(dataset), shuffle=False, pad=False)
+    correct = 0
+    model.eval()
+    for indices, images, labels in DataLoader(dataset, 64, sampler=sampler):
+        predicted = model(images).argmax(dim=1)
+        correct += int((predicted == labels).sum())
+        table.add(indices, label=labels, predicted=predicted)
+    model.train()
+    table.merge(expected=len(dataset))
+    return float(vissl_tb.gather_and_merge({"correct": correct}, sum)["correct"] / len(dataset))
