@@ -117,7 +117,8 @@ class CsvMirror(StorageWorker):
             size = min(found, self._sizes_before_error.setdefault(path, found))
             if size < found:
                 os.ftruncate(descriptor, size)
-            header = "" if size else f"step,{csv_cell(tag.rpartition('/')[2] or tag)}\n"
+            title = (tag.rpartition("/")[2] or tag).replace("\0", "_")  # a NUL would look like a torn file
+            header = "" if size else f"step,{csv_cell(title)}\n"
             write_all(descriptor, (header + "".join(folder.rows[tag])).encode())
         finally:
             os.close(descriptor)

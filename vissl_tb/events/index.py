@@ -9,7 +9,8 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple, get_args, get_origin
 
 from google_crc32c import value as crc32c
 
@@ -81,16 +82,30 @@ def _read(path: Path) -> Index | None:
     try:
         with open(path, "rb") as file:
             header, _, body = file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_INDEX)).partition(b"\n")
-        return _parse(json.loads(body)) if header == _header_of(body) else None
+        return _restored(json.loads(body), Index) if header == _header_of(body) else None
     except (OSError, ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return None
 
 
-def _parse(saved: dict[str, Any]) -> Index:
-    ledger = Ledger(**saved["ledger"])
-    ledger.attempts = [Attempt(**attempt) for attempt in saved["ledger"]["attempts"]]
-    ledger.latest = {tag: point and (int(point[0]), float(point[1])) for tag, point in ledger.latest.items()}
-    return Index(ledger, [Extent(name, *map(int, numbers)) for name, *numbers in saved["extents"]])
+def _restored(saved: Any, kind: Any) -> Any:
+    """JSON as the type `kind`. Raises if it has another shape."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:  # always `X | None`
+        return None if saved is None else _restored(saved, arguments[0])
+    if origin is list and isinstance(saved, list):
+        return [_restored(item, arguments[0]) for item in saved]
+    if origin is dict:
+        return {key: _restored(item, arguments[1]) for key, item in saved.items()}
+    if origin is tuple:
+        return tuple(_restored(*pair) for pair in zip(saved, arguments, strict=True))
+    if kind in (Index, Ledger, Attempt, Extent):
+        fields = saved if kind is not Extent else dict(zip(Extent._fields, saved, strict=True))
+        return kind(**{name: _restored(fields[name], hint) for name, hint in kind.__annotations__.items()})
+    if kind is float and type(saved) is int:
+        return float(saved)
+    if type(saved) is not kind or (kind is int and abs(saved) > 1 << 64):
+        raise TypeError(kind)
+    return saved
 
 
 def _matches(extents: list[Extent], paths: list[Path]) -> bool:

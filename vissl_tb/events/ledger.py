@@ -101,9 +101,7 @@ class Ledger:
             if type(facts.get("last_step")) is int:
                 self._advance(facts["last_step"], note.wall_time)
         elif facts.get("event") == "sub_run":
-            name = _fact(facts, "name", "")
-            if name and not name.startswith(".") and "/" not in name and name.isprintable():
-                self.sub_runs.append(name)
+            self.sub_runs.append(_fact(facts, "name", ""))
         elif note.rewinds and self.foreign_since is not None and not facts:
             self._begin(Attempt(self.foreign_since, note.wall_time, start_step, foreign=True))
 

@@ -1,5 +1,6 @@
 """The event log: any thread hands values in, and one writer thread encodes and stores them."""
 
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from vissl_tb.events.summaries import Histogram, histogram_summary, text_summary
 Values = Sequence[float] | Callable[[], Sequence[float] | None]
 
 _MAIN = ""
+_SUB_RUN_NAME = re.compile(r"(?!\.)[\w.%=+~-]{1,255}", re.ASCII)
 _ONE_SCALAR = 160
 _REPORT_EVERY_SEC = 10.0
 
@@ -218,7 +220,8 @@ class EventLog(StorageWorker):
                 self._want(run.ledger.sub_runs if settings.start_step is not None else ())
 
     def _want(self, sub_runs: Iterable[str]) -> None:
-        self._wanted_runs.update(dict.fromkeys(sub_runs))
+        """The names come from disk, so they may be anything."""
+        self._wanted_runs.update(dict.fromkeys(filter(_SUB_RUN_NAME.fullmatch, sub_runs)))
 
     def _announce(self, sub_run: str) -> None:
         """Before a sub-run exists, the main log must name it, or a resume would not rewind it."""

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+
+import vissl_tb
+from vissl_tb.cluster.guard import PreemptionGuard
+from vissl_tb.cluster.launcher import job_environment
+
+
+@pytest.fixture(autouse=True)
+def outside_any_job(monkeypatch):
+    """The tests may themselves run in a job."""
+    for name in {*os.environ.keys() - job_environment(to_slurm=True).keys(), "VISSL_TB_JOB_ID"}:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(PreemptionGuard, "_latest_signal", None)
+
+
+@pytest.fixture
+def log_dir(tmp_path):
+    return tmp_path / "tb_logs" / "local"
+
+
+@pytest.fixture
+def started(tmp_path):
+    """Makes started hooks on `tmp_path`, and closes them afterwards."""
+    hooks = []
+
+    def start(start_step=0, model=None, optimizer=None, max_steps=None, **options):
+        hooks.append(vissl_tb.TensorboardHook(tmp_path, **{"log_frequency": 1, **options}))
+        hooks[-1].on_start(start_step, model=model, optimizer=optimizer, max_steps=max_steps)
+        return hooks[-1]
+
+    yield start
+    for hook in hooks:
+        hook.__exit__(None, SystemExit(), None)  # without raising a strict hook's pending error
+
+
+@pytest.fixture
+def warned(caplog):
+    """The warnings so far that contain a text."""
+    return lambda text="": [
+        r.getMessage() for r in caplog.records if r.name == "vissl_tb" and text in r.getMessage()
+    ]

@@ -1,0 +1,1 @@
+"""What the tests share: real processes, real TensorBoard servers and a real SLURM."""

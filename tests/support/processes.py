@@ -1,0 +1,46 @@
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = ROOT / "tests" / "programs"
+DEMO_CONFIG = ROOT / "configs" / "demo_local.yaml"
+
+
+def wait_for(condition, seconds=60, interval=0.05):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s: {condition}"
+        time.sleep(interval)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def run(*command, code=0, env=None, timeout=240, **options):
+    done = subprocess.run(
+        list(map(str, command)),
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert code is None or done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "vissl_tb", *arguments, **options)
+
+
+def python(source, *arguments, **options):
+    return run(sys.executable, "-c", textwrap.dedent(source), *arguments, **options)

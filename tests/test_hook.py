@@ -1,0 +1,276 @@
+import copy
+import json
+import math
+import pickle
+import threading
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from omegaconf import OmegaConf
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+import vissl_tb
+from vissl_tb import TensorboardHook, read_scalars
+from vissl_tb.metrics import progress
+from vissl_tb.testing import fake_job
+
+from support.logs import accumulator, csv_curve, curves, event_files
+
+
+def test_construction_touches_nothing_and_pickles(tmp_path):
+    threads = threading.active_count()
+    hook = pickle.loads(pickle.dumps(TensorboardHook(tmp_path / "new")))
+    assert list(hook.state_dict()) == ["state"]
+    assert threading.active_count() <= threads
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_disabled_hook_does_nothing(tmp_path):
+    with TensorboardHook.from_config({"CHECKPOINT": {"DIR": tmp_path}}) as hook:
+        hook.load_state_dict(hook.state_dict())
+        hook.on_start(0)
+        hook.on_step(0, {"loss": 1.0})
+        hook.log(0, {"loss": 1.0})
+        hook.log_hparams({"lr": 1})
+        hook.writer.add_text("a", "b")
+        hook.flush()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("wrap", [dict, OmegaConf.create, lambda cfg: {"config": cfg}])
+def test_from_config_takes_any_mapping(tmp_path, log_dir, wrap):
+    setup = {"USE_TENSORBOARD": True, "CSV": "true"}
+    cfg = {"LOG_FREQUENCY": 2, "CHECKPOINT": {"DIR": str(tmp_path)}, "HOOKS": {"TENSORBOARD_SETUP": setup}}
+    with TensorboardHook.from_config(wrap({**cfg, "OWN": "${unresolvable}"})) as hook:
+        hook.on_start(0)
+        for step in range(4):
+            hook.on_step(step, {"loss": 0.1})
+    assert csv_curve(log_dir, "loss") == [(0, 0.1), (2, 0.1)]
+
+
+@pytest.mark.parametrize(
+    "option", [{"log_frequency": 0}, {"timeout_sec": -1}, {"csv": "maybe"}, {"job_id": ""}]
+)
+def test_a_bad_option_is_named(tmp_path, option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        TensorboardHook(tmp_path, **option)
+
+
+def test_only_the_primary_rank_makes_a_writer_or_a_file(tmp_path):
+    for rank in (3, 2, 1, 0):
+        assert not list(tmp_path.iterdir())
+        with fake_job("slurm", 77, rank, 4), TensorboardHook(tmp_path) as hook:
+            hook.on_start(0)
+            hook.writer.add_scalar("rank", rank, 0)
+            assert isinstance(hook.writer, SummaryWriter) == (rank == 0)
+            assert hook.log_dir == tmp_path / "tb_logs" / "77"
+    assert curves(hook.log_dir) == {"rank": [(0, 0.0)]}
+    assert len(event_files(hook.log_dir)) == 1
+
+
+def test_a_standalone_evaluator_logs_on_any_rank_and_supersedes_nothing(started, tmp_path):
+    for step in (10, 20):
+        with fake_job("slurm", 77, 1, 2), started(None, standalone=True, run_name="eval") as hook:
+            hook.log(step, {"accuracy": 1.0})
+    assert curves(tmp_path / "tb_logs" / "77" / "eval") == {"accuracy": [(10, 1.0), (20, 1.0)]}
+
+
+def test_ids_and_names_stay_one_path_component(tmp_path):
+    ids = ["../up", "a/b", "a_b", "a%2Fb", ".", "..", "12[3].srv", "x" * 300, "x" * 301, "tfevents", "ƒ", "f"]
+    folders = [TensorboardHook(tmp_path, job_id=job_id).log_dir for job_id in ids]
+    assert len(set(folders)) == len(ids)
+    for folder in folders:
+        folder.mkdir(parents=True)
+        assert folder.resolve().parent == tmp_path / "tb_logs"
+
+
+def test_a_shared_log_root_keeps_folders_of_one_name_apart(tmp_path):
+    first, second = (
+        TensorboardHook(tmp_path / it / "ckpt", log_root=tmp_path / "all").log_dir for it in "ab"
+    )
+    assert first != second
+    assert first.parent.name.startswith("ckpt-")
+    assert (first.parents[1], first.name) == (tmp_path / "all", "local")
+
+
+@pytest.mark.parametrize("follow", [False, True])
+def test_a_new_job_that_loads_a_checkpoint(tmp_path, follow, warned):
+    state = None
+    for job_id, steps in ((100, range(5)), (200, range(5, 8)), (300, range(8, 9))):
+        with fake_job("slurm", job_id), TensorboardHook(tmp_path, follow_checkpoint=follow) as hook:
+            if state:
+                hook.load_state_dict(state)
+            hook.on_start(steps[0])
+            for step in steps:
+                hook.log(step, {"loss": 1})
+            state = hook.state_dict()
+    lengths = {log.name: len(curves(log)["loss"]) for log in (tmp_path / "tb_logs").iterdir()}
+    assert lengths == ({"100": 9} if follow else {"100": 5, "200": 3, "300": 1})
+    assert not warned()
+
+
+def test_validation_at_the_checkpoints_step_stays(started, log_dir, warned):
+    with started(0) as hook:
+        hook.log(100, {"accuracy": 0.5})
+        hook.log(150, {"accuracy": 0.75})
+    with started(101) as hook:
+        hook.log(100, {"accuracy": 0.5})  # as frameworks do that evaluate on resuming
+    assert curves(log_dir) == {"accuracy": [(100, 0.5)]}
+    assert not warned()
+
+
+def test_each_way_to_break_the_promise_warns_once(started, tmp_path, log_dir, warned):
+    with started(0) as hook:
+        for step in range(10):
+            hook.log(step, {"loss": 1.0})
+            hook.log(step, {"loss": 2.0})
+        state = hook.state_dict()
+    assert curves(log_dir) == {"loss": [(step, 1.0) for step in range(10)]}
+    with TensorboardHook(tmp_path) as hook:
+        hook.load_state_dict(state)
+        hook.on_start(9)
+        hook.log(2, {"epoch_loss": 1.0})
+        hook.log(3, {"epoch_loss": 1.0})
+    assert curves(log_dir)["epoch_loss"] == [(2, 1.0), (3, 1.0)]
+    started(0).close()
+    started(500).close()
+    for text in ("logged twice", "hides points up to step 9", "run_name", "supersedes the 9 steps", "gap"):
+        assert len(warned(text)) == 1, text
+
+
+def test_other_hyperparameters_in_a_resumed_log_warn(started, warned):
+    for rate in (0.1, 0.2):
+        with started(1) as hook:
+            hook.log_hparams({"lr": rate, "activation": nn.ReLU, "thing": object(), "seed": 2**63 + 1})
+    assert len(warned("other hyperparameters")) == 1
+
+
+def test_values_keep_their_true_size_and_are_read_at_the_call(started, log_dir):
+    changing = torch.tensor([3.0], requires_grad=True)
+    values = {
+        "bf16_large": (torch.tensor(2.0**17, dtype=torch.bfloat16), 2.0**17),
+        "bf16_small": (torch.tensor(2.0**-30, dtype=torch.bfloat16), 2.0**-30),
+        "fp16": (torch.tensor(0.5, dtype=torch.float16), 0.5),
+        "float64": (torch.tensor(0.1, dtype=torch.float64), 0.1),
+        "huge": (1e300, 1e300),
+        "int": (torch.tensor(2**40 + 1), 2**40 + 1),
+        "bool": (torch.tensor(True), 1),
+        "numpy": (np.float32(0.25), 0.25),
+        "array": (np.array([[7]]), 7),
+        "fraction": (Fraction(1, 4), 0.25),
+        "changing": (changing, 3.0),
+    }
+    with started(csv=True) as hook:
+        hook.log(0, {"a": {"b": {3: math.nan}}})
+        for step in (0, 1):
+            hook.log(step, {tag: value for tag, (value, _) in values.items()})
+        changing.data += 1
+    found = curves(log_dir)
+    assert math.isnan(found["a/b/3"][0][1])
+    for tag, (_, true) in values.items():
+        assert csv_curve(log_dir, tag) == [(0, true), (1, true)]
+        assert found[tag][1][1] == (math.inf if tag == "huge" else np.float32(true))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda hook: hook.log(0, {"ok": 1.0, "loss": "0.5"}), TypeError, "'loss'"),
+        (lambda hook: hook.on_step(0, {"loss": None}), TypeError, "'loss'"),
+        (lambda hook: hook.log(0, {"loss": torch.zeros(2)}), ValueError, "one element"),
+        (lambda hook: hook.log(0, {"loss": 1j}), TypeError, "real"),
+        (lambda hook: hook.log(0, {"a/b": 1, "a": {"b": 2}}), ValueError, "twice"),
+        (lambda hook: hook.log(0, {"": 1}), ValueError, "empty"),
+        (lambda hook: hook.log(0, {"\ud800": 1}), ValueError, "Unicode"),
+        (lambda hook: hook.log(0, [1.0]), TypeError, "mapping"),
+        (lambda hook: hook.log(0.5, {"a": 1}), TypeError, "step"),
+        (lambda hook: hook.log(-1, {"a": 1}), ValueError, "step"),
+        (lambda hook: hook.log(0, {"a": 1}, reduce="avg"), ValueError, "reduce"),
+        (lambda hook: hook.log(0, {"a": 1}, weight=-1), ValueError, "weight"),
+        (lambda hook: hook.load_state_dict({"state": "{}"}), ValueError, "state_dict"),
+        (lambda hook: (hook.close(), hook.log(0, {"a": 1})), RuntimeError, "closed"),
+        (lambda hook: copy.deepcopy(hook).on_step(0), RuntimeError, "on_start"),
+    ],
+)
+def test_a_mistake_raises_at_the_call_and_writes_nothing(started, log_dir, call, error, text):
+    with started() as hook, pytest.raises(error, match=text):
+        call(hook)
+    assert curves(log_dir) == {}
+
+
+def test_a_state_of_a_later_format_is_refused(tmp_path):
+    state = json.loads(TensorboardHook(tmp_path).state_dict()["state"])
+    with pytest.raises(ValueError, match="upgrade"):
+        TensorboardHook(tmp_path).load_state_dict({"state": json.dumps({**state, "version": 2})})
+
+
+def test_rates_and_eta_are_this_attempts(started, log_dir, monkeypatch):
+    class Clock:
+        now = 5000.0
+
+        def perf_counter(self):
+            return self.now
+
+    monkeypatch.setattr(progress, "time", clock := Clock())
+    with started(800, max_steps=1000, log_frequency=10) as hook:
+        for step in range(800, 811):
+            clock.now += 2.0
+            hook.on_step(step, batch_size=64, tokens=torch.tensor(1000))
+    last = {tag: curve[-1] for tag, curve in read_scalars(log_dir).items() if tag.startswith("Speed/")}
+    assert last == {
+        "Speed/Batch_processing_time_ms": (810, 2000),
+        "Speed/img_per_sec_per_gpu": (810, 32),
+        "Speed/tokens_per_sec": (810, 500),
+        "Speed/ETA_hours": (810, pytest.approx(189 * 2 / 3600)),
+    }
+
+
+def test_the_built_in_tags_of_a_model(started, log_dir):
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(18, 1))
+    groups = [{"params": model[0].parameters(), "lr": 2**-20}, {"params": model[3].parameters()}]
+    optimizer = torch.optim.SGD(groups, lr=0.5)
+    images = torch.randn(4, 1, 3, 3)
+    with started(0, model, optimizer, log_params_every_n_iters=2, activations_every_n_iters=2) as hook:
+        for step in range(4):
+            model(images).sum().backward()
+            model.eval()(images + 100)
+            model.train()
+            pickle.dumps(model)
+            hook.on_step(step)
+    found, centre = curves(log_dir), model[0](images)[:, :, 1, 1].detach()
+    assert found["Training/Learning_rate"][0] == (0, 2**-20)
+    assert found["Training/Learning_rate_1"][3] == (3, 0.5)
+    assert found["activations/0/mean"] == [(step, pytest.approx(centre.mean().item())) for step in (0, 2)]
+    assert found["activations/0/spread"][0][1] == pytest.approx((centre - centre.mean()).abs().max().item())
+    assert "activations/1/mean" not in found
+    histograms = accumulator(log_dir)
+    names = [name for name, _ in model.named_parameters()]
+    assert set(histograms.Tags()["histograms"]) == {
+        f"{k}/{n}" for k in ("Parameters", "Gradients") for n in names
+    }
+    assert [(it.step, it.histogram_value.num) for it in histograms.Histograms("Gradients/3.weight")] == [
+        (0, 18),
+        (2, 18),
+    ]
+    assert not nn.modules.module._global_forward_hooks
+
+
+def test_names_lose_the_prefix_of_compile_but_not_a_users_own(started, log_dir):
+    model = torch.compile(nn.ModuleDict({"module": nn.Linear(1, 1, bias=False)}), backend="eager")
+    with started(0, model) as hook:
+        hook.on_step(0)
+    assert accumulator(log_dir).Tags()["histograms"] == ["Parameters/module.weight"]
+
+
+def test_job_tags_count_restarts_and_redone_steps(started, log_dir):
+    for start, stop in ((0, 150), (100, 200)):
+        with started(start, log_frequency=10) as hook:
+            for step in range(start, stop):
+                hook.on_step(step)
+    found = read_scalars(log_dir)
+    assert found["Job/restarts"][-1] == (199, 1)
+    assert found["Job/steps_redone"][-1] == (199, 50)
+    assert 0 < found["Job/goodput"][-1][1] < 1

@@ -1,0 +1,115 @@
+import inspect
+import math
+
+import matplotlib.figure
+import numpy as np
+import pytest
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+import vissl_tb
+from vissl_tb.testing import fake_job
+
+from support.logs import accumulator, curves, event_files, raw_points
+
+IMAGE = torch.rand(3, 4, 4)
+CALLS = {
+    "add_scalar": ("scalar", 1.5, 1),
+    "add_scalars": ("group", {"a": 1.0, "b": 2.0}, 1),
+    "add_tensor": ("tensor", torch.ones(2, 2), 1),
+    "add_histogram": ("histogram", np.arange(5), 1),
+    "add_histogram_raw": ("raw", 0, 1, 2, 1, 1, [0.5, 1], [1, 1], 1),
+    "add_image": ("image", IMAGE, 1),
+    "add_images": ("images", IMAGE[None], 1),
+    "add_image_with_boxes": ("boxes", IMAGE, torch.tensor([[0.0, 0, 2, 2]]), 1),
+    "add_figure": ("figure", matplotlib.figure.Figure((1, 1)), 1),
+    "add_video": ("video", IMAGE[None, None], 1),
+    "add_audio": ("audio", torch.zeros(1, 100), 1),
+    "add_text": ("text", "words", 1),
+    "add_graph": (torch.nn.Linear(2, 2), torch.ones(1, 2)),
+    "add_embedding": (torch.eye(3), list("abc"), IMAGE.expand(3, 3, 4, 4), 1),
+    "add_pr_curve": ("pr", torch.tensor([0, 1]), torch.tensor([0.2, 0.9]), 1),
+    "add_pr_curve_raw": ("pr_raw", *[[1.0, 0.0]] * 6, 1, 2),
+    "add_custom_scalars": ({"c": {"chart": ["Multiline", ["scalar"]]}},),
+    "add_custom_scalars_multilinechart": (["scalar"],),
+    "add_custom_scalars_marginchart": (["scalar"] * 3,),
+    "add_mesh": ("mesh", torch.ones(1, 3, 3), None, None, None, 1),
+    "add_hparams": ({"lr": 0.1}, {"best": 0.5}),
+}
+
+
+def test_every_add_method_gives_what_the_stock_writer_gives(tmp_path, log_dir):
+    methods = {name for name, _ in inspect.getmembers(SummaryWriter) if name.startswith("add_")}
+    assert methods - CALLS.keys() == {"add_onnx_graph"}  # it needs onnx, and only sends an event
+    with vissl_tb.open_writer(tmp_path, start_step=0) as ours, SummaryWriter(tmp_path / "stock") as stock:
+        for name, arguments in CALLS.items():
+            getattr(ours, name)(*arguments)
+            if name != "add_hparams":
+                getattr(stock, name)(*arguments)
+    found, expected = accumulator(log_dir).Tags(), accumulator(tmp_path / "stock").Tags()
+    assert found["graph"]
+    for kind in ("images", "audio", "histograms", "scalars", "tensors"):
+        assert set(found[kind]) >= set(expected[kind]) > set()
+    assert curves(log_dir)["best"] == [(1, 0.5)]
+    assert curves(log_dir / "group_b") == curves(tmp_path / "stock" / "group_b") == {"group": [(1, 2.0)]}
+    for name in ("00001/default/tensors.tsv", "00001/default/metadata.tsv", "projector_config.pbtxt"):
+        assert (log_dir / name).read_text() == (tmp_path / "stock" / name).read_text()
+    assert len(event_files(log_dir)) == 1
+
+
+def test_other_ranks_have_the_same_methods_and_make_nothing(tmp_path):
+    with fake_job(rank=1, world_size=2), vissl_tb.open_writer(tmp_path, start_step=0) as writer:
+        for name, arguments in CALLS.items():
+            getattr(writer, name)(*arguments)
+        writer.flush()
+        assert writer.get_logdir() == str(tmp_path / "tb_logs" / "1234")
+    assert not list(tmp_path.iterdir())
+
+
+def test_sub_runs_and_embeddings_are_rewound_with_the_log(tmp_path, log_dir):
+    with vissl_tb.open_writer(tmp_path, start_step=0) as writer:
+        for step in (1, 7):
+            writer.add_scalars("loss", {"train": 1.0, "../test": 2.0}, step)
+            writer.add_embedding(torch.eye(2), global_step=step, tag="../e")
+    vissl_tb.open_writer(tmp_path, start_step=5).close()
+    sub_runs = [path for path in log_dir.iterdir() if path.is_dir() and event_files(path)]
+    assert sorted(curves(path)["loss"] for path in sub_runs) == [[(1, 1.0)], [(1, 2.0)]]
+    listed = (log_dir / "projector_config.pbtxt").read_text()
+    assert ":00001" in listed and ":00007" not in listed
+    assert [path.name for path in (tmp_path / "tb_logs").iterdir()] == ["local"]
+
+
+def test_new_style_scalars_are_simple_values_and_a_closed_writer_reopens(tmp_path, log_dir):
+    writer = vissl_tb.open_writer(tmp_path, start_step=0)
+    writer.add_scalar("a", torch.tensor(1e5, dtype=torch.bfloat16), 0, new_style=True)
+    writer.close()
+    writer.add_scalar("a", 2.0, 1, walltime=1e9)
+    writer.flush()
+    assert raw_points(log_dir, "a") == [(0, 99840.0), (1, 2.0)]
+    writer.close()
+    assert len(event_files(log_dir)) == 1
+
+
+@pytest.mark.parametrize("bins", ["tensorflow", 4])
+@pytest.mark.parametrize(
+    ("values", "finite", "others"),
+    [
+        (torch.full((5,), math.nan), 0, 5),
+        (torch.tensor([math.inf, -math.inf]), 0, 2),
+        (torch.empty(0), 0, 0),
+        (torch.eye(4).to_sparse(), 16, 0),
+        (torch.tensor([1e30, -1.0, math.nan], dtype=torch.bfloat16), 2, 1),
+        (np.array([True, False]), 2, 0),
+    ],
+)
+def test_histograms_bin_the_finite_values_and_count_the_others(
+    tmp_path, log_dir, values, finite, others, bins
+):
+    with vissl_tb.open_writer(tmp_path, start_step=0) as writer:
+        writer.add_histogram("h", values, 3, bins=bins)
+    found = accumulator(log_dir)
+    binned = [
+        sum(it.histogram_value.bucket) for tag in found.Tags()["histograms"] for it in found.Histograms(tag)
+    ]
+    assert binned == ([finite] if finite else [])
+    assert curves(log_dir) == ({"h/non_finite": [(3, others)]} if others else {})

@@ -1,0 +1,81 @@
+"""A DeepSpeed monitor, with curves and CSV files under DeepSpeed's names."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from vissl_tb.hook import TensorboardHook
+from vissl_tb.integrations._framework import STATE_KEY, importing
+
+with importing("deepspeed"):
+    from deepspeed.runtime.pipe.engine import PipelineEngine
+
+__all__ = ["attach"]
+
+_LOSS = "Train/Samples/train_loss"
+
+
+class _Monitor:
+    """Passes events on to the engine's own monitor too, if that is enabled."""
+
+    def __init__(self, engine: Any, hook: TensorboardHook) -> None:
+        self.enabled = True
+        self._engine = engine
+        self._hook = hook
+        self._others = engine.monitor
+        self._resumed_at: int | None = engine.global_samples  # None once the hook is started
+        self._save, self._load = engine.save_checkpoint, engine.load_checkpoint
+
+    @property
+    def log_dir(self) -> Path:
+        return self._hook.log_dir
+
+    def write_events(self, event_list: Iterable[tuple[str, Any, int]]) -> None:
+        """Rank 0's are logged. The step counts samples."""
+        events = list(event_list)
+        if self._others.enabled:
+            self._others.write_events(events)
+        if self._resumed_at is not None:
+            self._hook.on_start(self._resumed_at + 1 if self._resumed_at else 0)
+            self._resumed_at = None
+        for tag, value, step in events:
+            # The plain engine logs the loss before it counts the batch, and all else after. No rewind
+            # could suit both.
+            if tag == _LOSS and not isinstance(self._engine, PipelineEngine):
+                step += self._engine.train_batch_size()
+            self._hook.log(step, {tag: value}, reduce=None)
+
+    def flush(self) -> None:
+        self._hook.flush()
+
+    def close(self) -> None:
+        self._hook.close()
+
+    def _save_checkpoint(
+        self, save_dir: Any, tag: Any = None, client_state: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        state = {**(client_state or {}), STATE_KEY: self._hook.state_dict()}
+        return self._save(save_dir, tag, state, *args, **kwargs)
+
+    def _load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        path, client_state = self._load(*args, **kwargs)
+        if path is not None:
+            self._hook.close()
+            if STATE_KEY in (client_state or {}):
+                self._hook.load_state_dict(client_state.pop(STATE_KEY))
+            self._resumed_at = self._engine.global_samples
+        return path, client_state
+
+
+def attach(engine: Any, checkpoint_dir: str | os.PathLike[str], **options: Any) -> _Monitor:
+    """Become `engine.monitor`, and flush whenever the engine saves. Call it on every rank.
+
+    It takes the options of `TensorboardHook`, with `csv` on by default.
+    """
+    enabled = options.get("enabled", True) and engine.global_rank == 0
+    hook = TensorboardHook(checkpoint_dir, **{"csv": True, **options, "enabled": enabled, "standalone": True})
+    monitor = _Monitor(engine, hook)
+    engine.monitor = monitor
+    engine.save_checkpoint, engine.load_checkpoint = monitor._save_checkpoint, monitor._load_checkpoint
+    return monitor

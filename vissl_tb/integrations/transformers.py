@@ -1,0 +1,92 @@
+"""A callback for the Hugging Face `Trainer`, with the tags of its own `TensorBoardCallback`."""
+
+import os
+from numbers import Real
+from typing import Any
+
+import torch
+
+from vissl_tb.hook import TensorboardHook
+from vissl_tb.integrations._framework import importing
+
+with importing("transformers"):
+    from transformers import TrainerCallback, TrainerState, TrainingArguments
+    from transformers.integrations.integration_utils import rewrite_logs
+    from transformers.trainer_callback import ExportableState
+
+__all__ = ["TensorboardCallback"]
+
+
+class TensorboardCallback(TrainerCallback, ExportableState):
+    """Takes the options of `TensorboardHook`, whose checkpoint folder is the trainer's `output_dir`."""
+
+    def __init__(self, **options: Any) -> None:
+        self._options = {
+            key: os.fspath(it) if isinstance(it, os.PathLike) else it for key, it in options.items()
+        }
+        self._hook = TensorboardHook(".", **options)  # refuses a bad option now
+        self._is_training = self._is_open = False
+
+    def state(self) -> dict[str, Any]:
+        """The trainer asks for this just before it completes a checkpoint, so this is where to flush."""
+        return {"args": self._options, "attributes": {"hook_state": self._hook.state_dict()}}
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
+    ) -> None:
+        states: Any = state.stateful_callbacks
+        saved = states.setdefault(type(self).__name__, {})  # the trainer fails to save if it is absent
+        saved = saved[-1] if isinstance(saved, list) else saved
+        self._make_hook(args, state)
+        if state.global_step and saved:
+            self._hook.load_state_dict(saved["attributes"]["hook_state"])
+        # The trainer counts steps from 1, and a checkpoint covers its own step.
+        start_step = state.global_step + 1 if state.global_step else 0
+        model = parts.get("model")
+        self._hook.on_start(
+            start_step, model=model, optimizer=parts.get("optimizer"), max_steps=state.max_steps + 1
+        )
+        self._is_training = True
+        if not start_step:
+            self._hook.writer.add_text("args", args.to_json_string())
+            if hasattr(config := getattr(model, "config", None), "to_json_string"):
+                self._hook.writer.add_text("model_config", config.to_json_string())  # type: ignore[union-attr]
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
+    ) -> None:
+        """By `on_step_end` the gradients are gone."""
+        self._hook.on_step(state.global_step + 1)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
+        self._hook._on_epoch_end(state.global_step)
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
+        """The trainer has merged these over the ranks already."""
+        if not self._is_open:  # an evaluation before or after training
+            self._make_hook(args, state)
+            self._hook.on_start(None)
+        logs = rewrite_logs(parts["logs"])
+        scalars = {tag: value for tag, value in logs.items() if _is_scalar(value)}
+        self._hook.log(state.global_step, scalars, reduce=None)
+        for tag in logs.keys() - scalars.keys():
+            self._hook.writer.add_text(tag, str(logs[tag]), state.global_step)
+        if not self._is_training:
+            self._hook.writer.flush()
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
+        self._hook.close()
+        self._is_training = self._is_open = False
+
+    def _make_hook(self, args: TrainingArguments, state: TrainerState) -> None:
+        self._hook.close()
+        trial = {"run_name": state.trial_name} if state.is_hyper_param_search else {}
+        followed = self._hook.state_dict()
+        self._hook = TensorboardHook(args.output_dir or ".", **{**trial, **self._options})
+        if state.global_step:
+            self._hook.load_state_dict(followed)
+        self._is_open = True
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)

@@ -1,0 +1,73 @@
+"""VISSL's hooks, with this library's TensorBoard hook in place of VISSL's."""
+
+import copy
+from typing import Any
+
+from vissl_tb._options import Options
+from vissl_tb.hook import TensorboardHook
+from vissl_tb.integrations._framework import STATE_KEY, importing
+
+with importing("vissl"):
+    from classy_vision.hooks.classy_hook import ClassyHook
+    from vissl.hooks import default_hook_generator
+    from vissl.hooks.log_hooks import LogLossMetricsCheckpointHook
+    from vissl.utils.checkpoint import get_checkpoint_folder
+
+__all__ = ["hook_generator"]
+
+
+def hook_generator(cfg: Any) -> list[Any]:
+    """Pass this to VISSL's `launch_distributed`, in place of `default_hook_generator`."""
+    options = Options.from_config(cfg)
+    without_theirs = copy.deepcopy(cfg)
+    without_theirs.HOOKS.TENSORBOARD_SETUP.USE_TENSORBOARD = False
+    hooks: list[Any] = default_hook_generator(without_theirs)
+    if options.enabled:
+        hook = TensorboardHook(**{**vars(options), "checkpoint_dir": get_checkpoint_folder(cfg)})
+        # Ahead of the checkpoint hook, so that meters are logged before they are saved.
+        hooks.insert([type(other) for other in hooks].index(LogLossMetricsCheckpointHook), _VisslHook(hook))
+    return hooks
+
+
+class _VisslHook(ClassyHook):  # type: ignore[misc]
+    on_phase_start = on_step = ClassyHook._noop
+
+    def __init__(self, hook: TensorboardHook) -> None:
+        super().__init__()
+        self._hook = hook
+
+    def on_start(self, task: Any) -> None:
+        saved = (task.checkpoint or {}).get("classy_state_dict", {})
+        if STATE_KEY in saved:
+            self._hook.load_state_dict(saved[STATE_KEY])
+        # VISSL saves no hook's state, and tells no hook that it is about to save.
+        get_state = task.get_classy_state
+        task.get_classy_state = lambda *args, **kwargs: {
+            **get_state(*args, **kwargs),
+            STATE_KEY: self._hook.state_dict(),
+        }
+        start_step = None if task.config.TEST_ONLY else task.iteration
+        optimizer = getattr(task.optimizer, "optimizer", None)
+        self._hook.on_start(
+            start_step, model=task.base_model, optimizer=optimizer, max_steps=task.max_iteration
+        )
+
+    def on_update(self, task: Any) -> None:
+        batch_size = task.config.DATA.TRAIN.BATCHSIZE_PER_REPLICA
+        self._hook.on_step(task.iteration, {"Training/Loss": task.last_batch.loss}, batch_size=batch_size)
+
+    def on_phase_end(self, task: Any) -> None:
+        """A test phase runs again after a resume, so its meters belong to the next iteration."""
+        kind, step = ("Training", max(0, task.iteration - 1)) if task.train else ("Testing", task.iteration)
+        meters = {
+            f"{kind}/{meter.name}_{metric}_Output_{output}": value
+            for meter in task.meters
+            for metric, by_output in meter.value.items()
+            for output, value in by_output.items()
+        }
+        self._hook.log(step, meters, reduce=None)  # VISSL has merged them over the ranks
+        if task.train:
+            self._hook._on_epoch_end(step)
+
+    def on_end(self, task: Any) -> None:
+        self._hook.close()
