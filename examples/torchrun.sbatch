@@ -16,3 +16,8 @@ srun --kill-on-bad-exit=1 bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$@
     --master-addr="$head_node" --master-port=$((20000 + SLURM_JOB_ID % 10000)) \
     --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR2 \
     "$@"
+status=$?
+
+# SLURM requeues a preempted job only if it is still there when its GraceTime ends.
+while scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; do sleep 5; done
+exit $status

@@ -50,7 +50,7 @@ def test_tags_stay_in_the_folder_and_keep_their_files_across_attempts(started, t
     for step, ordered in enumerate([tags, tags[::-1]]):
         with started(step, csv=True) as hook:
             hook.log(step, {tag: tags.index(tag) for tag in ordered})
-    files = list(tmp_path.rglob("*.csv"))
+    files = [path for path in tmp_path.rglob("*.csv") if not path.name.startswith("Job_")]
     assert {path.parent for path in files} == {log_dir / "csv"}
     found = sorted((float(rows[1][1]), rows[2][1]) for rows in map(csv_rows, files))
     assert found == [(index, f"{index}.0") for index in range(len(tags))]

@@ -12,7 +12,6 @@ from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-import vissl_tb
 from vissl_tb import TensorboardHook, read_scalars
 from vissl_tb.metrics import progress
 from vissl_tb.testing import fake_job

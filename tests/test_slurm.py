@@ -106,13 +106,14 @@ def test_wait_shows_the_traceback_of_a_failed_job(slurm, tmp_path):
     assert "invalid partition" in refused and "Traceback" not in refused
 
 
-def test_the_example_script_with_torchrun_requeues_itself(slurm, unbroken, tmp_path):
+@pytest.mark.parametrize("cause", ["SIGUSR2", "SIGTERM"])
+def test_the_example_script_with_torchrun(slurm, unbroken, tmp_path, cause):
     program = [PROGRAMS / "jobs.py", DEMO_CONFIG, STEPS, f"CHECKPOINT.DIR={tmp_path}"]
-    job = slurm.sbatch(ROOT / "examples" / "torchrun.sbatch", *program, cwd=tmp_path)
+    job = slurm.sbatch("-pgrace", ROOT / "examples" / "torchrun.sbatch", *program, cwd=tmp_path)
     wait_for((tmp_path / "waiting").exists, 200)
-    slurm.run("scancel", "--signal=USR2", job)
+    slurm.run("scancel", "--signal=USR2", job) if cause == "SIGUSR2" else slurm.preempt()
     slurm.wait_for_state(job, "COMPLETED")
-    assert_resumed_exactly(tmp_path, job, unbroken, "SIGUSR2")
+    assert_resumed_exactly(tmp_path, job, unbroken, cause)
 
 
 def test_an_arrays_tasks_log_apart_and_one_is_requeued_alone(slurm, tmp_path):

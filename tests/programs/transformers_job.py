@@ -11,6 +11,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from vissl_tb.integrations.transformers import TensorboardCallback
 
 folder, kill_at = sys.argv[1], int(sys.argv[2])
+os.makedirs(folder, exist_ok=True)
 callback = TensorboardCallback(log_params_every_n_iters=10, follow_checkpoint=True)
 
 

@@ -61,13 +61,13 @@ def drill(
         click.echo("Running unbroken")
         if failure := _attempt(function, cfg, unbroken, 0):
             raise click.ClickException(f"the unbroken run failed: {failure}")
-        reference = job_curves(unbroken, ignore)
+        reference = _curves(unbroken, ignore)
         if not reference:
             raise click.ClickException("the job logged nothing under CHECKPOINT.DIR that could be compared")
         steps = _kill_steps(reference, kills, seed)
         killed = _run_with_kills(function, cfg, resumed, steps, signal.Signals[f"SIG{signal_name.upper()}"])
         resumes = _resume_steps(resumed)
-        if found := differences(reference, job_curves(resumed, ignore), rtol):
+        if found := differences(reference, _curves(resumed, ignore), rtol):
             raise click.ClickException(
                 f"the job does not resume exactly.\nFirst difference: "
                 f"{found[0].describe('the unbroken run', 'the resumed run')}\n"
@@ -95,6 +95,12 @@ def _attempt(function: Callable[[Any], Any], cfg: Any, folder: Path, restart_cou
     folder.mkdir(exist_ok=True)
     with fake_job("slurm", _JOB_ID, restart_count=restart_count):
         return run_locally(function, cfg, grace_sec=5)[1]
+
+
+def _curves(folder: Path, ignore: tuple[str, ...]) -> Curves:
+    """Of every log in the checkpoint folder. The usual one's tags need no prefix."""
+    found = job_curves(folder, ignore)
+    return {name.removeprefix(f"tb_logs/{_JOB_ID}: "): curve for name, curve in found.items()}
 
 
 def _kill_steps(reference: Curves, kills: int, seed: int) -> list[int]:

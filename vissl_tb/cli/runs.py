@@ -54,11 +54,13 @@ def describe(log: Path, root: Path) -> dict[str, Any]:
     index = load_index(log, warn_of_damage)
     attempts = index.ledger.attempts
     history = history_of(attempts)
+    # Other writers resume without a rewind, so the ledger's end may be a step that they abandoned.
+    last_step = attempts[-1].last_step if attempts and attempts[-1].foreign else index.ledger.end
     is_live = bool(index.extents) and is_held(log / index.extents[-1].name)
     return {
         "run": str(log.relative_to(root)) if log != root else log.resolve().name,
         "log_dir": str(log.resolve()),
-        "last_step": index.ledger.end if index.ledger.end != -1 else None,
+        "last_step": None if last_step == -1 else last_step,
         "last_write": utc(attempts[-1].last_write) if attempts else None,
         "restarts": history.restarts,
         "steps_redone": history.steps_redone,

@@ -12,7 +12,12 @@ from typing import Any, ClassVar
 from vissl_tb._distributed import process_group
 from vissl_tb._problems import logger
 from vissl_tb.cluster.ranks import detect_ranks
-from vissl_tb.cluster.requeue import LOCAL_REQUEUE_CODE, request_requeue, under_local_executor
+from vissl_tb.cluster.requeue import (
+    LOCAL_REQUEUE_CODE,
+    request_requeue,
+    sit_out_grace_time,
+    under_local_executor,
+)
 
 # These mean that someone has decided the job's fate. Any other signal is a time-limit warning.
 _FINAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -110,9 +115,11 @@ class PreemptionGuard:
         requeued = 0
         if detect_ranks().rank == 0:
             logger.warning("vissl_tb: stopping after %s", PreemptionGuard._latest_signal)
-            if not self._final and callable(self._requeue):
+            if self._final:
+                sit_out_grace_time()
+            elif callable(self._requeue):
                 self._requeue()
-            elif not self._final and self._requeue:
+            elif self._requeue:
                 requeued = int(request_requeue())
         with suppress(RuntimeError):
             (requeued,) = self._highest(requeued)

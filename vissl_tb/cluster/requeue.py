@@ -1,7 +1,9 @@
 """Asking whatever started this job to start it again."""
 
 import os
+import re
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +15,7 @@ LIMIT_VARIABLE = "VISSL_TB_MAX_REQUEUES"
 TALLY_VARIABLE = "VISSL_TB_REQUEUE_TALLY"
 
 _SCONTROL_TIMEOUT_SEC = 60
+_GRACE_POLL_SEC = 3
 
 
 def under_local_executor() -> bool:
@@ -25,25 +28,37 @@ def request_requeue() -> bool:
         return False
     if under_local_executor():
         return True
-    job_id = os.environ.get("SLURM_JOB_ID")
-    if not job_id:
+    if not os.environ.get("SLURM_JOB_ID"):
         logger.warning(
             "vissl_tb: there is no SLURM job to requeue; give PreemptionGuard a `requeue` function"
         )
         return False
-    # One task of an array has the array's own id, and requeueing that requeues them all.
+    done = _scontrol("requeue")
+    if done.returncode > 0:  # below 0, the requeue's own TERM has killed it
+        logger.warning("vissl_tb: `%s` failed: %s", " ".join(done.args), done.stderr.strip())
+    return done.returncode <= 0
+
+
+def sit_out_grace_time() -> None:
+    """SLURM requeues a preempted job when its GraceTime ends. One that has exited by then just fails."""
+    if os.environ.get("SLURM_JOB_ID") and not under_local_executor():
+        while re.search(r"JobState=RUNNING.*PreemptTime=\d", _scontrol("show", "job").stdout, re.DOTALL):
+            time.sleep(_GRACE_POLL_SEC)
+
+
+def _scontrol(*action: str) -> "subprocess.CompletedProcess[str]":
+    job_id = os.environ["SLURM_JOB_ID"]
+    # One task of an array has the array's own id, which stands for them all.
     if os.environ.get("SLURM_ARRAY_JOB_ID") == job_id:
         job_id += f"_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
+    command = ["scontrol", *action, job_id]
+    env = {**os.environ, "SLURM_TIME_FORMAT": "standard"}
     try:
-        done = subprocess.run(
-            ["scontrol", "requeue", job_id], capture_output=True, text=True, timeout=_SCONTROL_TIMEOUT_SEC
+        return subprocess.run(
+            command, env=env, capture_output=True, errors="replace", timeout=_SCONTROL_TIMEOUT_SEC
         )
-        failure = done.stderr.strip() if done.returncode > 0 else None  # the requeue's TERM may kill it
     except (OSError, subprocess.TimeoutExpired) as error:
-        failure = str(error)
-    if failure is not None:
-        logger.warning("vissl_tb: `scontrol requeue %s` failed: %s", job_id, failure)
-    return failure is None
+        return subprocess.CompletedProcess(command, 1, "", str(error))
 
 
 def _within_limit() -> bool:

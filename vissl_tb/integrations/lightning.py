@@ -18,6 +18,8 @@ with importing("lightning"):
 
 __all__ = ["TensorboardLogger"]
 
+_COUNTS_KEY = f"{STATE_KEY}_batches"
+
 
 class TensorboardLogger(TensorBoardLogger):
     """Takes the options of `TensorboardHook`. Like Lightning's own, it logs rank 0's values.
@@ -32,6 +34,7 @@ class TensorboardLogger(TensorBoardLogger):
         self._has_trainer = False
         self._batch_axis: str | None = None  # set while evaluation batches log by their own count
         self._batch_writers: dict[str, SummaryWriter] = {}
+        self._batch_counts: dict[str, int] = {}
 
     @property
     def name(self) -> str:
@@ -58,13 +61,8 @@ class TensorboardLogger(TensorBoardLogger):
             self._start(None)
         if self._batch_axis is None:
             self._when_started(partial(self._hook.log, step or 0, dict(metrics), reduce=None))
-            return
-        if self._batch_axis not in self._batch_writers:
-            options = {**vars(self._hook._options), "job_id": self._hook._find_job_id()}
-            options["run_name"] = "_".join(filter(None, [options["run_name"], self._batch_axis]))
-            self._batch_writers[self._batch_axis] = open_writer(start_step=step, **options)
-        for tag, value in metrics.items():
-            self._batch_writers[self._batch_axis].add_scalar(tag, value, step)
+        else:
+            self._log_batch(self._batch_axis, metrics)
 
     def log_hyperparams(
         self, params: dict[str, Any] | Namespace, metrics: Any = None, step: int | None = None
@@ -82,6 +80,8 @@ class TensorboardLogger(TensorBoardLogger):
         checkpoint = model.trainer._checkpoint_connector._loaded_checkpoint
         if STATE_KEY in checkpoint:
             self._hook.load_state_dict(checkpoint[STATE_KEY])
+        if model.trainer.state.fn == "fit":
+            self._batch_counts.update(checkpoint.get(_COUNTS_KEY, {}))
 
     def save(self) -> None:
         """Lightning calls this after every `log_metrics`; the writer thread needs no reminder."""
@@ -99,6 +99,17 @@ class TensorboardLogger(TensorBoardLogger):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_held": [], "_batch_writers": {}}
+
+    def _log_batch(self, axis: str, metrics: Mapping[str, Any]) -> None:
+        """In a sub-run, by a count that is checkpointed: Lightning's own starts from 0 at each resume."""
+        step = self._batch_counts.get(axis, 0)
+        self._batch_counts[axis] = step + 1
+        if axis not in self._batch_writers:
+            options = {**vars(self._hook._options), "job_id": self._hook._find_job_id()}
+            options["run_name"] = "_".join(filter(None, [options["run_name"], axis]))
+            self._batch_writers[axis] = open_writer(start_step=step, **options)
+        for tag, value in metrics.items():
+            self._batch_writers[axis].add_scalar(tag, value, step)
 
     def _start(self, start_step: int | None, **training: Any) -> None:
         if self._held is not None:
@@ -185,6 +196,7 @@ class _Steps(Callback):
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         checkpoint[STATE_KEY] = self.logger._flush()
+        checkpoint[_COUNTS_KEY] = dict(self.logger._batch_counts)
         self._saved = True
 
 

@@ -1,0 +1,85 @@
+"""What must not grow with the length of a run, and reading back."""
+
+from statistics import median
+
+import vissl_tb
+from benchmarks.measuring import duration, megabytes, resident_sizes, seconds_of
+from benchmarks.writers import TAGS, timed
+
+from support.children import Child, die, until_killed
+from support.logs import accumulator, curves, event_files
+
+METRICS = dict.fromkeys(TAGS, 0.5)
+
+
+def _grow_and_die(folder, size):
+    hook = vissl_tb.TensorboardHook(folder, job_id="job")
+    hook.on_start(0)
+    step = 0
+    while not step or event_files(hook.log_dir)[0].stat().st_size < size:
+        for step in range(step, step + 1000):  # noqa: B020
+            hook.log(step, METRICS)
+        step += 1
+        hook.writer.flush()
+    (folder / "steps").write_text(str(step))
+    die()
+
+
+def _resume(folder):
+    def work():
+        hook.on_start(step)
+        hook.log(step, METRICS)
+        hook.flush()
+
+    step = int((folder / "steps").read_text()) - 100
+    with vissl_tb.TensorboardHook(folder, job_id="job") as hook:
+        return seconds_of(work)
+
+
+def resume(scratch):
+    """The first resume after a SIGKILL, up to the first synced point."""
+    took = {}
+    for size in (10**7, 10**9):
+        until_killed(_grow_and_die, scratch / str(size), size)
+        took[size] = Child(_resume, scratch / str(size)).result()
+        assert len(event_files(scratch / str(size) / "tb_logs" / "job")) == 1
+    large, small = duration(took[10**9]), duration(took[10**7])
+    yield "Resuming a 1 GB log", large, f"10 MB: {small}", large, "under 100 ms"
+
+
+def _log_10_million(folder):
+    with vissl_tb.TensorboardHook(folder, job_id="job") as hook, resident_sizes() as sizes:
+        hook.on_start(0)
+        for step in range(500_000):
+            hook.log(step, dict.fromkeys(TAGS, step + 0.5))
+    assert len(vissl_tb.read_scalars(hook.log_dir)[TAGS[0]]) == 500_000
+    return max(sizes[: len(sizes) // 10]) - sizes[0], max(sizes) - sizes[0]
+
+
+def memory(scratch):
+    early, whole = Child(_log_10_million, scratch).result()
+    result = f"+{megabytes(whole - early)}"
+    yield (
+        "Peak memory over 10 M scalars",
+        megabytes(whole),
+        f"the first tenth: {megabytes(early)}",
+        result,
+        "flat",
+    )
+
+
+def read(scratch, steps=5000):
+    def fill(logger):
+        for step in range(steps):
+            for tag in TAGS:
+                logger.add_scalar(tag, step + 0.5, step)
+
+    for kind, name in (("writer", "our log"), ("torch", "torch's log")):
+        log = timed(scratch, kind, fill)[2]
+        assert vissl_tb.read_scalars(log) == curves(log) != {}
+        ours, theirs = (
+            median(seconds_of(lambda: reader(log)) for _ in range(3))  # noqa: B023
+            for reader in (vissl_tb.read_scalars, accumulator)
+        )
+        work = f"`read_scalars` of 100,000 points in {name}"
+        yield work, duration(ours), f"`EventAccumulator`: {duration(theirs)}", f"{theirs / ours:.0f}x", "10x"

@@ -1,0 +1,129 @@
+"""Side by side with torch's `SummaryWriter` and tensorboardX. Each time runs through `close()`."""
+
+import itertools
+import random
+import time
+from statistics import median
+
+import tensorboardX
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+import vissl_tb
+from benchmarks.measuring import duration, seconds_of
+
+from support.logs import accumulator, curves
+
+TAGS = [f"Training/metric_{index}" for index in range(20)]
+PEERS = {"torch": SummaryWriter, "tensorboardX": tensorboardX.SummaryWriter}
+ROUNDS = 3
+
+_folders = itertools.count()
+
+
+def timed(scratch, kind, work):
+    """Seconds in `work` and in all, and the log. `kind` is a peer, `hook` or `writer`."""
+    folder = scratch / str(next(_folders))
+    started = time.perf_counter()
+    if kind in PEERS:
+        logger = PEERS[kind](str(folder), max_queue=1000)
+    elif kind == "writer":
+        logger = vissl_tb.open_writer(folder, start_step=0, job_id="job")
+    else:
+        logger = vissl_tb.TensorboardHook(folder, job_id="job", log_frequency=1)
+        logger.on_start(0)
+    on_this_thread = seconds_of(lambda: work(logger))
+    logger.close()
+    return (
+        on_this_thread,
+        time.perf_counter() - started,
+        folder if kind in PEERS else folder / "tb_logs" / "job",
+    )
+
+
+def race(scratch, entrants, content):
+    """Each entrant's median times. They take turns, and their logs must have the same `content`."""
+    rounds = [{name: timed(scratch, *entrant) for name, entrant in entrants.items()} for _ in range(ROUNDS)]
+    first, *others = (content(log) for _, _, log in rounds[0].values())
+    assert first and all(other == first for other in others)
+    return {name: [median(it[name][column] for it in rounds) for column in (0, 1)] for name in entrants}
+
+
+def row(work, times, ours, target, per=1, column=1):
+    peer = min(PEERS, key=lambda name: times[name][column])
+    own, theirs = times[ours][column] / per, times[peer][column] / per
+    return work, duration(own), f"{peer}: {duration(theirs)}", f"{theirs / own:.0f}x", target
+
+
+def scalars(scratch, steps=5000):
+    def one_by_one(writer):
+        for step, metrics in enumerate(values):
+            for tag, value in metrics.items():
+                writer.add_scalar(tag, value, step)
+
+    def by_step(hook):
+        for step, metrics in enumerate(values):
+            hook.log(step, metrics)
+
+    entrants = {**{name: (name, one_by_one) for name in PEERS}, "hook": ("hook", by_step)}
+    values = [{tag: random.random() for tag in TAGS} for _ in range(steps)]
+    times = race(scratch, {**entrants, "writer": ("writer", one_by_one)}, curves)
+    yield row("20 floats through `hook.log`, per step", times, "hook", "50x", steps)
+    yield row("The same, on the training thread", times, "hook", "200x", steps, column=0)
+    yield row("`writer.add_scalar`, per call", times, "writer", "20x", 20 * steps)
+    values = [{tag: torch.rand(()) for tag in TAGS} for _ in range(steps)]
+    yield row("20 one-element CPU tensors, per step", race(scratch, entrants, curves), "hook", "25x", steps)
+
+
+def histograms(scratch):
+    # As in a ResNet-50: a third of the tensors hold nearly all of the values.
+    sizes = [512] * 108 + [(index % 7 + 1) * 120_000 for index in range(52)]
+    tensors = [torch.randn(size) * 0.02 for size in [*sizes, 25_000_000 - sum(sizes)]]
+
+    def work(writer):
+        for index, tensor in enumerate(tensors):
+            writer.add_histogram(f"layer_{index}", tensor, 0)
+
+    def content(log):
+        found = accumulator(log)
+        first = {tag: found.Histograms(tag)[0].histogram_value for tag in found.Tags()["histograms"]}
+        return {tag: (it.min, it.max, sum(it.bucket)) for tag, it in first.items()}
+
+    times = race(scratch, {name: (name, work) for name in (*PEERS, "writer")}, content)
+    yield row("Histograms of 25 M float32 in 161 tensors", times, "writer", "8x")
+
+
+def training_loop(scratch, pairs=30, steps=100):
+    """Blocks with and without logging take turns, so that drift in the machine cancels."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    metrics = dict.fromkeys(TAGS[1:], 0.5)
+
+    def train(inputs, first_step, hook=None):
+        for step in range(first_step, first_step + steps):
+            optimizer.zero_grad()
+            loss = model(inputs).square().mean()
+            loss.backward()
+            optimizer.step()
+            if hook:
+                hook.on_step(step, {TAGS[0]: loss, **metrics}, batch_size=len(inputs))
+        if hook:
+            hook.writer.flush()
+
+    inputs = torch.randn(256, 256)
+    for _ in range(3):
+        inputs = torch.randn(
+            round(len(inputs) * 0.01 * steps / seconds_of(lambda x=inputs: train(x, 0))), 256
+        )
+    with vissl_tb.TensorboardHook(scratch, log_frequency=1) as hook:
+        hook.on_start(0, optimizer=optimizer, max_steps=pairs * steps)
+        rounds = []
+        for pair in range(pairs):
+            order = (None, hook) if pair % 2 else (hook, None)
+            took = {it: seconds_of(lambda it=it, pair=pair: train(inputs, pair * steps, it)) for it in order}
+            rounds.append((took[hook], took[None]))
+    assert len(curves(hook.log_dir)[TAGS[0]]) == pairs * steps
+    ours, bare = (median(column) / steps for column in zip(*rounds, strict=True))
+    slower = median(logged / unlogged for logged, unlogged in rounds) - 1
+    work = "A training step of 10 ms, with 20 scalars"
+    yield work, duration(ours), f"no logging: {duration(bare)}", f"{slower:+.1%}", "under 1%"

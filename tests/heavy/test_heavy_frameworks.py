@@ -1,0 +1,75 @@
+"""The real VISSL and DeepSpeed, which need an environment of their own: `make test-heavy`."""
+
+from importlib.metadata import distribution
+
+import pytest
+import yaml
+
+from vissl_tb import ConfigError, TensorboardHook, load_config
+
+from support.logs import accumulator, csv_curve, csv_rows, curves, event_files, raw_points
+from support.processes import free_port
+from support.ranks import run_ranks
+
+
+def test_all_of_vissls_configs_load_unchanged():
+    paths = [path.locate() for path in distribution("vissl").files if path.suffix == ".yaml"]
+    assert len(paths) > 550
+    for path in paths:
+        if path.name == "rn50_transfer_voc0712_simclr_swav.yaml":  # VISSL does not ship its `_BASE_`
+            with pytest.raises(ConfigError, match="does not exist"):
+                load_config(path)
+            continue
+        cfg, own = load_config(path), (yaml.safe_load(path.read_text()) or {}).get("config") or {}
+        assert own.keys() <= cfg.keys()
+        setup = own.get("HOOKS", {}).get("TENSORBOARD_SETUP", {})
+        assert TensorboardHook.from_config(cfg)._options.enabled == setup.get("USE_TENSORBOARD", False)
+
+
+def test_vissl(tmp_path):
+    def train(name, kill_at, job="7"):
+        arguments = (tmp_path / name, kill_at, free_port())
+        assert "vissl_tb:" not in run_ranks(1, "vissl_job.py", *arguments, killed=kill_at >= 0, job=job)
+        return tmp_path / name / "tb_logs" / "7"
+
+    unbroken = train("unbroken", -1)
+    train("resumed", 7)
+    resumed = train("resumed", -1, job="8")
+    found = curves(resumed)
+    steps = {tag: [step for step, _ in curve] for tag, curve in found.items()}
+    assert steps["Training/Loss"] == steps["Training/Learning_rate"] == list(range(12))
+    assert steps["Training/accuracy_list_meter_top_1_Output_0"] == [3, 7, 11]
+    assert steps["Testing/accuracy_list_meter_top_1_Output_0"] == [4, 8, 12]
+    assert len(raw_points(resumed, "Training/Loss")) == 15
+    assert found == curves(unbroken)
+    assert [it.step for it in accumulator(resumed).Histograms("Gradients/heads.0.clf.0.bias")] == [3, 7, 11]
+    assert len(event_files(resumed)) == 1
+
+
+@pytest.mark.parametrize(("engine", "world_size"), [("plain", 1), ("plain", 2), ("pipeline", 1)])
+def test_deepspeed(tmp_path, monkeypatch, engine, world_size):
+    def train(name, kill_at, job="7"):
+        for variable, value in {
+            "RANK": 0,
+            "LOCAL_RANK": 0,
+            "WORLD_SIZE": 1,
+            "MASTER_PORT": free_port(),
+        }.items():
+            monkeypatch.setenv(variable, str(value))
+        arguments = (tmp_path / name, engine, kill_at)
+        assert "vissl_tb:" not in run_ranks(
+            world_size, "deepspeed_job.py", *arguments, killed=kill_at >= 0, job=job
+        )
+        return tmp_path / name / "tb_logs" / "7"
+
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    unbroken = train("unbroken", -1)
+    train("resumed", 13)
+    resumed = train("resumed", -1, job="8")
+    assert curves(resumed) == curves(unbroken)
+    for tag in ("Train/Samples/train_loss", "Train/Samples/lr", "Own/step"):
+        assert [step for step, _ in curves(resumed)[tag]] == [2 * world_size * step for step in range(1, 21)]
+        assert len(raw_points(resumed, tag)) == 23
+        header, *rows = csv_rows(tmp_path / "unbroken" / "theirs" / f"{tag.replace('/', '_')}.csv")
+        assert header == ["step", tag.rpartition("/")[2]]
+        assert [value for _, value in csv_curve(resumed, tag)] == [float(value) for _, value in rows]
