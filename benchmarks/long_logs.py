@@ -78,8 +78,8 @@ def read(scratch, steps=5000):
         log = timed(scratch, kind, fill)[2]
         assert vissl_tb.read_scalars(log) == curves(log) != {}
         ours, theirs = (
-            median(seconds_of(lambda: reader(log)) for _ in range(3))  # noqa: B023
+            median(seconds_of(lambda: reader(log)) for _ in range(5))  # noqa: B023
             for reader in (vissl_tb.read_scalars, accumulator)
         )
         work = f"`read_scalars` of 100,000 points in {name}"
-        yield work, duration(ours), f"`EventAccumulator`: {duration(theirs)}", f"{theirs / ours:.0f}x", "10x"
+        yield work, duration(ours), f"`EventAccumulator`: {duration(theirs)}", f"{theirs / ours:.3g}x", "10x"

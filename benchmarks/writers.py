@@ -16,7 +16,6 @@ from support.logs import accumulator, curves
 
 TAGS = [f"Training/metric_{index}" for index in range(20)]
 PEERS = {"torch": SummaryWriter, "tensorboardX": tensorboardX.SummaryWriter}
-ROUNDS = 3
 
 _folders = itertools.count()
 
@@ -41,9 +40,9 @@ def timed(scratch, kind, work):
     )
 
 
-def race(scratch, entrants, content):
+def race(scratch, entrants, content, turns=3):
     """Each entrant's median times. They take turns, and their logs must have the same `content`."""
-    rounds = [{name: timed(scratch, *entrant) for name, entrant in entrants.items()} for _ in range(ROUNDS)]
+    rounds = [{name: timed(scratch, *entrant) for name, entrant in entrants.items()} for _ in range(turns)]
     first, *others = (content(log) for _, _, log in rounds[0].values())
     assert first and all(other == first for other in others)
     return {name: [median(it[name][column] for it in rounds) for column in (0, 1)] for name in entrants}
@@ -52,7 +51,7 @@ def race(scratch, entrants, content):
 def row(work, times, ours, target, per=1, column=1):
     peer = min(PEERS, key=lambda name: times[name][column])
     own, theirs = times[ours][column] / per, times[peer][column] / per
-    return work, duration(own), f"{peer}: {duration(theirs)}", f"{theirs / own:.0f}x", target
+    return work, duration(own), f"{peer}: {duration(theirs)}", f"{theirs / own:.3g}x", target
 
 
 def scalars(scratch, steps=5000):
@@ -89,41 +88,46 @@ def histograms(scratch):
         first = {tag: found.Histograms(tag)[0].histogram_value for tag in found.Tags()["histograms"]}
         return {tag: (it.min, it.max, sum(it.bucket)) for tag, it in first.items()}
 
-    times = race(scratch, {name: (name, work) for name in (*PEERS, "writer")}, content)
+    times = race(scratch, {name: (name, work) for name in (*PEERS, "writer")}, content, turns=15)
     yield row("Histograms of 25 M float32 in 161 tensors", times, "writer", "8x")
 
 
-def training_loop(scratch, pairs=30, steps=100):
-    """Blocks with and without logging take turns, so that drift in the machine cancels."""
+def training_loop(scratch, pairs=1000, steps=4):
+    """Short blocks with and without logging take turns, so that drift in the machine cancels.
+
+    All of the writer thread's CPU time is added to the logged steps, as if none of it overlapped them.
+    """
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-    metrics = dict.fromkeys(TAGS[1:], 0.5)
+    metrics = dict.fromkeys(TAGS, 0.5)
 
-    def train(inputs, first_step, hook=None):
+    def train(first_step, hook):
+        started = time.perf_counter()
         for step in range(first_step, first_step + steps):
             optimizer.zero_grad()
-            loss = model(inputs).square().mean()
+            metrics[TAGS[0]] = loss = model(inputs).square().mean()
             loss.backward()
             optimizer.step()
             if hook:
-                hook.on_step(step, {TAGS[0]: loss, **metrics}, batch_size=len(inputs))
-        if hook:
-            hook.writer.flush()
+                hook.on_step(step, metrics, batch_size=32)
+        return (time.perf_counter() - started) / steps
 
-    inputs = torch.randn(256, 256)
-    for _ in range(3):
-        inputs = torch.randn(
-            round(len(inputs) * 0.01 * steps / seconds_of(lambda x=inputs: train(x, 0))), 256
-        )
+    def other_threads():
+        return time.process_time() - time.thread_time()
+
+    samples, batch_size, rounds = torch.randn(20_000, 256), 256.0, []
+    before = other_threads()
     with vissl_tb.TensorboardHook(scratch, log_frequency=1) as hook:
         hook.on_start(0, optimizer=optimizer, max_steps=pairs * steps)
-        rounds = []
         for pair in range(pairs):
-            order = (None, hook) if pair % 2 else (hook, None)
-            took = {it: seconds_of(lambda it=it, pair=pair: train(inputs, pair * steps, it)) for it in order}
-            rounds.append((took[hook], took[None]))
+            inputs = samples[: int(batch_size)]
+            rounds.append(
+                {it: train(pair * steps, it) for it in ((None, hook) if pair % 2 else (hook, None))}
+            )
+            batch_size *= (0.01 / rounds[-1][None]) ** 0.05  # keeps a step at 10 ms
+    behind = (other_threads() - before) / (pairs * steps)
     assert len(curves(hook.log_dir)[TAGS[0]]) == pairs * steps
-    ours, bare = (median(column) / steps for column in zip(*rounds, strict=True))
-    slower = median(logged / unlogged for logged, unlogged in rounds) - 1
-    work = "A training step of 10 ms, with 20 scalars"
-    yield work, duration(ours), f"no logging: {duration(bare)}", f"{slower:+.1%}", "under 1%"
+    bare, added = median(took[None] for took in rounds), median(took[hook] - took[None] for took in rounds)
+    ours = f"+{duration(added)}, and {duration(behind)} in the background"
+    work = "A training step with 20 scalars"
+    yield work, ours, f"no logging: {duration(bare)}", f"{(added + behind) / bare:+.2%}", "under 1%"

@@ -16,8 +16,7 @@ def save(folder, number, name, die_at=None):
     def mortal(function):
         return lambda *arguments: die() if next(calls) == die_at else function(*arguments)
 
-    os.fsync, os.replace = mortal(os.fsync), mortal(os.replace)
-    torch.save = lambda data, file, save=mortal(torch.save): (file.flush(), save(data, file))
+    os.fsync, os.replace, torch.save = map(mortal, (os.fsync, os.replace, torch.save))
     model = torch.nn.Linear(1, 1)
     torch.nn.init.constant_(model.weight, number)
     AtomicCheckpointer(model, folder, hook=TensorboardHook(folder)).save(name, number=number)

@@ -56,7 +56,8 @@ def test_a_file_as_people_save_or_type_it(load, content):
 
 def test_text_that_yaml_would_take_for_a_number(load):
     cfg = load(
-        "HOOKS: {TENSORBOARD_SETUP: {JOB_ID: 0123}}\nSLURM: {ADDITIONAL_PARAMETERS: {time: 1:30:00}}\nD: 2026-01-01"
+        "HOOKS: {TENSORBOARD_SETUP: {JOB_ID: 0123}}\n"
+        "SLURM: {ADDITIONAL_PARAMETERS: {time: 1:30:00}}\nD: 2026-01-01"
     )
     assert TensorboardHook.from_config(cfg).log_dir.name == "0123"
     assert (cfg.SLURM.ADDITIONAL_PARAMETERS.time, cfg.D) == ("1:30:00", "2026-01-01")

@@ -139,7 +139,7 @@ def test_what_runs_on_a_login_node_imports_no_torch(tmp_path):
         import sys, vissl_tb
         from vissl_tb.cli import main
         config, folder = sys.argv[1:]
-        vissl_tb.load_config(config), vissl_tb.detect_job(), vissl_tb.detect_ranks(), vissl_tb.testing.fake_job
+        vissl_tb.load_config(config), vissl_tb.detect_job(), vissl_tb.detect_ranks(), vissl_tb.testing
         assert vissl_tb.read_scalars(folder + "/tb_logs/local")
         for arguments in (["env", config], ["runs", folder], ["export", folder], ["diff", folder, folder]):
             main(arguments, standalone_mode=False)

@@ -18,7 +18,7 @@ from vissl_tb.events.log import EventLog, LogSettings
 from vissl_tb.events.writer import put_hparams
 from vissl_tb.metrics.hparams import Hparam, read_hparams
 from vissl_tb.metrics.merger import REDUCERS
-from vissl_tb.metrics.progress import TOKEN_RATE, Speedometer, gpu_memory, learning_rates
+from vissl_tb.metrics.progress import TOKEN_RATE, ProgressMeter
 from vissl_tb.metrics.values import read_amount, read_metrics, read_step, read_tag, read_weight
 
 _UNIT_WEIGHT = (1.0,)
@@ -71,8 +71,7 @@ class TensorboardHook:
         self._outlet: Outlet | None = None
         self._writer: SummaryWriter | None = None
         self._monitor: ModelMonitor | None = None
-        self._optimizer: Any = None
-        self._speed = Speedometer(None)
+        self._progress = ProgressMeter()
 
     @classmethod
     def from_config(cls, cfg: Mapping[Any, Any]) -> "TensorboardHook":
@@ -109,11 +108,11 @@ class TensorboardHook:
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
         start_step = None if start_step is None else read_step(start_step)
-        self._speed = Speedometer(None if max_steps is None else read_step(max_steps))
+        max_steps = None if max_steps is None else read_step(max_steps)
         self.close()
         self._outlet = outlet = self._open(start_step, as_hook=True)
         self._writer = outlet.make_writer(self.flush, self._open_log)
-        self._optimizer = optimizer
+        self._progress = ProgressMeter(optimizer, max_steps)
         if outlet.log is not None and model is not None:
             self._monitor = ModelMonitor(model, start_step, self._options, outlet.log, outlet.problems)
         if self._early_hparams and outlet.log is not None:
@@ -137,7 +136,7 @@ class TensorboardHook:
             return
         outlet, step = self._open_outlet(), read_step(step)
         images = None if batch_size is None else read_amount("batch_size", batch_size)
-        self._speed.count(images, None if tokens is None else read_amount("tokens", tokens))
+        self._progress.count(images, None if tokens is None else read_amount("tokens", tokens))
         if step % self._options.log_frequency == 0:
             if metrics is not None and (reading := read_metrics(metrics))[0]:
                 weight = _UNIT_WEIGHT if images is None else read_weight(images)
@@ -219,7 +218,13 @@ class TensorboardHook:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is unstarted, since threads and locks stay with this process."""
-        return {**vars(self), "_outlet": None, "_writer": None, "_monitor": None, "_optimizer": None}
+        return {
+            **vars(self),
+            "_outlet": None,
+            "_writer": None,
+            "_monitor": None,
+            "_progress": ProgressMeter(),
+        }
 
     def _on_epoch_end(self, step: int) -> None:
         """For the integrations, whose frameworks know about epochs."""
@@ -267,22 +272,18 @@ class TensorboardHook:
         return self._outlet.log
 
     def _log_built_ins(self, outlet: Outlet, step: int) -> None:
-        values: dict[str, Any] = self._speed.read(step)
-        if TOKEN_RATE in values:
-            outlet.merge.post(
-                step, *read_metrics({TOKEN_RATE: values.pop(TOKEN_RATE)}), _UNIT_WEIGHT, "sum", True
-            )
+        tags, values, token_rate = self._progress.read(step)
+        if token_rate is not None:
+            outlet.merge.post(step, TOKEN_RATE, token_rate, _UNIT_WEIGHT, "sum", True)
         if outlet.log is not None:
-            if self._optimizer is not None:
-                values.update(learning_rates(self._optimizer))
-            values.update(gpu_memory())
-            outlet.log.put_scalars(step, time.time(), *read_metrics(values))
-        self._last_logged = max(self._last_logged, step)
+            outlet.log.put_scalars(step, time.time(), tags, values)
+        if step > self._last_logged:
+            self._last_logged = step
 
     def _close(self, error: BaseException | None) -> None:
         if self._monitor is not None:
             self._monitor.close()
-        self._monitor = self._optimizer = None
+        self._monitor, self._progress = None, ProgressMeter()  # lets the model go
         if self._outlet is not None:
             self._outlet.close(error)
             if error is None:

@@ -43,7 +43,7 @@ LOSS: {{name: cross_entropy_multiple_output_single_target}}
 OPTIMIZER:
   num_epochs: 3
   param_schedulers: {{lr: {{name: linear, start_value: 0.0001, end_value: 0.0, update_interval: step}}}}
-DISTRIBUTED: {{BACKEND: gloo, NUM_NODES: 1, NUM_PROC_PER_NODE: 1, INIT_METHOD: tcp, RUN_ID: "127.0.0.1:{port}"}}
+DISTRIBUTED: {{BACKEND: gloo, NUM_PROC_PER_NODE: 1, INIT_METHOD: tcp, RUN_ID: "127.0.0.1:{port}"}}
 MACHINE: {{DEVICE: cpu}}
 """
 

@@ -79,7 +79,7 @@ class Slurm:
         self._isolate()
         home, port = self.home, random.SystemRandom().randrange(10_000, 19_000)
         nodes = "\n".join(
-            f"NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port + number} CPUs=4 RealMemory=4096"
+            f"NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port + number} CPUs=4"
             for number, name in enumerate(_NODES, start=1)
         )
         conf = _CONF.format(home=home, port=port, user=getpass.getuser(), nodes=nodes, first_job=port)

@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ class Replay:
         decoder = Decoder()
         foreign_tags: set[str] | None = None
         awaiting_points = True
-        for payload in self._payloads():
+        for payload in chain.from_iterable(self._files()):
             for entry in decoder.decode(payload):
                 if isinstance(entry, Points):
                     if awaiting_points:
@@ -63,13 +64,10 @@ class Replay:
                 "vissl_tb: skipped %d records in %s that are no events", decoder.unreadable, folder
             )
 
-    def _payloads(self) -> Iterator[bytes]:
+    def _files(self) -> Iterator[Iterable[bytes]]:
         for path in self.paths:
             reader = RecordReader(path)
-            if self._on_bytes is None:
-                yield from reader
-            else:
-                yield from _with_progress(reader, self._on_bytes)
+            yield reader if self._on_bytes is None else _with_progress(reader, self._on_bytes)
             if reader.damage and self._warn:
                 warn_of_damage(reader)
 
@@ -109,14 +107,17 @@ def read_scalars(log_dir: str | os.PathLike[str]) -> Curves:
         logger.warning("vissl_tb: %s has no event file of its own; did you mean %s?", log_dir, nested[0])
     curves: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for change in replay:
-        if isinstance(change, Cut):
+        if isinstance(change, Points):
+            step, tags = change.step, change.tags
+            if len(tags) == 1 and change.scalar:  # as all of other writers' are; `zip` would double the time
+                curves[tags[0]][step] = change.values[0]
+            elif change.scalar:
+                for tag, value in zip(tags, change.values, strict=False):
+                    curves[tag][step] = value
+        else:
             for curve in curves.values() if change.tag is None else [curves[change.tag]]:
                 for step in [step for step in curve if step >= change.step]:
                     del curve[step]
-        elif change.scalar:
-            step = change.step
-            for tag, value in zip(change.tags, change.values, strict=False):
-                curves[tag][step] = value
     return {tag: sorted(curve.items()) for tag, curve in curves.items() if curve}
 
 

@@ -10,7 +10,7 @@ from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog, SourceMetadata
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from vissl_tb.events.scalars import Layout, split_event
+from vissl_tb.events.scalars import STEP_OFFSET, Layout, read_step
 
 FORMAT_VERSION = 1
 _WRITER = "vissl_tb"
@@ -47,6 +47,10 @@ class ForeignFile(NamedTuple):
 
 Entry = Points | Note | ForeignFile
 
+_new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Python
+_float32_at = struct.Struct("<f").unpack_from
+_float64_at = struct.Struct("<d").unpack_from
+
 
 def version_event(wall_time: float) -> Event:
     return Event(
@@ -81,23 +85,32 @@ class Decoder:
     def __init__(self) -> None:
         self.unreadable = 0
         self._layouts: dict[bytes | int, Layout] = {}
+        self._last_step = (0, STEP_OFFSET + 2, b"\x10\x00")
         self._scalar_tags: set[str] = set()  # writers may give a tag's metadata only once
 
     def decode(self, payload: bytes) -> Sequence[Entry]:
-        parts = split_event(payload)
-        if parts is not None:
-            step, wall_time, summary = parts
-            # A lone scalar is known by all but its value; for several, the length is the first guess.
-            layout = self._layouts.get(len(summary)) or self._layouts.get(summary[:-4])
-            if layout is not None and (values := layout.decode(summary)) is not None:
-                return (Points(step, wall_time, layout.tags, values),)
+        # Other writers give each scalar an event, so the step is mostly that of the event before.
+        step, start, step_field = self._last_step
+        if payload[STEP_OFFSET:start] != step_field or payload[0] != 0x09:
+            step, start = read_step(payload) or (0, len(payload))
+            if STEP_OFFSET < start < len(payload):
+                self._last_step = step, start, payload[STEP_OFFSET:start]
+        # A lone scalar is known by all but its value; for several, the length is the first guess.
+        layout = self._layouts.get(payload[start:-4])
+        if layout is not None:
+            values = _float32_at(payload, -4)
+        else:
+            layout = self._layouts.get(len(payload) - start)
+            values = layout.decode(payload[start:]) or () if layout else ()
+        if layout is not None and values:
+            return (_new_tuple(Points, (step, _float64_at(payload, 1)[0], layout.tags, values, True)),)
         try:
             entries = list(self._interpret(Event.FromString(payload)))
         except (DecodeError, UnicodeDecodeError):
             self.unreadable += 1
             return ()
-        if parts is not None and len(entries) == 1 and isinstance(entries[0], Points) and entries[0].scalar:
-            self._learn(entries[0].tags, parts[2])
+        if len(entries) == 1 and isinstance(entries[0], Points) and entries[0].scalar:
+            self._learn(entries[0].tags, payload[start:])
         return entries
 
     def _learn(self, tags: tuple[str, ...], summary: bytes) -> None:

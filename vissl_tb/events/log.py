@@ -93,7 +93,7 @@ class EventLog(StorageWorker):
     ) -> None:
         def add() -> None:
             counted = histogram()
-            if counted.counts:
+            if len(counted.counts):
                 summary = histogram_summary(tag, counted)
                 self._runs[_MAIN].add_event(Event(step=step, wall_time=wall_time, summary=summary))
             if counted.non_finite:

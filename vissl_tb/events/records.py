@@ -18,14 +18,16 @@ from google_crc32c import value as crc32c
 
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
+_FRAME_BYTES = HEADER_BYTES + FOOTER_BYTES
 _LENGTH = struct.Struct("<Q")
 _CHECK = struct.Struct("<I")
+_MASK_DELTA = 0xA282EAD8
 _LONGEST_PAYLOAD = 1 << 31  # protobuf's own limit
 
 
 def _check_of(data: bytes) -> bytes:
     crc = crc32c(data)
-    return _CHECK.pack((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+    return _CHECK.pack((((crc >> 15) | (crc << 17)) + _MASK_DELTA) & 0xFFFFFFFF)
 
 
 @lru_cache(maxsize=1024)
@@ -42,7 +44,7 @@ def last_boundary(records: bytes | bytearray, limit: int) -> int:
     """The end of the last of these well-formed records that fits in `limit` bytes."""
     offset = 0
     while offset < len(records):
-        end: int = offset + HEADER_BYTES + _LENGTH.unpack_from(records, offset)[0] + FOOTER_BYTES
+        end: int = offset + _LENGTH.unpack_from(records, offset)[0] + _FRAME_BYTES
         if end > limit:
             break
         offset = end
@@ -65,23 +67,30 @@ class RecordReader:
         with open(self.path, "rb", buffering=1 << 18) as file:
             self.size = size = os.fstat(file.fileno()).st_size
             file.seek(self.offset)
-            read = file.read
-            while self.offset < size:
+            read, pack, offset = file.read, _CHECK.pack, self.offset
+            lengths: dict[bytes, int] = {}  # of headers that have been checked
+            while offset < size:
                 header = read(HEADER_BYTES)
-                if len(header) < HEADER_BYTES:
-                    self.damage = "an incomplete record"
-                    return
-                (length,) = _LENGTH.unpack_from(header)
-                if header != _header_of(length) or length > _LONGEST_PAYLOAD:
-                    self.damage = "a bad record header"
-                    return
-                end = self.offset + HEADER_BYTES + length + FOOTER_BYTES
-                if end > size:
+                length = lengths.get(header)
+                if length is None:
+                    if len(header) < HEADER_BYTES:
+                        self.damage = "an incomplete record"
+                        return
+                    (length,) = _LENGTH.unpack_from(header)
+                    if header != _header_of(length) or length > _LONGEST_PAYLOAD:
+                        self.damage = "a bad record header"
+                        return
+                    lengths[header] = length
+                offset += length + _FRAME_BYTES
+                if offset > size:
                     self.damage = "an incomplete record"
                     return
                 payload = read(length)
-                if read(FOOTER_BYTES) != _check_of(payload):
+                # As in `_check_of`, but a multiplication rotates the bits in one step.
+                if read(FOOTER_BYTES) != pack(
+                    (crc32c(payload) * 0x100000001 >> 15) + _MASK_DELTA & 0xFFFFFFFF
+                ):
                     self.damage = "a bad checksum"
                     return
-                self.offset = end
+                self.offset = offset
                 yield payload

@@ -13,11 +13,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+STEP_OFFSET = 9
+
 _HEAD = struct.Struct("<BdB")
 _FLOAT32 = struct.Struct("<f")
 
 
-def _varint(number: int) -> bytes:
+def varint(number: int) -> bytes:
     number &= 0xFFFFFFFFFFFFFFFF
     digits = []
     while number > 0x7F:
@@ -43,9 +45,9 @@ class Layout:
         prefixes = []
         for tag in tags:
             name = tag.encode()
-            fields = b"\x0a" + _varint(len(name)) + name + b"\x15"
-            prefixes.append(b"\x0a" + _varint(len(fields) + 4) + fields)
-        prefixes[0] = b"\x2a" + _varint(sum(map(len, prefixes)) + 4 * len(tags)) + prefixes[0]
+            fields = b"\x0a" + varint(len(name)) + name + b"\x15"
+            prefixes.append(b"\x0a" + varint(len(fields) + 4) + fields)
+        prefixes[0] = b"\x2a" + varint(sum(map(len, prefixes)) + 4 * len(tags)) + prefixes[0]
         self._prefixes = tuple(prefixes)
         self._struct = struct.Struct("<" + "".join(f"{len(prefix)}sf" for prefix in prefixes))
         self._fields: list[Any] = [field for prefix in prefixes for field in (prefix, 0.0)]
@@ -58,7 +60,7 @@ class Layout:
         except OverflowError:
             fields[1::2] = map(to_float32, values)
             summary = self._struct.pack(*fields)
-        return _HEAD.pack(0x09, wall_time, 0x10) + _varint(step) + summary
+        return _HEAD.pack(0x09, wall_time, 0x10) + varint(step) + summary
 
     def decode(self, summary: bytes) -> tuple[float, ...] | None:
         """The values, or None if `summary` has another layout."""
@@ -71,16 +73,15 @@ class Layout:
 layout_of = lru_cache(maxsize=256)(Layout)
 
 
-def split_event(payload: bytes) -> tuple[int, float, bytes] | None:
-    """(step, wall time, the rest) of an event that starts as drawn above, with a step of 0 or more."""
+def read_step(payload: bytes) -> tuple[int, int] | None:
+    """The step of an event that starts as drawn above, if it is not negative, and the offset after it."""
     if len(payload) < 19 or payload[0] != 0x09:
         return None
-    _, wall_time, field = _HEAD.unpack_from(payload)
-    if field != 0x10:  # other writers leave step 0 out
-        return 0, wall_time, payload[9:]
+    if payload[STEP_OFFSET] != 0x10:  # other writers leave step 0 out
+        return 0, STEP_OFFSET
     step = 0
     for index, byte in enumerate(payload[10:19]):
         step |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
-            return step, wall_time, payload[11 + index :]
+            return step, 11 + index
     return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from vissl_tb._problems import Problems
 from vissl_tb._worker import Goal, Item, Worker
 
-_PERIOD_SEC = 0.5
+_PERIOD_SEC = 0.9
 _RETRY_SEC = 0.05
 _STUCK_WAIT_SEC = 0.1
 _BATCH_ITEMS = 4096

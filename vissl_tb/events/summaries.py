@@ -4,21 +4,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from google.protobuf.struct_pb2 import ListValue
+from numpy.typing import NDArray
 from tensorboard.compat.proto import types_pb2
-from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 
+from vissl_tb.events.scalars import varint
+
 Hparam = bool | float | str
+
+_BUCKET_LIMIT_KEY, _BUCKET_KEY = b"\x32", b"\x3a"  # fields 6 and 7 of HistogramProto
 
 
 class Histogram(Protocol):
     """Bucket `i` holds `counts[i]` values up to `limits[i]`. `moments` is min, max, sum, sum of squares."""
 
     @property
-    def limits(self) -> Sequence[float]: ...
+    def limits(self) -> NDArray[Any]: ...
     @property
-    def counts(self) -> Sequence[float]: ...
+    def counts(self) -> NDArray[Any]: ...
     @property
     def moments(self) -> Sequence[float]: ...
     @property
@@ -27,16 +32,14 @@ class Histogram(Protocol):
 
 def histogram_summary(tag: str, histogram: Histogram) -> Summary:
     low, high, total, squares = histogram.moments
-    proto = HistogramProto(
-        min=low,
-        max=high,
-        num=sum(histogram.counts),
-        sum=total,
-        sum_squares=squares,
-        bucket_limit=histogram.limits,
-        bucket=histogram.counts,
-    )
-    return Summary(value=[Summary.Value(tag=tag, histo=proto)])
+    summary = Summary()
+    proto = summary.value.add(tag=tag).histo
+    proto.min, proto.max, proto.sum, proto.sum_squares = low, high, total, squares
+    proto.num = histogram.counts.sum()
+    # As packed fields, since protobuf takes ten times as long to copy numbers one by one.
+    for key, numbers in ((_BUCKET_LIMIT_KEY, histogram.limits), (_BUCKET_KEY, histogram.counts)):
+        proto.MergeFromString(key + varint(8 * len(numbers)) + numbers.astype("<f8").tobytes())
+    return summary
 
 
 def text_summary(tag: str, text: str) -> Summary:

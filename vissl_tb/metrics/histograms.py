@@ -5,6 +5,7 @@ buckets for each power of two, about as fine as torch's steps of 10%, over the w
 """
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,15 +16,26 @@ from numpy.typing import NDArray
 
 from vissl_tb.metrics.device import fetch, whole_tensor
 
-_CPU_CHUNK = 1 << 16  # stays in the cache over several passes
+_CPU_CHUNK = 1 << 17  # stays in the cache over several passes
 _DEVICE_CHUNK = 1 << 22
+_ONES = torch.from_numpy(np.ones(_CPU_CHUNK, np.int64))  # expanding one would double the time
 
 
 class Histogram(NamedTuple):
-    limits: Sequence[float]  # right edges
-    counts: Sequence[float]
+    limits: NDArray[np.float64]  # right edges
+    counts: NDArray[np.int64]
     moments: Sequence[float]  # min, max, sum and sum of squares of the finite values
     non_finite: int
+
+
+class _Scratch(threading.local):
+    """Kept between calls, as fresh memory costs more in page faults than the counting does."""
+
+    def __init__(self) -> None:
+        self.buckets = np.empty(_CPU_CHUNK, np.int64)
+
+
+_scratch = _Scratch()
 
 
 class _Format(NamedTuple):
@@ -67,23 +79,27 @@ def _chunks(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
     """Flat pieces, in any order. They are views, unless the tensor's memory has gaps."""
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    if tensor.is_contiguous() or tensor.numel() <= size:
-        yield from tensor.contiguous().view(-1).split(size) if tensor.numel() else ()
+    if tensor.numel() <= size:
+        yield from [tensor.reshape(-1)] if tensor.numel() else ()
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).split(size)
     else:
         for rows in tensor.split(max(1, size * len(tensor) // tensor.numel())):
             yield from _chunks(rows.squeeze(0), size)
 
 
 def _count_on_cpu(tensor: torch.Tensor, form: _Format) -> tuple[NDArray[np.int64], list[float]]:
-    counts = np.zeros(1 << form.top_bits, np.int64)
-    buckets = np.empty(min(tensor.numel(), _CPU_CHUNK), np.int64)
+    counts = torch.from_numpy(np.zeros(1 << form.top_bits, np.int64))
+    room = _scratch.buckets
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
     with np.errstate(all="ignore"):
         for piece in _chunks(tensor, _CPU_CHUNK):
-            chunk = piece.to(form.dtype).numpy(force=True)
+            chunk = (piece if piece.dtype is form.dtype else piece.to(form.dtype)).numpy(force=True)
             bits = chunk.view(f"u{form.width // 8}")
-            np.right_shift(bits, form.width - form.top_bits, out=buckets[: len(bits)], casting="unsafe")
-            counts += np.bincount(buckets[: len(bits)], minlength=len(counts))
+            buckets = np.right_shift(
+                bits, form.width - form.top_bits, out=room[: len(bits)], casting="unsafe"
+            )
+            counts.scatter_add_(0, torch.from_numpy(buckets), _ONES)  # `bincount` takes two passes
             chunk_squares = float(np.einsum("i,i", chunk, chunk))  # not BLAS, which would start threads
             if not math.isfinite(chunk_squares):
                 chunk = chunk[np.isfinite(chunk)].astype(np.float64)
@@ -91,7 +107,7 @@ def _count_on_cpu(tensor: torch.Tensor, form: _Format) -> tuple[NDArray[np.int64
             if len(chunk):
                 low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
                 total, squares = total + float(np.einsum("i->", chunk)), squares + chunk_squares
-    return counts, [low, high, total, squares]
+    return counts.numpy(), [low, high, total, squares]
 
 
 def _count_on_device(tensor: torch.Tensor, form: _Format) -> tuple[torch.Tensor, torch.Tensor]:
@@ -135,8 +151,9 @@ def _histogram(by_bits: NDArray[np.int64], moments: Sequence[float], zeros: int)
         counts[len(counts) // 2] += zeros
         low, high = min(low, 0.0), max(high, 0.0)
     # An empty bucket is kept only to give the next one its left edge.
-    kept = counts > 0
-    first = int(kept.argmax())
-    kept[first:-1] |= counts[first + 1 :] > 0
+    filled = counts > 0
+    first = int(filled.argmax())
+    filled[first:-1] |= filled[first + 1 :]
+    kept = filled.nonzero()[0]
     edges = np.minimum(limits[kept], high)
-    return Histogram(edges.tolist(), counts[kept].tolist(), (low, high, total, squares), non_finite)
+    return Histogram(edges, counts[kept], (low, high, total, squares), non_finite)

@@ -17,8 +17,7 @@ Values = Sequence[float] | Callable[[], Sequence[float]]  # a callable waits for
 Number = float | torch.Tensor  # a tensor is on a device, and has no dimensions
 
 _MOST_KNOWN = 1024
-_STEP_LIMIT = 1 << 63
-_ONLY_FLOATS = {float}
+_INT64_LIMIT = 1 << 63
 _known_tags: dict[tuple[Any, ...], Tags] = {}
 
 
@@ -26,26 +25,33 @@ def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Values]:
     """Nested mappings become `a/b` tags."""
     tags = _known_tags.get(tuple(metrics)) if type(metrics) is dict else None
     if tags is not None:  # a flat dict, with keys that have been checked before
-        values = tuple(metrics.values())
-        if set(map(type, values)) == _ONLY_FLOATS:
-            return tags, values
         try:
-            return tags, _snapshot(list(map(read_number, tags, values)))
+            return tags, read_values(tags, list(metrics.values()))
         except TypeError:
             pass  # it may be nested this time
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a mapping from tags to numbers, not a {type(metrics).__name__}")
-    numbers: dict[str, Number] = {}
+    flat = {}
     for tag, value in leaves(metrics):
-        if tag in numbers:
+        if tag in flat:
             raise ValueError(f"the tag {tag!r} is given twice")
-        numbers[tag] = read_number(tag, value)
-    tags = tuple(numbers)
+        flat[tag] = value
+    tags = tuple(flat)
     if tags == tuple(metrics):
         if len(_known_tags) >= _MOST_KNOWN:
             _known_tags.clear()
         _known_tags[tags] = tags
-    return tags, _snapshot(list(numbers.values()))
+    return tags, read_values(tags, list(flat.values()))
+
+
+def read_values(tags: Tags, values: list[Any]) -> Values:
+    """Takes over `values`. This runs between training steps, with cold caches, so it calls little."""
+    on_host = True
+    for place, value in enumerate(values):
+        if type(value) is not float:
+            values[place] = value = read_number(tags[place], value)
+            on_host = on_host and type(value) is float
+    return values if on_host else _snapshot(values)
 
 
 def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -78,16 +84,21 @@ def read_step(step: Any) -> int:
             step = operator.index(step)
         except TypeError:
             raise TypeError(f"a step must be a whole number, not {step!r}") from None
-    if not 0 <= step < _STEP_LIMIT:
+    if not 0 <= step < _INT64_LIMIT:
         raise ValueError(f"a step must be from 0 to 2**63 - 1, not {step}")
     return step  # type: ignore[no-any-return]
 
 
 def read_number(name: str, value: Any) -> Number:
-    if type(value) is float:
-        return value
+    if type(value) is torch.Tensor and value.is_cpu:
+        try:
+            return float(value.item())
+        except (RuntimeError, TypeError):
+            pass  # the checks below say what is wrong
+    if type(value) is float or (type(value) is int and -_INT64_LIMIT < value < _INT64_LIMIT):
+        return float(value)
     if isinstance(value, torch.Tensor):
-        tensor = value if type(value) is torch.Tensor else whole_tensor(value)
+        tensor = whole_tensor(value)
         if tensor is None:
             raise ValueError(f"{name!r} is a DTensor that is not replicated; pass its full_tensor()")
         if tensor.numel() != 1:
@@ -109,6 +120,8 @@ def read_number(name: str, value: Any) -> Number:
 
 def read_amount(name: str, value: Any) -> Number:
     """A weight or a count. One that is on a device cannot be checked without waiting for it."""
+    if type(value) is int and 0 <= value < _INT64_LIMIT:
+        return float(value)
     amount = read_number(name, value)
     if isinstance(amount, float) and not 0 <= amount < math.inf:
         raise ValueError(f"{name} must be finite and not negative; it is {amount}")
@@ -116,7 +129,7 @@ def read_amount(name: str, value: Any) -> Number:
 
 
 def read_weight(amount: Number) -> Values:
-    return _snapshot([amount])
+    return (amount,) if isinstance(amount, float) else _snapshot([amount])
 
 
 def resolve(values: Values) -> Sequence[float]:
@@ -124,8 +137,6 @@ def resolve(values: Values) -> Sequence[float]:
 
 
 def _snapshot(numbers: list[Any]) -> Values:
-    if set(map(type, numbers)) <= _ONLY_FLOATS:
-        return numbers
     # One copy for each device and dtype: stacking across dtypes would round.
     places = defaultdict(list)
     for place, number in enumerate(numbers):
