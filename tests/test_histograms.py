@@ -7,7 +7,7 @@ import torch
 from vissl_tb.metrics import histograms
 
 generator = torch.Generator().manual_seed(0)
-NORMAL = torch.randn(200_001, generator=generator)
+NORMAL = torch.randn(600_001, generator=generator)
 TENSORS = {
     "normal": NORMAL,
     "wide": NORMAL * 10 ** (NORMAL.flip(0) * 7),
@@ -15,7 +15,7 @@ TENSORS = {
     "bfloat16": NORMAL.bfloat16(),
     "integers": (NORMAL * 1000).long(),
     "channels_last": NORMAL[:96_000].view(10, 6, 40, 40).contiguous(memory_format=torch.channels_last),
-    "with_gaps": NORMAL[:200_000].view(2, -1)[:, 1:90_000],
+    "with_gaps": NORMAL[:600_000].view(2, -1)[:, 1:290_000],
     "with_nan": NORMAL.where(NORMAL < 1, math.nan).where(NORMAL > -2, -math.inf),
     "constant": torch.full((7,), -3.0),
     "lone": torch.tensor(2.0),

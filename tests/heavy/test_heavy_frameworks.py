@@ -8,7 +8,8 @@ import yaml
 from vissl_tb import ConfigError, TensorboardHook, load_config
 
 from support.logs import accumulator, csv_curve, csv_rows, curves, event_files, raw_points
-from support.processes import free_port
+from support.pages import run_page
+from support.processes import ROOT, free_port
 from support.ranks import run_ranks
 
 
@@ -73,3 +74,7 @@ def test_deepspeed(tmp_path, monkeypatch, engine, world_size):
         header, *rows = csv_rows(tmp_path / "unbroken" / "theirs" / f"{tag.replace('/', '_')}.csv")
         assert header == ["step", tag.rpartition("/")[2]]
         assert [value for _, value in csv_curve(resumed, tag)] == [float(value) for _, value in rows]
+
+
+def test_the_manuals_code_for_these_frameworks_runs(tmp_path):
+    assert run_page(ROOT / "docs" / "frameworks.md", tmp_path, heavy=True) == 2

@@ -89,7 +89,7 @@ def _slurm_executor(settings: dict[str, Any]) -> submitit.SlurmExecutor:
         raise ConfigError("SLURM.TIME_HOURS and SLURM.TIME_MINUTES are both 0")
     gpus, delay = settings["GPUS_PER_NODE"], settings["SIGNAL_DELAY_SEC"]
     if gpus == "auto":
-        gpus = settings["NUM_PROC_PER_NODE"] if "nccl" in settings["BACKEND"].lower() else 0
+        gpus = settings["NUM_PROC_PER_NODE"] if "nccl" in settings["BACKEND"] else 0
     cpus = settings["NUM_CPU_PER_PROC"]
     options = {name.replace("-", "_"): value for name, value in settings["ADDITIONAL_PARAMETERS"].items()}
     parameters = {

@@ -57,7 +57,6 @@ class _HTCondor(Scheduler):
         job_id = re.search(r'^GlobalJobId *= *"(.+)"', lines, re.MULTILINE | re.IGNORECASE)
         if job_id is None:
             raise ValueError(f"the file {job.id}, named by the variable {self.ids[0]}, has no GlobalJobId")
-        # The file is written before the schedd counts the start that it belongs to.
         starts = re.search(r"^NumJobStarts *= *(\d+)", lines, re.MULTILINE | re.IGNORECASE)
         return Job(job_id[1], self.name, int(starts[1]) if starts else 0)
 

@@ -93,7 +93,7 @@ class Task:
         import torch
         import torch.distributed as dist
 
-        backend = self.backend.lower()
+        backend = self.backend
         if backend == "auto":
             backend = "nccl" if torch.cuda.device_count() >= per_node else "gloo"
         if "nccl" in backend and torch.cuda.is_available():

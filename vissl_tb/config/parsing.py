@@ -18,6 +18,7 @@ _LARGEST_FILE = 1 << 20
 _MOST_VALUES = 200_000
 _TAG = "tag:yaml.org,2002:"
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+_NO_BREAK_SPACE = re.compile(r"^ *([A-Za-z_]\w*:)?\xa0", re.MULTILINE)
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -57,6 +58,8 @@ class Document:
         self._numbered = not at
         self._lines: dict[KeyPath, int] = {}
         self._budget = _MOST_VALUES
+        if pasted := _NO_BREAK_SPACE.search(source):  # YAML would take it for part of a key
+            raise self._error(source.count("\n", 0, pasted.end()), "a no-break space; type a plain one")
         try:
             self._loader = _Loader(source)
             node = self._loader.get_single_node()

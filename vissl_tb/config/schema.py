@@ -92,6 +92,13 @@ def _entry_point(value: Any) -> str:
     return text(value)
 
 
+def _backend(value: Any) -> str:
+    one = r"(\w+:)?(gloo|mpi|ucc|\w+ccl)"
+    if not re.fullmatch(f"auto|{one}(,{one})*", text(value).lower(), re.ASCII):
+        raise ValueError("auto, gloo, nccl or another backend of torch.distributed")
+    return text(value).lower()
+
+
 def _shell_lines(value: Any) -> list[str]:
     lines = value.splitlines() if isinstance(value, str) else value or []
     if not isinstance(lines, Sequence) or not all(isinstance(line, str) for line in lines):
@@ -146,7 +153,7 @@ KEYS = {
     ("ENTRYPOINT",): Key("", _entry_point),
     **_section(
         ("DISTRIBUTED",),
-        BACKEND=Key("auto", name),
+        BACKEND=Key("auto", _backend),
         NUM_NODES=Key(1, whole(1)),
         NUM_PROC_PER_NODE=Key(1, whole(1)),
     ),

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from vissl_tb.metrics.device import fetch, whole_tensor
 
-_CPU_CHUNK = 1 << 17  # stays in the cache over several passes
+_CPU_CHUNK = 1 << 18  # stays in the cache over several passes
 _DEVICE_CHUNK = 1 << 22
 _ONES = torch.from_numpy(np.ones(_CPU_CHUNK, np.int64))  # expanding one would double the time
 
@@ -95,15 +95,15 @@ def _count_on_cpu(tensor: torch.Tensor, form: _Format) -> tuple[NDArray[np.int64
     with np.errstate(all="ignore"):
         for piece in _chunks(tensor, _CPU_CHUNK):
             chunk = (piece if piece.dtype is form.dtype else piece.to(form.dtype)).numpy(force=True)
+            chunk_squares = float(chunk @ chunk)  # first, as it is the fastest at filling the cache
             bits = chunk.view(f"u{form.width // 8}")
             buckets = np.right_shift(
                 bits, form.width - form.top_bits, out=room[: len(bits)], casting="unsafe"
             )
             counts.scatter_add_(0, torch.from_numpy(buckets), _ONES)  # `bincount` takes two passes
-            chunk_squares = float(np.einsum("i,i", chunk, chunk))  # not BLAS, which would start threads
             if not math.isfinite(chunk_squares):
                 chunk = chunk[np.isfinite(chunk)].astype(np.float64)
-                chunk_squares = float(np.einsum("i,i", chunk, chunk))
+                chunk_squares = float(chunk @ chunk)
             if len(chunk):
                 low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
                 total, squares = total + float(np.einsum("i->", chunk)), squares + chunk_squares
