@@ -48,12 +48,11 @@ def test_with_no_signal_it_leaves_quietly_and_restores_the_handlers():
 
 
 def test_a_signalled_job_cannot_exit_with_0():
-    def main():
-        with PreemptionGuard(requeue=False):
-            signal.raise_signal(signal.SIGUSR2)
-            raise SystemExit(0)
-
-    Child(main).result(code=128 + signal.SIGUSR2)
+    before = signal.getsignal(signal.SIGUSR2)
+    with pytest.raises(SystemExit) as leaving, PreemptionGuard(requeue=False):
+        signal.raise_signal(signal.SIGUSR2)
+        raise SystemExit(0)
+    assert (leaving.value.code, signal.getsignal(signal.SIGUSR2)) == (128 + signal.SIGUSR2, before)
 
 
 def test_data_loader_workers_outlive_a_term_to_the_whole_job(tmp_path):

@@ -200,6 +200,21 @@ def test_a_mistake_raises_at_the_call_and_writes_nothing(started, log_dir, call,
     assert curves(log_dir) == {}
 
 
+def test_a_mistake_raises_on_a_step_that_is_not_written(started):
+    hook = started(log_frequency=10)
+    hook.on_step(1, {"a": torch.ones(1), "b": {"c": 2}})
+    for metrics in ({"b": {"c": "text"}}, {"a": torch.ones(2)}, [1.0]):
+        with pytest.raises((TypeError, ValueError), match="must"):
+            hook.on_step(2, metrics)
+
+
+def test_a_tag_that_goes_backwards_warns(started, warned):
+    with started() as hook:
+        for step in (5, 1, 0):
+            hook.log(step, {"loss": 1.0})
+    assert len(warned()) == len(warned("'loss' was logged at step 1 after step 5")) == 1
+
+
 def test_a_state_of_a_later_format_is_refused(tmp_path):
     state = json.loads(TensorboardHook(tmp_path).state_dict()["state"])
     with pytest.raises(ValueError, match="upgrade"):

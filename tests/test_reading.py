@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import os
 import shutil
 
 import pytest
@@ -109,6 +110,16 @@ def test_export_long_wide_and_by_attempt(tmp_path, log_dir):
     ]
     assert "the last is 2" in command("export", tmp_path, "--attempt=3", code=2)
     assert "did you mean 'loss'" in command("export", tmp_path, "--tag=Loss", code=2)
+
+
+def test_export_writes_into_a_pipe_and_through_a_link(tmp_path):
+    attempt(tmp_path, 0, 1, 1)
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to("target.csv")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        for name in ("pipe", "link"):
+            command("export", tmp_path, "-o", tmp_path / name)
+        assert pipe.read() == (tmp_path / "target.csv").read_text() == command("export", tmp_path)
 
 
 def test_stitch_joins_jobs_in_the_order_that_they_started(tmp_path):

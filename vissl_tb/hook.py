@@ -19,7 +19,7 @@ from vissl_tb.events.writer import put_hparams
 from vissl_tb.metrics.hparams import Hparam, read_hparams
 from vissl_tb.metrics.merger import REDUCERS
 from vissl_tb.metrics.progress import TOKEN_RATE, ProgressMeter
-from vissl_tb.metrics.values import read_amount, read_metrics, read_step, read_tag, read_weight
+from vissl_tb.metrics.values import check_metrics, read_amount, read_metrics, read_step, read_tag, read_weight
 
 _UNIT_WEIGHT = (1.0,)
 
@@ -142,6 +142,8 @@ class TensorboardHook:
                 weight = _UNIT_WEIGHT if images is None else read_weight(images)
                 outlet.merge.post(step, *reading, weight, "mean", True)
             self._log_built_ins(outlet, step)
+        elif metrics is not None:
+            check_metrics(metrics)
         if self._monitor is not None:
             self._monitor.on_step(step)
         outlet.merge.move_to(step, True)

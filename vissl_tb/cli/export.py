@@ -3,10 +3,11 @@
 import sqlite3
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cache, lru_cache
 from itertools import groupby
 from pathlib import Path
+from typing import BinaryIO
 
 import click
 from rich.console import Console
@@ -60,11 +61,18 @@ def export(
             rows = progress.track(store, total=store.count(), description="Writing")
             names = [csv_cell(name) for name in runs]
             lines = _long(rows, names) if shape == "long" else _wide(rows, names, store.tags())
-            with nullcontext(sys.stdout.buffer) if output is None else replacing(output) as file:
+            with _opened(output) as file:
                 file.writelines(line.encode(errors="surrogateescape") for line in lines)
                 file.flush()
     except sqlite3.OperationalError as error:
         raise BadInput(f"cannot sort in the temporary folder: {error}; set TMPDIR to a larger one") from None
+
+
+def _opened(output: Path | None) -> AbstractContextManager[BinaryIO]:
+    if output is None:
+        return nullcontext(sys.stdout.buffer)
+    # A pipe or a device is written to, and a link is followed: neither may be replaced.
+    return output.open("wb") if output.exists() and not output.is_file() else replacing(output.resolve())
 
 
 def _started(log: Path) -> float:

@@ -77,10 +77,8 @@ class PreemptionGuard:
             if kind is None or issubclass(kind, SystemExit):  # after an error, the others may be gone
                 self._leave()
         finally:
-            # Once signalled, the handlers stay: a second TERM must not cut the way out short.
-            if not (self._final or self._warning):
-                for number, handler in self._handlers.items():
-                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            for number, handler in self._handlers.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
             if self._group is not None and process_group() is not None:
                 import torch.distributed as dist
 

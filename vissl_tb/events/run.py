@@ -149,6 +149,8 @@ class Run:
         self._top = max(self._top, step)
         if self._start_step is not None and step < self._start_step and fresh:
             self._note_early_step(fresh, step, points.scalar)
+        elif step < self._top:
+            self._warn_if_backwards(fresh, step)
         return fresh
 
     def _value_if_latest(self, tag: str, step: int) -> float | None:
@@ -174,6 +176,15 @@ class Run:
         else:
             message = f"{tag!r} was logged twice at step {step} with different values; keeping the first"
             self._problems.warn("repeat", message)
+
+    def _warn_if_backwards(self, fresh: dict[str, float], step: int) -> None:
+        for tag in fresh:
+            if (latest := self.ledger.latest.get(tag)) and latest[0] > step:
+                self._problems.warn(
+                    "backwards",
+                    f"{tag!r} was logged at step {step} after step {latest[0]}, so TensorBoard may hide its "
+                    "later points. A second axis, such as epochs, needs a writer with a run_name of its own.",
+                )
 
     def _note_early_step(self, fresh: dict[str, float], step: int, scalar: bool) -> None:
         for tag in fresh:

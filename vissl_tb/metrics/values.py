@@ -29,10 +29,8 @@ def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Values]:
             return tags, read_values(tags, list(metrics.values()))
         except TypeError:
             pass  # it may be nested this time
-    if not isinstance(metrics, Mapping):
-        raise TypeError(f"metrics must be a mapping from tags to numbers, not a {type(metrics).__name__}")
     flat = {}
-    for tag, value in leaves(metrics):
+    for tag, value in leaves(_as_mapping(metrics)):
         if tag in flat:
             raise ValueError(f"the tag {tag!r} is given twice")
         flat[tag] = value
@@ -42,6 +40,23 @@ def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Values]:
             _known_tags.clear()
         _known_tags[tags] = tags
     return tags, read_values(tags, list(flat.values()))
+
+
+def check_metrics(metrics: Mapping[Any, Any]) -> None:
+    """Raise for what is no number, without reading any tensor: for steps that are not written."""
+    for key, value in _as_mapping(metrics).items():
+        if type(value) is float or (type(value) is torch.Tensor and value.numel() == 1):
+            continue
+        if isinstance(value, Mapping):
+            check_metrics(value)
+        else:
+            read_number(key, value)
+
+
+def _as_mapping(metrics: Any) -> Mapping[Any, Any]:
+    if type(metrics) is not dict and not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics must be a mapping from tags to numbers, not a {type(metrics).__name__}")
+    return metrics
 
 
 def read_values(tags: Tags, values: list[Any]) -> Values:
