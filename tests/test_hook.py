@@ -279,6 +279,15 @@ def test_names_lose_the_prefix_of_compile_but_not_a_users_own(started, log_dir):
     assert accumulator(log_dir).Tags()["histograms"] == ["Parameters/module.weight"]
 
 
+def test_activations_that_cannot_be_seen_warn(started, warned):
+    model = nn.Linear(1, 1).eval()
+    with started(0, model, activations_every_n_iters=1) as hook:
+        for step in range(2):
+            model(torch.ones(1))
+            hook.on_step(step)
+    assert len(warned("no activation statistics")) == 1
+
+
 def test_job_tags_count_restarts_and_redone_steps(started, log_dir):
     for start, stop in ((0, 150), (100, 200)):
         with started(start, log_frequency=10) as hook:

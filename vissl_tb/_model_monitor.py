@@ -34,6 +34,9 @@ class ModelMonitor:
             statistics = self._activations.take()
             if statistics and is_due(step, self._options.activations_every_n_iters):
                 self._log.put_scalars(step, time.time(), *read_metrics(statistics))
+            elif statistics == {}:
+                message = "no activation statistics: no layer ran in training mode outside torch.compile"
+                self._problems.warn("activations", message)
             self._watch_for(step + 1)
 
     def log_histograms(self, step: int) -> None:

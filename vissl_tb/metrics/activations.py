@@ -28,10 +28,11 @@ class ActivationWatcher:
     def watch(self) -> None:
         self._handle = self._handle or nn.modules.module.register_module_forward_hook(self._measure)
 
-    def take(self) -> dict[str, torch.Tensor]:
-        """Stop watching, and give the statistics of each layer's latest pass in training mode."""
-        if self._handle is not None:
-            self._handle.remove()
+    def take(self) -> dict[str, torch.Tensor] | None:
+        """Stop watching, if it was, and give the statistics of each layer's latest pass in training mode."""
+        if self._handle is None:
+            return None
+        self._handle.remove()
         statistics, self._statistics, self._handle = self._statistics, {}, None
         return statistics
 
