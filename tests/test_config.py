@@ -63,6 +63,12 @@ def test_text_that_yaml_would_take_for_a_number(load):
     assert (cfg.SLURM.ADDITIONAL_PARAMETERS.time, cfg.D) == ("1:30:00", "2026-01-01")
 
 
+def test_our_keys_beside_vissls_root_and_a_users_own_config_section(load):
+    cfg = load("ENTRYPOINT: a:b\nconfig: {LOG_FREQUENCY: 3}")
+    assert (cfg.ENTRYPOINT, cfg.LOG_FREQUENCY, "config" in cfg) == ("a:b", 3, False)
+    assert load("config: {width: 3}").config.width == 3
+
+
 def test_bases_and_overrides(load, tmp_path):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub" / "a.yaml").write_text("_BASE_: b.yaml\nOWN: {A: 1}")

@@ -37,7 +37,9 @@ def survivors(folder):
 def test_a_local_launch_streams_rank_0(config, tmp_path):
     shown = cli("launch", config).stdout
     job_id = shown.split()[2]
-    assert f"Log directory: {tmp_path / 'tb_logs' / job_id}\nrank 0 of 2\nJob {job_id} completed" in shown
+    assert f"Log directory: {tmp_path / 'tb_logs' / job_id}\n" in shown
+    assert shown.endswith(f"rank 0 of 2\nJob {job_id} completed\n")
+    assert "rank 1 of" not in shown
 
 
 def test_the_failing_ranks_traceback_is_shown_and_the_others_are_ended(config, tmp_path):

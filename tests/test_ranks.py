@@ -11,6 +11,7 @@ from torch import nn
 
 import vissl_tb
 from vissl_tb import TensorboardHook, _worker, gather_and_merge
+from vissl_tb._distributed import group_store
 from vissl_tb.metrics import merger
 
 from support import children
@@ -166,7 +167,7 @@ def test_ranks_with_no_hook_are_left_out_after_one_warning(tmp_path, log_dir):
 
 def test_the_store_does_not_grow_and_the_training_thread_joins_no_collective(tmp_path, log_dir):
     def main(rank):
-        store, sizes = dist.group.WORLD.get_group_store(), []
+        store, sizes = group_store(), []
         for start in (0, 1000):  # the second hook must not read the first one's messages
             with TensorboardHook(tmp_path, log_frequency=1, timeout_sec=30) as hook:
                 hook.on_start(start)

@@ -11,7 +11,7 @@ from typing import cast
 
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb._distributed import process_group
+from vissl_tb._distributed import group_store, process_group
 from vissl_tb._options import Options
 from vissl_tb._problems import Problems
 from vissl_tb._text import short_hash
@@ -101,7 +101,7 @@ class Outlet:
         name = short_hash(
             repr((options.checkpoint_dir, options.run_name, os.getenv("TORCHELASTIC_RESTART_COUNT")))
         )
-        place = Place(group.get_group_store(), name, group.rank(), group.size())
+        place = Place(group_store(), name, group.rank(), group.size())
         if log is None:
             return Sender(place, self.problems)
         return Collector(

@@ -6,13 +6,16 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
 
-from support.processes import free_port, wait_for
+from support.processes import wait_for
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -20,16 +23,27 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Board:
     def __init__(self, logdir, kind):
         self.kind = kind
-        self.url = f"http://127.0.0.1:{(port := free_port())}"
+        self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115
         samples = ",".join(f"{plugin}=100000" for plugin in ("scalars", "histograms", "images", "text"))
         command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}", "--host=127.0.0.1"]
-        command += [f"--port={port}", f"--load_fast={str(kind == 'rust').lower()}", "--reload_interval=1"]
+        command += ["--port=0", f"--load_fast={str(kind == 'rust').lower()}", "--reload_interval=1"]
         self._process = subprocess.Popen(
             [*command, f"--samples_per_plugin={samples}"],
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stderr=self._output,
             start_new_session=True,
         )
+
+    @cached_property
+    def url(self):
+        return wait_for(lambda: re.search(r"http://127.0.0.1:\d+", self._printed()))[0]
+
+    def _printed(self):
+        printed = Path(self._output.name).read_text()
+        assert self._process.poll() is None, (
+            f"the {self.kind} server exited with {self._process.poll()}: {printed}"
+        )
+        return printed
 
     def get(self, route, **query):
         try:
@@ -38,7 +52,7 @@ class Board:
             ) as reply:
                 return json.load(reply)
         except (urllib.error.URLError, ConnectionError):
-            assert self._process.poll() is None, f"the {self.kind} server has exited"
+            self._printed()
             return None
 
     def scalars(self, run, tag):
@@ -77,6 +91,7 @@ class Board:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        self._output.close()
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 import os
+import random
 import socket
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -21,8 +23,11 @@ def wait_for(condition, seconds=60, interval=0.05):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range that the kernel hands out, so that nothing takes it in the meantime."""
+    while True:
+        port = random.SystemRandom().randrange(30_000, 32_768)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def run(*command, code=0, env=None, timeout=240, **options):

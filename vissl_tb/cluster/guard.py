@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, ClassVar
 
-from vissl_tb._distributed import process_group
+from vissl_tb._distributed import group_store, process_group
 from vissl_tb._problems import logger
 from vissl_tb.cluster.ranks import detect_ranks
 from vissl_tb.cluster.requeue import (
@@ -66,7 +66,7 @@ class PreemptionGuard:
             import torch.distributed as dist
 
             # A gloo group of its own, so that asking never waits for a GPU.
-            self._group = dist.new_group(backend="gloo", timeout=world.get_group_store().timeout)
+            self._group = dist.new_group(backend="gloo", timeout=group_store().timeout)
         final, warning = self._highest(self._final, self._warning)
         for number in filter(None, (warning, final)):
             self._note(number)

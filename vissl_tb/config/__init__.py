@@ -9,7 +9,7 @@ from typing import Any
 from fvcore.common.config import BASE_KEY, CfgNode
 
 from vissl_tb._text import nearest
-from vissl_tb.config.checking import ROOT, checked_values, has_root, key_paths
+from vissl_tb.config.checking import ROOT, checked_values, key_paths, unrooted
 from vissl_tb.config.parsing import Document, read_text
 from vissl_tb.config.schema import KEYS, SBATCH_OPTIONS, ConfigError, KeyPath, dotted
 
@@ -36,8 +36,7 @@ def _load(path: Path, chain: list[str], loaded: list[Path]) -> dict[Any, Any]:
     own = {} if document.value is None else document.value
     if not isinstance(own, dict):
         raise ConfigError(f"{path}: must hold `KEY: value` lines, not a {type(own).__name__}")
-    if has_root(own):
-        own = {**{key: value for key, value in own.items() if key != ROOT}, **own[ROOT]}
+    own = dict(unrooted(own))
     bases = own.pop(BASE_KEY, None) or []
     where = document.where((BASE_KEY,))
     tree: dict[Any, Any] = {}

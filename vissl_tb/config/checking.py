@@ -50,14 +50,16 @@ def settings_of(cfg: Mapping[Any, Any], keys: Mapping[KeyPath, Key] = KEYS) -> d
     """`keys` by their last name, from a `CfgNode`, an OmegaConf node or any mapping, with defaults."""
     if not isinstance(cfg, Mapping):
         raise ConfigError(f"a config must be a mapping, such as load_config returns; got {reprlib.repr(cfg)}")
-    tree = cfg[ROOT] if has_root(cfg) else cfg
-    values = checked_values(tree, keys, lambda _: "config")
+    values = checked_values(unrooted(cfg), keys, lambda _: "config")
     return {path[-1]: values.get(path, key.default) for path, key in keys.items()}
 
 
-def has_root(tree: Mapping[Any, Any]) -> bool:
-    """A `config` section beside sections of ours is the user's own."""
-    return isinstance(_child(tree, ROOT), Mapping) and not any(path[0] in tree for path in KEYS)
+def unrooted(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Lifts what is under `config` to the top. With only lower-case keys, that section is the user's own."""
+    root = _child(tree, ROOT)
+    if not isinstance(root, Mapping) or not any(str(key).isupper() for key in root):
+        return tree
+    return {key: _child(part, key) for part in (tree, root) for key in part if part is root or key != ROOT}
 
 
 def key_paths(tree: Mapping[Any, Any], parent: KeyPath = ()) -> Iterator[KeyPath]:
