@@ -242,6 +242,16 @@ def test_rates_and_eta_are_this_attempts(started, log_dir, monkeypatch):
     }
 
 
+def test_only_the_primary_rank_asks_for_gpu_memory(started, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda: asked.append(rank))
+    for rank in (1, 0):
+        with fake_job(rank=rank, world_size=2), started() as hook:
+            hook.on_step(0)
+    assert asked == [0]
+
+
 def test_the_built_in_tags_of_a_model(started, log_dir):
     model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(18, 1))
     groups = [{"params": model[0].parameters(), "lr": 2**-20}, {"params": model[3].parameters()}]

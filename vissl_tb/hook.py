@@ -274,7 +274,7 @@ class TensorboardHook:
         return self._outlet.log
 
     def _log_built_ins(self, outlet: Outlet, step: int) -> None:
-        tags, values, token_rate = self._progress.read(step)
+        tags, values, token_rate = self._progress.read(step, outlet.log is not None)
         if token_rate is not None:
             outlet.merge.post(step, TOKEN_RATE, token_rate, _UNIT_WEIGHT, "sum", True)
         if outlet.log is not None:

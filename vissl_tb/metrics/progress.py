@@ -37,10 +37,16 @@ class ProgressMeter:
         if tokens is not None:
             self._tokens = tokens + (0.0 if self._tokens is None else self._tokens)
 
-    def read(self, step: int) -> tuple[Tags, Values, Values | None]:
-        """This rank's own tags and values, and its share of `TOKEN_RATE`."""
+    def read(self, step: int, with_own: bool) -> tuple[Tags, Values, Values | None]:
+        """This rank's own tags and values, if they are wanted, and its share of `TOKEN_RATE`."""
         now = time.perf_counter()
         seconds = now - self._read_at or 1e-9
+        tags, values = self._read_own(step, now, seconds) if with_own else ((), ())
+        token_rate = None if self._tokens is None else read_values(TOKEN_RATE, [self._tokens / seconds])
+        self._read_at, self._steps_read, self._images, self._tokens = now, self._steps, None, None
+        return tags, values, token_rate
+
+    def _read_own(self, step: int, now: float, seconds: float) -> tuple[Tags, Values]:
         tags: Tags = ("Speed/Batch_processing_time_ms",)
         values: list[Any] = [1000 * seconds / (self._steps - self._steps_read or 1)]
         if self._images is not None:
@@ -59,9 +65,7 @@ class ProgressMeter:
             allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
             tags += _MEMORY
             values += [allocated["peak"] / _MIB, reserved["peak"] / _MIB, reserved["current"] / _MIB]
-        token_rate = None if self._tokens is None else read_values(TOKEN_RATE, [self._tokens / seconds])
-        self._read_at, self._steps_read, self._images, self._tokens = now, self._steps, None, None
-        return tags, read_values(tags, values), token_rate
+        return tags, read_values(tags, values)
 
 
 @cache
