@@ -7,16 +7,11 @@ import torch
 from vissl_tb import AtomicCheckpointer, TensorboardHook
 from vissl_tb.testing import fake_job
 
-from support.children import Child, die
+from support.children import Child, die_at_call
 
 
 def save(folder, number, name, die_at=None):
-    calls = itertools.count()
-
-    def mortal(function):
-        return lambda *arguments: die() if next(calls) == die_at else function(*arguments)
-
-    os.fsync, os.replace, torch.save = map(mortal, (os.fsync, os.replace, torch.save))
+    die_at_call(die_at, (os, "fsync"), (os, "replace"), (torch, "save"))
     model = torch.nn.Linear(1, 1)
     torch.nn.init.constant_(model.weight, number)
     AtomicCheckpointer(model, folder, hook=TensorboardHook(folder)).save(name, number=number)

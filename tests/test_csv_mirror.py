@@ -7,7 +7,7 @@ import pytest
 from vissl_tb import TensorboardHook
 
 from support import children
-from support.children import Child, die
+from support.children import Child, die_at_call
 from support.logs import csv_curve, csv_rows, curves
 
 
@@ -72,10 +72,7 @@ def test_5000_tags_need_few_descriptors(tmp_path, log_dir):
 
 def test_a_kill_while_rewinding_is_harmless(started, tmp_path, log_dir):
     def resume(die_at):
-        calls = itertools.count()
-        for name in ("truncate", "replace", "fsync", "unlink"):
-            real = getattr(os, name)
-            setattr(os, name, lambda *it, real=real: die() if next(calls) == die_at else real(*it))
+        die_at_call(die_at, (os, "truncate"), (os, "replace"), (os, "fsync"), (os, "unlink"))
         with TensorboardHook(tmp_path, csv=True) as hook:
             hook.on_start(5)
         return True

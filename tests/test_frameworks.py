@@ -4,13 +4,9 @@ import pytest
 
 from vissl_tb.events.index import load_index
 
-from support.logs import accumulator, curves, event_files, raw_points
+from support.logs import accumulator, curves, event_files, histogram_steps, raw_points
 from support.processes import python
 from support.ranks import run_ranks
-
-
-def histogram_steps(log_dir, tag):
-    return [point.step for point in accumulator(log_dir).Histograms(tag)]
 
 
 @pytest.mark.parametrize("world_size", [1, 2])

@@ -7,7 +7,7 @@ import yaml
 
 from vissl_tb import ConfigError, TensorboardHook, load_config
 
-from support.logs import accumulator, csv_curve, csv_rows, curves, event_files, raw_points
+from support.logs import csv_curve, csv_rows, curves, event_files, histogram_steps, raw_points
 from support.pages import run_page
 from support.processes import ROOT, free_port
 from support.ranks import run_ranks
@@ -43,7 +43,7 @@ def test_vissl(tmp_path):
     assert steps["Testing/accuracy_list_meter_top_1_Output_0"] == [4, 8, 12]
     assert len(raw_points(resumed, "Training/Loss")) == 15
     assert found == curves(unbroken)
-    assert [it.step for it in accumulator(resumed).Histograms("Gradients/heads.0.clf.0.bias")] == [3, 7, 11]
+    assert histogram_steps(resumed, "Gradients/heads.0.clf.0.bias") == [3, 7, 11]
     assert len(event_files(resumed)) == 1
 
 

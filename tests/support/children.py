@@ -1,5 +1,6 @@
 """Functions run in real processes, forked from a server that has imported torch once."""
 
+import itertools
 import logging
 import multiprocessing
 import os
@@ -59,6 +60,17 @@ class Child:
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_at_call(number, *functions):
+    """Dies in place of that call, counted from 0 over all `functions`, which are (module, name) pairs."""
+    calls = itertools.count()
+
+    def mortal(function):
+        return lambda *arguments: die() if next(calls) == number else function(*arguments)
+
+    for module, name in functions:
+        setattr(module, name, mortal(getattr(module, name)))
 
 
 def until_killed(function, *arguments):

@@ -25,6 +25,10 @@ def curves(log_dir):
     return {tag: curve for tag, curve in every.items() if curve}
 
 
+def histogram_steps(log_dir, tag):
+    return [point.step for point in accumulator(log_dir).Histograms(tag)]
+
+
 def raw_points(log_dir, tag):
     """Superseded ones too."""
     events = [event for path in event_files(log_dir) for event in LegacyEventFileLoader(str(path)).Load()]
