@@ -11,11 +11,11 @@ import torch.distributed as dist
 import vissl_tb
 from benchmarks.measuring import duration, seconds_of
 from benchmarks.writers import TAGS
-from vissl_tb._problems import Problems
-from vissl_tb.metrics.collector import Collector
-from vissl_tb.metrics.exchange import Place
-from vissl_tb.metrics.mailboxes import Mailboxes
-from vissl_tb.metrics.merger import Post, Progress
+from vissl_tb.core.problems import Problems
+from vissl_tb.merge.collector import Collector
+from vissl_tb.merge.exchange import Place
+from vissl_tb.merge.mailboxes import Mailboxes
+from vissl_tb.merge.merger import Post, Progress
 
 from support.children import on_ranks
 from support.logs import curves

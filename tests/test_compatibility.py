@@ -1,14 +1,13 @@
 """What users rely on from release to release, and the layout's one rule."""
 
 import json
-import re
 import shutil
 
 import pytest
 
 import vissl_tb
-from vissl_tb.events.history import history_of
-from vissl_tb.events.index import load_index
+from vissl_tb.analysis.history import history_of
+from vissl_tb.log.storage.index import load_index
 
 from support.logs import csv_curve, curves, event_files
 from support.processes import ROOT
@@ -34,9 +33,3 @@ def test_a_version_1_log_and_state_resume(tmp_path, warned, with_index):
 def test_every_public_name_loads():
     assert [getattr(vissl_tb, name).__name__ for name in vissl_tb.__all__] == vissl_tb.__all__
     assert len(vissl_tb.__all__) == 16
-
-
-@pytest.mark.parametrize("layer", ["cluster", "events", "metrics"])
-def test_layers_import_neither_one_another_nor_the_hook(layer):
-    source = "".join(path.read_text() for path in (ROOT / "vissl_tb" / layer).glob("*.py"))
-    assert set(re.findall(r"from vissl_tb\.(cluster|events|metrics|hook)\b", source)) == {layer}

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from vissl_tb import TensorboardHook, read_scalars
-from vissl_tb.metrics import progress
+from vissl_tb.probes import speed
 from vissl_tb.testing import fake_job
 
 from support.logs import accumulator, csv_curve, curves, event_files
@@ -228,7 +228,7 @@ def test_rates_and_eta_are_this_attempts(started, log_dir, monkeypatch):
         def perf_counter(self):
             return self.now
 
-    monkeypatch.setattr(progress, "time", clock := Clock())
+    monkeypatch.setattr(speed, "time", clock := Clock())
     with started(800, max_steps=1000, log_frequency=10) as hook:
         for step in range(800, 811):
             clock.now += 2.0

@@ -8,6 +8,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from vissl_tb.analysis.curves import read_scalars as read_scalars
     from vissl_tb.checkpoint import AtomicCheckpointer as AtomicCheckpointer
     from vissl_tb.cluster.guard import PreemptionGuard as PreemptionGuard
     from vissl_tb.cluster.jobs import detect_job as detect_job
@@ -20,10 +21,9 @@ if TYPE_CHECKING:
     from vissl_tb.config import load_config as load_config
     from vissl_tb.data.sampler import ShardedSampler as ShardedSampler
     from vissl_tb.data.table import SampleTable as SampleTable
-    from vissl_tb.events.curves import read_scalars as read_scalars
     from vissl_tb.hook import TensorboardHook as TensorboardHook
     from vissl_tb.hook import open_writer as open_writer
-    from vissl_tb.metrics.gather import gather_and_merge as gather_and_merge
+    from vissl_tb.merge.gather import gather_and_merge as gather_and_merge
 
 _HOMES = {
     "AtomicCheckpointer": "checkpoint",
@@ -36,11 +36,11 @@ _HOMES = {
     "TensorboardHook": "hook",
     "detect_job": "cluster.jobs",
     "detect_ranks": "cluster.ranks",
-    "gather_and_merge": "metrics.gather",
+    "gather_and_merge": "merge.gather",
     "launch": "cluster.launcher",
     "load_config": "config",
     "open_writer": "hook",
-    "read_scalars": "events.curves",
+    "read_scalars": "analysis.curves",
     "register_job_resolver": "cluster.jobs",
 }
 __all__ = list(_HOMES)

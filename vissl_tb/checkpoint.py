@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from fvcore.common.checkpoint import Checkpointer
 
-from vissl_tb._files import replacing
 from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.core.files import replacing
 
 
 class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]

@@ -9,17 +9,17 @@ from typing import Any
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb._model_monitor import ModelMonitor
-from vissl_tb._options import Options
-from vissl_tb._outlet import Outlet, null_writer
-from vissl_tb._problems import Problems
-from vissl_tb._state import State
-from vissl_tb.events.log import EventLog, LogSettings
-from vissl_tb.events.writer import put_hparams
-from vissl_tb.metrics.hparams import Hparam, read_hparams
-from vissl_tb.metrics.merger import REDUCERS
-from vissl_tb.metrics.progress import TOKEN_RATE, ProgressMeter
-from vissl_tb.metrics.values import check_metrics, read_amount, read_metrics, read_step, read_tag, read_weight
+from vissl_tb.attempt import Outlet, null_writer
+from vissl_tb.config.options import Options
+from vissl_tb.core.hparams import Hparam, read_hparams
+from vissl_tb.core.problems import Problems
+from vissl_tb.core.values import check_metrics, read_amount, read_metrics, read_step, read_tag, read_weight
+from vissl_tb.log.event_log import EventLog, LogSettings
+from vissl_tb.merge.merger import REDUCERS
+from vissl_tb.probes.model import ModelMonitor
+from vissl_tb.probes.speed import TOKEN_RATE, ProgressMeter
+from vissl_tb.state import State
+from vissl_tb.writer import put_hparams
 
 _UNIT_WEIGHT = (1.0,)
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vissl_tb._text import nearest
 from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.cluster.jobs import EXPLICIT_ID
 from vissl_tb.cluster.ranks import INNER_RANK_VARIABLES
 from vissl_tb.cluster.schedulers import JOB_VARIABLES, SCHEDULERS, Job
+from vissl_tb.core.text import nearest
 
 __all__ = ["fake_job"]
 

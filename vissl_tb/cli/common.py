@@ -11,12 +11,12 @@ from typing import Any
 import click
 import submitit
 
+from vissl_tb.analysis.curves import find_logs
 from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.cluster.following import follow_local
 from vissl_tb.cluster.launcher import launch
 from vissl_tb.cluster.task import EntryPoint
 from vissl_tb.config import ConfigError
-from vissl_tb.events.curves import find_logs
 
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 

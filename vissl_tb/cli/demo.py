@@ -11,13 +11,13 @@ from pathlib import Path
 import click
 from rich.progress import MofNCompleteColumn, Progress
 
+from vissl_tb.analysis.curves import find_logs, read_scalars
 from vissl_tb.cli.common import BadInput, run_locally
-from vissl_tb.cli.interruption import Interrupted
 from vissl_tb.cli.runs import describe
 from vissl_tb.cluster.task import EntryPoint
 from vissl_tb.config import load_config
-from vissl_tb.events.curves import find_logs, read_scalars
-from vissl_tb.events.index import load_index
+from vissl_tb.drill.interruption import Interrupted
+from vissl_tb.log.storage.index import load_index
 
 
 @click.command()

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
+from vissl_tb.analysis.comparison import differences, job_curves
 from vissl_tb.cli.common import FOLDER, BadInput, ignore_option, job_of, logs_under, rtol_option
-from vissl_tb.events.comparison import differences, job_curves
 
 _MOST_SHOWN = 20
 

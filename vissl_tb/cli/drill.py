@@ -10,12 +10,12 @@ from typing import Any
 
 import click
 
+from vissl_tb.analysis.comparison import Difference, differences, job_curves
+from vissl_tb.analysis.curves import Curves, find_logs
 from vissl_tb.cli.common import entry_point, ignore_option, rtol_option, run_locally
-from vissl_tb.cli.interruption import Interrupted
 from vissl_tb.config import load_config
-from vissl_tb.events.comparison import Difference, differences, job_curves
-from vissl_tb.events.curves import Curves, find_logs
-from vissl_tb.events.index import load_index
+from vissl_tb.drill.interruption import Interrupted
+from vissl_tb.log.storage.index import load_index
 from vissl_tb.testing import fake_job
 
 _JOB_ID = "1000"

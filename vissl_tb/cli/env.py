@@ -4,9 +4,9 @@ import os
 
 import click
 
-from vissl_tb._options import Options
 from vissl_tb.cluster.ranks import explain_ranks
 from vissl_tb.config import load_config
+from vissl_tb.config.options import Options
 
 
 @click.command()

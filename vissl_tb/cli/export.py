@@ -13,14 +13,14 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from vissl_tb._files import replacing
-from vissl_tb._text import csv_cell, nearest
+from vissl_tb.analysis.comparison import matches
+from vissl_tb.analysis.curves import Cut, Replay
+from vissl_tb.analysis.point_store import PointStore
 from vissl_tb.cli.common import FOLDER, BadInput, job_of, logs_under
-from vissl_tb.events.comparison import matches
-from vissl_tb.events.curves import Cut, Replay
-from vissl_tb.events.files import event_files
-from vissl_tb.events.index import load_index
-from vissl_tb.events.point_store import PointStore
+from vissl_tb.core.files import replacing
+from vissl_tb.core.text import csv_cell, nearest
+from vissl_tb.log.storage.files import event_files
+from vissl_tb.log.storage.index import load_index
 
 _Rows = Iterable[tuple[int, int, str, float, float]]
 

@@ -9,11 +9,11 @@ import click
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from vissl_tb._options import Options
 from vissl_tb.cli.common import entry_point, run_locally
 from vissl_tb.cluster import launcher
 from vissl_tb.cluster.following import follow_slurm
 from vissl_tb.config import load_config
+from vissl_tb.config.options import Options
 
 
 @click.command()

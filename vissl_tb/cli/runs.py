@@ -10,12 +10,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vissl_tb._problems import logger
+from vissl_tb.analysis.curves import warn_of_damage
+from vissl_tb.analysis.history import ending_of, history_of, utc
 from vissl_tb.cli.common import FOLDER, logs_under
-from vissl_tb.events.curves import warn_of_damage
-from vissl_tb.events.files import is_held
-from vissl_tb.events.history import ending_of, history_of, utc
-from vissl_tb.events.index import load_index
+from vissl_tb.core.problems import logger
+from vissl_tb.log.storage.files import is_held
+from vissl_tb.log.storage.index import load_index
 
 
 @click.command()

@@ -9,8 +9,6 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, ClassVar
 
-from vissl_tb._distributed import group_store, process_group
-from vissl_tb._problems import logger
 from vissl_tb.cluster.ranks import detect_ranks
 from vissl_tb.cluster.requeue import (
     LOCAL_REQUEUE_CODE,
@@ -18,6 +16,8 @@ from vissl_tb.cluster.requeue import (
     sit_out_grace_time,
     under_local_executor,
 )
+from vissl_tb.core.distributed import group_store, process_group
+from vissl_tb.core.problems import logger
 
 # These mean that someone has decided the job's fate. Any other signal is a time-limit warning.
 _FINAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)

@@ -7,10 +7,10 @@ from importlib.metadata import EntryPoint, entry_points
 
 from fvcore.common.registry import Registry
 
-from vissl_tb._problems import logger
-from vissl_tb._text import nearest
 from vissl_tb.cluster.schedulers import SCHEDULERS, Job, Scheduler
 from vissl_tb.cluster.variables import Env, WatchedEnv
+from vissl_tb.core.problems import logger
+from vissl_tb.core.text import nearest
 
 EXPLICIT_ID = "VISSL_TB_JOB_ID"
 ENTRY_POINT_GROUP = "vissl_tb.job_resolvers"

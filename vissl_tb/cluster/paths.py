@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from vissl_tb._text import path_component, short_hash
+from vissl_tb.core.text import path_component, short_hash
 
 
 def log_directory(checkpoint_dir: str, job_id: str, log_root: str | None, run_name: str | None) -> Path:

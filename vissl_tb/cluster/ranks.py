@@ -4,8 +4,8 @@ import os
 import re
 from typing import NamedTuple
 
-from vissl_tb._distributed import process_group
 from vissl_tb.cluster.variables import Env, WatchedEnv, count
+from vissl_tb.core.distributed import process_group
 
 
 class Ranks(NamedTuple):

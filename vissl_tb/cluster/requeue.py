@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from vissl_tb._problems import logger
+from vissl_tb.core.problems import logger
 
 LOCAL_REQUEUE_CODE = 144  # submitit's local executor restarts a job whose task exits with this
 # Set by `launch`: how many requeues the job may ask for, and a file that grows by a byte with each.

@@ -4,7 +4,6 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from vissl_tb._text import nearest
 from vissl_tb.config.schema import (
     CLOSED_SECTIONS,
     KEYS,
@@ -15,6 +14,7 @@ from vissl_tb.config.schema import (
     KeyPath,
     dotted,
 )
+from vissl_tb.core.text import nearest
 
 ROOT = "config"  # VISSL's files keep everything under this key
 DEEPEST = 64

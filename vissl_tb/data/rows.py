@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vissl_tb._text import csv_cell
+from vissl_tb.core.text import csv_cell
 
 _PLAIN = {int, float, bool}
 

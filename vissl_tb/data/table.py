@@ -10,13 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vissl_tb._collectives import gather_results
-from vissl_tb._distributed import process_group
-from vissl_tb._files import replacing
-from vissl_tb._text import csv_cell
 from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.core.distributed import process_group
+from vissl_tb.core.files import replacing
+from vissl_tb.core.text import csv_cell
 from vissl_tb.data.rows import csv_rows, read_indices
 from vissl_tb.data.spool import Row, Spool, read_run
+from vissl_tb.merge.collectives import gather_results
 
 
 class SampleTable:

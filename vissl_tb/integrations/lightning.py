@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb._problems import logger
+from vissl_tb.core.problems import logger
 from vissl_tb.hook import TensorboardHook, open_writer
 from vissl_tb.integrations._framework import STATE_KEY, importing
 

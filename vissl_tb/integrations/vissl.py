@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from vissl_tb._options import Options
+from vissl_tb.config.options import Options
 from vissl_tb.hook import TensorboardHook
 from vissl_tb.integrations._framework import STATE_KEY, importing
 

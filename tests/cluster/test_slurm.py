@@ -1,0 +1,124 @@
+"""The demo on a real two-node SLURM."""
+
+import json
+import os
+import re
+import sys
+
+import pytest
+
+from vissl_tb.log.storage.index import load_index
+
+from support.logs import csv_curve, curves, event_files
+from support.processes import DEMO_CONFIG, PROGRAMS, ROOT, cli, wait_for
+from support.slurm import Slurm, missing_programs
+
+CONFIG = ROOT / "configs" / "demo_slurm.yaml"
+VISSL_TB = (sys.executable, "-m", "vissl_tb")
+STEPS = "DEMO.STEPS=200"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if missing := missing_programs():
+        reason = f"SLURM is not installed (no {', '.join(missing)})"
+        pytest.fail(reason) if os.getenv("REQUIRE_SLURM") else pytest.skip(reason)
+    private = Slurm()
+    private.env["PYTHONPATH"] = str(PROGRAMS)
+    try:
+        private.start()
+        yield private
+    finally:
+        private.stop()
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    cluster.clear()
+
+
+@pytest.fixture(scope="module")
+def unbroken(cluster, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    shown = cluster.run(*VISSL_TB, "launch", CONFIG, STEPS, f"CHECKPOINT.DIR={folder}").stdout
+    job = shown.split()[2]
+    assert f"Log directory: {folder / 'tb_logs' / job}" in shown
+    cluster.wait_for_state(job, "COMPLETED")
+    return folder / "tb_logs" / job
+
+
+def launch_and_wait(slurm, folder, *overrides):
+    """The `launch --wait` process and its job id, once the job stands still at step 120."""
+    arguments = [CONFIG, STEPS, "ENTRYPOINT=jobs:patient_demo", f"CHECKPOINT.DIR={folder}", *overrides]
+    with (folder / "shown").open("w") as output:
+        command = slurm.popen(*VISSL_TB, "launch", "--wait", *arguments, output=output)
+    wait_for(lambda: (folder / "waiting").exists() or command.poll() is not None, 200)
+    return command, re.match(r"Submitted job (\d+)", (folder / "shown").read_text())[1]
+
+
+def assert_resumed_exactly(folder, job, unbroken, cause):
+    (log_dir,) = (folder / "tb_logs").iterdir()
+    assert (log_dir.name, len(event_files(log_dir))) == (job, 1)
+    assert len(curves(unbroken)["Training/Loss"]) == 40
+    assert curves(log_dir) == curves(unbroken)
+    for tag in ("Training/Loss", "Testing/accuracy"):
+        assert csv_curve(log_dir, tag) == csv_curve(unbroken, tag)
+    (summary,) = json.loads(cli("runs", folder, "--json").stdout)
+    attempts = [(it["start_step"], it["ended"], it["cause"]) for it in summary["attempts"]]
+    assert attempts == [(0, "signalled", cause), (121, "closed", "")]
+    assert summary["steps_redone"] == 0
+
+
+@pytest.mark.parametrize("event", ["preemption", "preemption with grace", "scontrol requeue", "time limit"])
+def test_a_two_node_job_survives(slurm, unbroken, tmp_path, event):
+    partition = "grace" if "grace" in event else "low"
+    command, job = launch_and_wait(slurm, tmp_path, f"SLURM.PARTITION={partition}")
+    if event == "time limit":  # SLURM then sends the warning at its next check, within 30 s
+        slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=1")
+        wait_for(lambda: slurm.state(job) != "RUNNING", 100, interval=0.5)
+        slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=10")
+    elif event == "scontrol requeue":
+        slurm.run("scontrol", "requeue", job)
+    else:
+        slurm.preempt()
+    assert command.wait(200) == 0, (tmp_path / "shown").read_text()
+    assert_resumed_exactly(tmp_path, job, unbroken, "SIGUSR2" if event == "time limit" else "SIGTERM")
+
+
+def test_scancel_ends_the_job_for_good(slurm, tmp_path):
+    command, job = launch_and_wait(slurm, tmp_path)
+    slurm.run("scancel", job)
+    assert command.wait(100) == 1
+    assert "reports it as CANCELLED" in (tmp_path / "shown").read_text()
+    assert slurm.state(job) == "CANCELLED"
+    assert [it.ended for it in load_index(tmp_path / "tb_logs" / job).ledger.attempts] == ["signalled"]
+
+
+def test_wait_shows_the_traceback_of_a_failed_job(slurm, tmp_path):
+    (tmp_path / "job.yaml").write_text(f"_BASE_: {CONFIG}\nMODE: raise\nENTRYPOINT: jobs:greet")
+    comment = 'it\'s "a" $test #1'
+    arguments = ["job.yaml", "CHECKPOINT.DIR=a b", f"SLURM.COMMENT={comment}"]
+    done = slurm.run(*VISSL_TB, "launch", "--wait", *arguments, cwd=tmp_path, code=1)
+    assert "rank 1 raised" in done.stderr and "the culprit" in done.stderr
+    assert slurm.run("squeue", "-h", "-tall", "-o%k", f"-j{done.stdout.split()[2]}").stdout.strip() == comment
+    refused = slurm.run(*VISSL_TB, "launch", *arguments, "SLURM.PARTITION=none", cwd=tmp_path, code=1).stderr
+    assert "invalid partition" in refused and "Traceback" not in refused
+
+
+@pytest.mark.parametrize("cause", ["SIGUSR2", "SIGTERM"])
+def test_the_example_script_with_torchrun(slurm, unbroken, tmp_path, cause):
+    program = [PROGRAMS / "jobs.py", DEMO_CONFIG, STEPS, f"CHECKPOINT.DIR={tmp_path}"]
+    job = slurm.sbatch("-pgrace", ROOT / "examples" / "torchrun.sbatch", *program, cwd=tmp_path)
+    wait_for((tmp_path / "waiting").exists, 200)
+    slurm.run("scancel", "--signal=USR2", job) if cause == "SIGUSR2" else slurm.preempt()
+    slurm.wait_for_state(job, "COMPLETED")
+    assert_resumed_exactly(tmp_path, job, unbroken, cause)
+
+
+def test_an_arrays_tasks_log_apart_and_one_is_requeued_alone(slurm, tmp_path):
+    wrapped = f"--wrap=exec {sys.executable} {PROGRAMS / 'array_task.py'} {tmp_path}"
+    job = slurm.sbatch("--array=0-2", wrapped, cwd=tmp_path)
+    wait_for(lambda: slurm.state(job).split() == ["COMPLETED"] * 3, 200, interval=0.5)
+    found = sorted(curves(log_dir)["task"] for log_dir in (tmp_path / "tb_logs").iterdir())
+    assert found == [[(0, 0)], [(0, 1)], [(0, 2), (1, 2)]]

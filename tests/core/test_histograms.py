@@ -1,0 +1,58 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from vissl_tb.core import counting
+
+generator = torch.Generator().manual_seed(0)
+NORMAL = torch.randn(600_001, generator=generator)
+TENSORS = {
+    "normal": NORMAL,
+    "wide": NORMAL * 10 ** (NORMAL.flip(0) * 7),
+    "float64": NORMAL.double() * 1e100,
+    "bfloat16": NORMAL.bfloat16(),
+    "integers": (NORMAL * 1000).long(),
+    "channels_last": NORMAL[:96_000].view(10, 6, 40, 40).contiguous(memory_format=torch.channels_last),
+    "with_gaps": NORMAL[:600_000].view(2, -1)[:, 1:290_000],
+    "with_nan": NORMAL.where(NORMAL < 1, math.nan).where(NORMAL > -2, -math.inf),
+    "constant": torch.full((7,), -3.0),
+    "lone": torch.tensor(2.0),
+}
+
+
+@pytest.mark.parametrize("name", TENSORS)
+def test_counts_are_exact_and_buckets_are_fine(name):
+    values = TENSORS[name].double().numpy().ravel()
+    finite = np.sort(values[np.isfinite(values)])
+    found = counting.count_values(TENSORS[name])()
+    assert (sum(found.counts), found.non_finite) == (len(finite), len(values) - len(finite))
+    assert found.moments[:2] == (finite[0], finite[-1])
+    assert found.moments[2] == pytest.approx(finite.sum(), abs=1e-5 * np.abs(finite).sum())
+    assert found.moments[3] == pytest.approx((finite**2).sum(), rel=1e-4)
+    left, start = finite[0], 0
+    for right, count in zip(found.limits, found.counts, strict=True):
+        inside = finite[start : start + count]
+        if count:
+            assert left <= inside[0] and inside[-1] <= right
+            assert right - left <= 0.125 * max(abs(left), abs(right)) or abs(right) < 1e-37
+        left, start = right, start + count
+
+
+@pytest.mark.parametrize("name", TENSORS)
+def test_the_device_algorithm_agrees(name, monkeypatch):
+    monkeypatch.setattr(counting, "_DEVICE_CHUNK", 50_000)
+    tensor = TENSORS[name]
+    form = counting._DOUBLE if name in ("float64", "integers") else counting._SINGLE
+    counts, moments = counting._count_on_device(tensor, form)
+    expected_counts, expected_moments = counting._count_on_cpu(tensor, form)
+    assert counts.tolist() == expected_counts.tolist()
+    assert moments.tolist()[:2] == expected_moments[:2]
+
+
+def test_dense_tensors_are_not_copied():
+    tensor = TENSORS["channels_last"]
+    assert {chunk.untyped_storage().data_ptr() for chunk in counting._chunks(tensor, 1000)} == {
+        tensor.data_ptr()
+    }

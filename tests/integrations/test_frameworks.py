@@ -1,0 +1,66 @@
+"""The real Lightning and Hugging Face trainers: killed between checkpoints, resumed, and compared."""
+
+import pytest
+
+from vissl_tb.log.storage.index import load_index
+
+from support.logs import accumulator, curves, event_files, histogram_steps, raw_points
+from support.processes import python
+from support.ranks import run_ranks
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_lightning(tmp_path, world_size):
+    def train(name, kill_at, logger="ours", job="7"):
+        arguments = (tmp_path / name, world_size, kill_at, logger)
+        printed = run_ranks(world_size, "lightning_job.py", *arguments, killed=kill_at >= 0, job=job)
+        assert "vissl_tb:" not in printed
+        return tmp_path / name / "tb_logs" / ("stock" if logger == "stock" else "7")
+
+    unbroken = train("unbroken", -1)
+    train("resumed", 27)
+    resumed = train("resumed", -1, job="8")  # a new job, which follows the checkpoint
+    found = curves(resumed)
+    assert [step for step, _ in found["train/loss_step"]] == list(range(1, 40, 2))
+    assert len(raw_points(resumed, "train/loss_step")) == 23
+    assert found == curves(unbroken)
+    batches = curves(resumed / "validation_batches")
+    assert len(batches["val/loss_step"]) == 12
+    assert batches == curves(unbroken / "validation_batches")
+    assert histogram_steps(resumed, "Parameters/layer.weight") == [9, 19, 29, 39]
+    assert {"sanity/text_summary", "_hparams_/session_start_info"} <= set(
+        accumulator(resumed).Tags()["tensors"]
+    )
+    assert len(event_files(resumed)) == 1
+    if world_size == 1:
+        stock = {tag: sorted(set(curve)) for tag, curve in curves(train("stock", -1, "stock")).items()}
+        assert stock.items() <= {**found, **batches}.items()
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_transformers(tmp_path, world_size):
+    def train(name, kill_at, job="7"):
+        run_ranks(world_size, "transformers_job.py", tmp_path / name, kill_at, killed=kill_at >= 0, job=job)
+        return tmp_path / name / "tb_logs" / "7"
+
+    def without_timings(log_dir):
+        unsteady = ("runtime", "per_second", "train/train_loss")  # the last is this attempt's mean
+        return {tag: curve for tag, curve in curves(log_dir).items() if not tag.endswith(unsteady)}
+
+    unbroken = train("unbroken", -1)
+    train("resumed", 17)
+    resumed = train("resumed", -1, job="8")
+    found = without_timings(resumed)
+    assert [step for step, _ in found["train/loss"]] == list(range(2, 31, 2))
+    assert [step for step, _ in found["eval/loss"]] == list(range(0, 31, 5))
+    assert "test/loss" in found
+    assert len(raw_points(resumed, "train/loss")) == 18
+    assert found == without_timings(unbroken)
+    assert histogram_steps(resumed, "Gradients/classifier.weight") == [10, 20, 30]
+    assert [attempt.start_step for attempt in load_index(resumed).ledger.attempts] == [0, 11, None]
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers", "deepspeed", "vissl"])
+def test_a_missing_framework_names_its_extra(framework):
+    source = f"import sys; sys.modules['{framework}'] = None; import vissl_tb.integrations.{framework}"
+    assert f"vissl-tb[{framework}]" in python(source, code=1).stderr

@@ -1,0 +1,250 @@
+"""Merging across real gloo processes."""
+
+import math
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import vissl_tb
+from vissl_tb import TensorboardHook, gather_and_merge
+from vissl_tb.core import worker
+from vissl_tb.core.distributed import group_store
+from vissl_tb.merge import merger
+
+from support import children
+from support.children import die, on_ranks
+from support.logs import accumulator, csv_curve, curves, event_files
+from support.processes import wait_for
+
+
+def with_hooks(folder, world_size, body, codes=None, **options):
+    """Runs `body(hook, rank)` on each rank, and returns each rank's warnings."""
+
+    def main(rank):
+        with TensorboardHook(folder, **{"log_frequency": 1, "timeout_sec": 30, **options}) as hook:
+            hook.on_start(0)
+            body(hook, rank)
+        return children.warnings
+
+    return on_ranks(world_size, main, codes)
+
+
+def test_four_ranks_merge_into_one_file(tmp_path, log_dir):
+    def body(hook, rank):
+        for step in range(3):
+            hook.on_step(step, {"last_stage": 2.0} if rank == 3 else None, tokens=10)
+            hook.log(step, {"mean": [1, 5, 100, math.nan][rank]}, weight=[1, 3, 0, 0][rank])
+            for reduce in ("sum", "min", "max", None):
+                hook.log(step, {f"as_{reduce}": torch.tensor(rank + 1)}, reduce=reduce)
+            hook.log(step, [{"a": 1, "b": 2}, {"a": 3, "c": 4}, {}, {}][rank])
+            hook.log(step, {"float64": 1 + rank * 2.0**-40})
+            if rank == 0:
+                hook.log(step, {"only_0": 7})
+
+    assert with_hooks(tmp_path, 4, body, csv=True) == [[]] * 4
+    expected = {"last_stage": 2, "mean": 4, "as_sum": 10, "as_min": 1, "as_max": 4, "as_None": 1}
+    expected |= {"a": 2, "b": 2, "c": 4, "only_0": 7, "float64": 1}
+    assert curves(log_dir) == {tag: [(step, value) for step in range(3)] for tag, value in expected.items()}
+    assert csv_curve(log_dir, "float64")[0] == (0, 1 + 1.5 * 2.0**-40)
+    assert len(csv_curve(log_dir, "Speed/tokens_per_sec")) == 3
+    assert len(event_files(log_dir)) == 1
+    assert [path.name for path in (tmp_path / "tb_logs").iterdir()] == ["local"]
+
+
+@pytest.mark.parametrize("saver", [0, 1])
+def test_a_flush_on_any_one_rank_covers_the_last_stages_loss(tmp_path, log_dir, saver):
+    def body(hook, rank):
+        for step in range(5):
+            time.sleep(0.1 * (rank == 2))
+            hook.on_step(step, {"loss": step} if rank == 2 else None)
+            hook.log(step, {"all": rank})
+        if rank == saver:
+            hook.state_dict()
+            assert not children.warnings
+        dist.barrier() if saver else time.sleep(3 * bool(rank))
+        die()
+
+    with_hooks(tmp_path, 3, body, codes=[-signal.SIGKILL] * 3)
+    assert curves(log_dir) == {"loss": [(s, s) for s in range(5)], "all": [(s, 1) for s in range(5)]}
+
+
+def test_a_slow_rank_is_merely_late_and_a_flush_does_not_end_the_step(tmp_path, log_dir):
+    def body(hook, rank):
+        hook.on_step(0)
+        hook.flush()
+        if rank == 0:
+            hook.log(0, {"accuracy": 0.0})
+            hook.flush()
+            assert curves(log_dir) == {}
+            hook.on_step(1)
+        dist.barrier()
+        if rank == 1:
+            time.sleep(3)
+            hook.log(0, {"accuracy": 1.0})
+        dist.barrier()
+
+    warnings = with_hooks(tmp_path, 2, body, timeout_sec=2)
+    assert curves(log_dir) == {"accuracy": [(0, 0.5)]}
+    assert "'accuracy'" in warnings[0][0] and "rank 1" in warnings[0][0]
+
+
+def test_scoring_old_steps_waits_for_every_rank(tmp_path, log_dir):
+    def body(hook, rank):
+        for step in (300, 200, 100):
+            hook.log(step, {"score": rank})
+            time.sleep(0.3 * rank)
+
+    with_hooks(tmp_path, 2, body)
+    assert vissl_tb.read_scalars(log_dir)["score"] == [(100, 0.5), (200, 0.5), (300, 0.5)]
+
+
+@pytest.mark.parametrize("room", [10**6, 50], ids=["at close", "overflow"])
+def test_a_dead_rank_costs_a_warning_and_never_gives_a_partial_result(tmp_path, log_dir, room):
+    def main(rank):
+        merger._BUFFER_VALUES, merger._VALUES_PER_RANK = room, 0
+        with TensorboardHook(tmp_path, log_frequency=1, timeout_sec=3) as hook:
+            hook.on_start(0)
+            dist.barrier()
+            for step in range(100):
+                hook.on_step(step, {"loss": rank})
+                if step == 1:
+                    hook.flush()
+                if step == 1 and rank == 2:
+                    die()
+        return children.warnings
+
+    warnings = on_ranks(3, main, [0, 0, -signal.SIGKILL])
+    assert curves(log_dir) == {"loss": [(0, 1.0), (1, 1.0)]}
+    assert warnings[0] and all("2 did not report" in warning for warning in warnings[0])
+
+
+def test_the_others_outlive_rank_0(tmp_path):
+    def body(hook, rank):
+        hook.on_step(0, {"loss": 1})
+        hook.flush()
+        dist.barrier()
+        if rank == 0:
+            die()
+        time.sleep(0.5)
+        for step in range(1, 10):
+            hook.on_step(step, {"loss": 1})
+            hook.flush()
+
+    (warning,) = with_hooks(tmp_path, 2, body, [-signal.SIGKILL, 0], timeout_sec=3)[1]
+    assert "no longer reach" in warning
+
+
+def test_values_that_a_rank_had_to_drop_are_not_merged_without_it(tmp_path, log_dir):
+    def body(hook, rank):
+        for step in range(6):
+            if rank == 1:  # as if its buffer were full at step 3
+                worker.INBOX_BYTES, hook._outlet.exchange._easy_backlog = (-1 if step == 3 else 10**6), -1
+            hook.on_step(step, {"loss": rank})
+
+    warnings = with_hooks(tmp_path, 2, body)
+    assert curves(log_dir) == {"loss": [(step, 0.5) for step in (0, 1, 2, 4, 5)]}
+    assert "rank 1 dropped" in warnings[0][0]
+
+
+def test_ranks_with_no_hook_are_left_out_after_one_warning(tmp_path, log_dir):
+    def main(rank):
+        if rank == 0:
+            with TensorboardHook(tmp_path, timeout_sec=1) as hook:
+                hook.on_start(0)
+                for step in range(3):
+                    hook.log(step, {"loss": 1})
+                    hook.flush()
+                    assert len(curves(log_dir)["loss"]) == step + 1
+        dist.barrier()
+        return children.warnings
+
+    (warning,) = on_ranks(3, main)[0]
+    assert "ranks 1, 2 started no hook" in warning
+
+
+def test_the_store_does_not_grow_and_the_training_thread_joins_no_collective(tmp_path, log_dir):
+    def main(rank):
+        store, sizes = group_store(), []
+        for start in (0, 1000):  # the second hook must not read the first one's messages
+            with TensorboardHook(tmp_path, log_frequency=1, timeout_sec=30) as hook:
+                hook.on_start(start)
+                for step in range(start, start + 1000):
+                    if rank == 1 and step == 0:  # rank 0 runs ahead alone
+                        wait_for((tmp_path / "ahead").exists)
+                    hook.on_step(step, {"loss": step + rank})
+                    if step >= 1000 and step % 200 == 0:
+                        hook.flush()
+                        dist.barrier()
+                        sizes.append(store.num_keys())
+                (tmp_path / "ahead").touch()
+        return sizes, children.warnings
+
+    sizes, warnings = on_ranks(2, main)[0]
+    assert (len(set(sizes)), warnings) == (1, [])
+    assert curves(log_dir) == {"loss": [(step, step + 0.5) for step in range(2000)]}
+
+
+def test_ranks_that_end_without_close_after_destroying_the_group(tmp_path, log_dir):
+    def main(rank):
+        hook = TensorboardHook(tmp_path)
+        hook.on_start(0)
+        time.sleep(rank)
+        hook.log(0, {"loss": rank})
+        dist.destroy_process_group()
+
+    on_ranks(2, main)
+    assert curves(log_dir) == {"loss": [(0, 0.5)]}
+
+
+def test_ddp_names_and_a_model_under_fsdp2(tmp_path, log_dir):
+    def main(rank):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import DTensor, Partial, Replicate
+
+        mesh = init_device_mesh("cpu", (2,))
+        sharded = fully_shard(nn.Linear(4, 1), mesh=mesh)
+        model = nn.ModuleDict(
+            {"whole": nn.parallel.DistributedDataParallel(nn.Linear(4, 4)), "sharded": sharded}
+        )
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        with TensorboardHook(tmp_path, log_frequency=1, log_params_every_n_iters=1) as hook:
+            hook.on_start(0, model=model, optimizer=optimizer)
+            for step in range(2):
+                sharded(model["whole"](torch.ones(2, 4))).sum().backward()
+                hook.on_step(step, {"replicated": DTensor.from_local(torch.ones(1), mesh, [Replicate()])})
+            with pytest.raises(ValueError, match="not replicated"):
+                hook.log(1, {"partial": DTensor.from_local(torch.ones(1), mesh, [Partial()])})
+        return children.warnings
+
+    (warning,), others = on_ranks(2, main)
+    assert "sharded.weight" in warning and not others
+    tags = {f"{kind}/whole.{name}" for kind in ("Parameters", "Gradients") for name in ("weight", "bias")}
+    assert set(accumulator(log_dir).Tags()["histograms"]) == tags
+    assert curves(log_dir)["replicated"] == [(0, 1), (1, 1)]
+
+
+def test_gather_and_merge():
+    def main(rank):
+        own = {
+            "a": torch.tensor(rank),
+            "deep": {rank % 2: [rank, "é"]},
+            **({"c": math.inf} if rank == 2 else {}),
+        }
+        merged = gather_and_merge(own), gather_and_merge({"n": rank}, sum)
+        with pytest.raises(ValueError, match="'x/y' is a dict on rank 1 but a value on rank 0"):
+            gather_and_merge({"x": {"y": {"z": 1} if rank == 1 else 1}})
+        with pytest.raises(TypeError, match=r"on rank 2: 'x' is a object"):
+            gather_and_merge({"x": object() if rank == 2 else 1})
+        return merged
+
+    lists = {"a": [0, 1, 2], "deep": {0: [[0, "é"], [2, "é"]], 1: [[1, "é"]]}, "c": [math.inf]}
+    assert on_ranks(3, main) == [(lists, {"n": 3})] * 3
+
+
+def test_gather_and_merge_with_no_group():
+    assert gather_and_merge({"a": {"b": torch.tensor(0.5)}}) == {"a": {"b": [0.5]}}

@@ -1,0 +1,1 @@
+"""Reading logs back. Nothing here imports torch."""

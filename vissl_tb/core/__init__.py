@@ -1,0 +1,1 @@
+"""What every layer shares: records, sinks, reading users' values, the worker and warnings."""

@@ -1,0 +1,37 @@
+"""Hyperparameters, flattened into the three types that TensorBoard has."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from vissl_tb.core.values import leaves
+
+Hparam = bool | float | str
+
+_EXACT_INTEGERS = 1 << 53
+
+
+def read_hparams(mapping: Mapping[Any, Any]) -> dict[str, Hparam]:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"hyperparameters must be a mapping, not a {type(mapping).__name__}")
+    return {name: _hparam(value) for name, value in leaves(mapping)}
+
+
+def _hparam(value: Any) -> Hparam:
+    if isinstance(value, np.generic) or (isinstance(value, torch.Tensor) and value.numel() == 1):
+        value = value.item()
+    if isinstance(value, bool):
+        return value
+    is_long = isinstance(value, int) and abs(value) > _EXACT_INTEGERS  # a seed, say
+    if isinstance(value, Real) and not is_long and math.isfinite(value):
+        return float(value)
+    # A default repr holds an address, which would differ in every attempt.
+    if hasattr(value, "__qualname__"):
+        value = value.__qualname__
+    elif str(value) == object.__repr__(value):
+        value = type(value).__qualname__
+    return str(value).encode(errors="backslashreplace").decode()

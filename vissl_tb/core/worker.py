@@ -1,0 +1,175 @@
+"""A background thread behind a bounded inbox.
+
+Callers take no lock: they append to a deque and put tickets on a `SimpleQueue`. Both are
+reentrant, so any thread, or a signal handler that interrupted one, may call in.
+"""
+
+import os
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections import deque
+from contextlib import suppress
+from enum import IntEnum
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from vissl_tb.core.problems import Problems
+
+Item = tuple[Any, ...]  # its first element is about how many bytes it holds
+
+INBOX_BYTES = 48 << 20
+_BUSY_BYTES = 4 << 20
+_STALLED_AFTER_SEC = 1.0
+
+
+def cost_of(value_count: int) -> int:
+    return 250 + 32 * value_count
+
+
+class Goal(IntEnum):
+    WRITTEN = 1
+    SYNCED = 2
+    CLOSED = 3
+
+
+class Ticket:
+    """A request that a worker reach `goal` with everything that was put before it."""
+
+    def __init__(self, goal: Goal, timeout: float) -> None:
+        self.goal = goal
+        self.deadline = time.monotonic() + timeout
+        self.settled = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    def settle(self) -> None:
+        if not self.settled:
+            self.settled = True
+            self._gate.release()
+
+    def wait(self, at_most: float = threading.TIMEOUT_MAX) -> bool:
+        return self.settled or self._gate.acquire(timeout=min(at_most, self.seconds_left))
+
+
+class Worker(ABC):
+    """Runs `_cycle` every `period` seconds, and at once when a ticket arrives, until closed."""
+
+    def __init__(self, name: str, period: float, problems: Problems) -> None:
+        self.dropped = 0
+        self.forked = False
+        self._period = period
+        self._hurried_period = period
+        self._problems = problems
+        self._inbox: deque[Item] = deque()
+        self._offered = 0
+        self._taken = 0
+        self._easy_backlog = _BUSY_BYTES  # -1 sends every `put` through `_admits`
+        self._closing = False
+        self._progressed_at = time.monotonic()
+        self._wakeups: SimpleQueue[Ticket | None] = SimpleQueue()
+        self._tickets: list[Ticket] = []
+        # A daemon, so that a write which never returns cannot keep the process alive.
+        self._thread = threading.Thread(target=self._run, name=f"vissl_tb {name}", daemon=True)
+        _workers.add(self)
+
+    def start(self) -> None:
+        self._wakeups.put(None)
+        self._thread.start()
+
+    def put(self, item: Item) -> bool:
+        if self._offered - self._taken > self._easy_backlog and not self._admits():
+            return False
+        self._offered += item[0]
+        self._inbox.append(item)
+        return True
+
+    def ask(self, goal: Goal, timeout: float) -> Ticket:
+        ticket = Ticket(goal, timeout)
+        if self.forked or not self._thread.is_alive():
+            ticket.settle()
+            return ticket
+        if goal is Goal.CLOSED:
+            self._closing, self._easy_backlog = True, -1
+        self._wakeups.put(ticket)
+        return ticket
+
+    @abstractmethod
+    def _cycle(self) -> None:
+        """Take from the inbox, and settle those of `self._tickets` whose goal is reached."""
+
+    @abstractmethod
+    def _fail(self, error: Exception) -> None:
+        """Report what a cycle raised. The next cycle tries again."""
+
+    @abstractmethod
+    def _overflow(self) -> None:
+        """Report, on the caller's thread, that the inbox refused an item."""
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Let go of everything; the thread is about to end."""
+
+    def _take(self, count: int) -> list[Item]:
+        pop = self._inbox.popleft
+        items = [pop() for _ in range(count)]
+        self._taken += sum([item[0] for item in items])
+        self._progressed_at = time.monotonic()
+        return items
+
+    def _admits(self) -> bool:
+        if self.forked:
+            self._problems.warn("fork", "a forked child cannot log to its parent's log; ignoring its calls")
+            return False
+        if self._closing:
+            self._problems.warn("closed", "ignoring values that were logged after close()")
+            return False
+        if self._offered - self._taken > INBOX_BYTES:
+            self.dropped += 1
+            self._overflow()
+            return False
+        # A loop that does nothing but log outruns this thread, so it lends it the GIL.
+        # A thread that is stalled on storage is not waited for.
+        if time.monotonic() - self._progressed_at < _STALLED_AFTER_SEC:
+            self._wakeups.put(None)
+            time.sleep(0.001)
+        return True
+
+    def _run(self) -> None:
+        while True:
+            self._await_work()
+            try:
+                self._cycle()
+            except Exception as error:
+                self._fail(error)
+            if not self._inbox:
+                self._progressed_at = time.monotonic()
+            over = [ticket for ticket in self._tickets if ticket.settled or not ticket.seconds_left]
+            if any(ticket.goal is Goal.CLOSED for ticket in over):
+                break
+            self._tickets = [ticket for ticket in self._tickets if ticket not in over]
+        self._release()
+
+    def _await_work(self) -> None:
+        with suppress(Empty):
+            ticket = self._wakeups.get(timeout=self._hurried_period if self._tickets else self._period)
+            while True:
+                if ticket is not None:
+                    self._tickets.append(ticket)
+                ticket = self._wakeups.get_nowait()
+
+
+_workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+
+
+def _disown_workers() -> None:
+    for worker in _workers:
+        worker.forked, worker._easy_backlog = True, -1
+
+
+os.register_at_fork(after_in_child=_disown_workers)

@@ -1,0 +1,1 @@
+"""Proving that a script resumes exactly, by killing it."""

@@ -1,1 +1,0 @@
-"""Bytes on disk: records, the log, the `SummaryWriter`, reading and CSV. Private."""

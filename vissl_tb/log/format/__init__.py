@@ -1,0 +1,1 @@
+"""Bytes: records, events and summaries. Nothing here touches a file."""

@@ -1,0 +1,168 @@
+"""What a record means: `Points`, a `Note` about an attempt, or the start of a foreign file."""
+
+import json
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+from google_crc32c import value as crc32c
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog, SourceMetadata
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from vissl_tb.log.format.scalars import STEP_OFFSET, Layout, read_step
+
+FORMAT_VERSION = 1
+_WRITER = "vissl_tb"
+_MOST_LAYOUTS = 20_000
+
+
+class Points(NamedTuple):
+    """One step of some tags. Where `scalar` is false, the values are checksums of the content."""
+
+    step: int
+    wall_time: float
+    tags: tuple[str, ...]
+    values: Sequence[float]
+    scalar: bool = True
+
+
+class Note(NamedTuple):
+    """A `SessionLog` record. One that `rewinds` supersedes all earlier points at or after `step`.
+
+    `facts` is what this library wrote into it, and is empty for other writers' notes.
+    """
+
+    step: int
+    wall_time: float
+    rewinds: bool
+    facts: dict[str, Any]
+
+
+class ForeignFile(NamedTuple):
+    """The first record of a file that another writer began."""
+
+    wall_time: float
+
+
+Entry = Points | Note | ForeignFile
+
+_new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Python
+_float32_at = struct.Struct("<f").unpack_from
+_float64_at = struct.Struct("<d").unpack_from
+
+
+def version_event(wall_time: float) -> Event:
+    return Event(
+        wall_time=wall_time, file_version="brain.Event:2", source_metadata=SourceMetadata(writer=_WRITER)
+    )
+
+
+def note_event(note: Note) -> Event:
+    status = SessionLog.START if note.rewinds else SessionLog.STATUS_UNSPECIFIED
+    message = json.dumps({_WRITER: FORMAT_VERSION, **note.facts}) if note.facts else ""
+    return Event(wall_time=note.wall_time, step=note.step, session_log=SessionLog(status=status, msg=message))
+
+
+def placeholder_event(step: int, wall_time: float, tags: Sequence[str]) -> Event:
+    """Rewinds `tags` in TensorBoard's Rust server, which ignores notes.
+
+    It drops a tag's tail when the tag is written again, and then discards this value as unreadable.
+    The Python readers never show it. It also fixes a tag's type by its first record, so a
+    placeholder for a tag with no earlier record would hide that tag for good.
+    """
+    values = [Summary.Value(tag=tag, obsolete_old_style_histogram=b"x") for tag in tags]
+    return Event(wall_time=wall_time, step=step, summary=Summary(value=values))
+
+
+def checksum_of(value: Summary.Value) -> float:
+    return float(crc32c(value.SerializeToString(deterministic=True)))
+
+
+class Decoder:
+    """Turns one log's payloads, in order, into entries. `unreadable` counts those that are no event."""
+
+    def __init__(self) -> None:
+        self.unreadable = 0
+        self._layouts: dict[bytes | int, Layout] = {}
+        self._last_step = (0, STEP_OFFSET + 2, b"\x10\x00")
+        self._scalar_tags: set[str] = set()  # writers may give a tag's metadata only once
+
+    def decode(self, payload: bytes) -> Sequence[Entry]:
+        # Other writers give each scalar an event, so the step is mostly that of the event before.
+        step, start, step_field = self._last_step
+        if payload[STEP_OFFSET:start] != step_field or payload[0] != 0x09:
+            step, start = read_step(payload) or (0, len(payload))
+            if STEP_OFFSET < start < len(payload):
+                self._last_step = step, start, payload[STEP_OFFSET:start]
+        # A lone scalar is known by all but its value; for several, the length is the first guess.
+        layout = self._layouts.get(payload[start:-4])
+        if layout is not None:
+            values = _float32_at(payload, -4)
+        else:
+            layout = self._layouts.get(len(payload) - start)
+            values = layout.decode(payload[start:]) or () if layout else ()
+        if layout is not None and values:
+            return (_new_tuple(Points, (step, _float64_at(payload, 1)[0], layout.tags, values, True)),)
+        try:
+            entries = list(self._interpret(Event.FromString(payload)))
+        except (DecodeError, UnicodeDecodeError):
+            self.unreadable += 1
+            return ()
+        if len(entries) == 1 and isinstance(entries[0], Points) and entries[0].scalar:
+            self._learn(entries[0].tags, payload[start:])
+        return entries
+
+    def _learn(self, tags: tuple[str, ...], summary: bytes) -> None:
+        key = summary[:-4] if len(tags) == 1 else len(summary)
+        if key not in self._layouts and len(self._layouts) < _MOST_LAYOUTS:
+            layout = Layout(tags)
+            if layout.decode(summary) is not None:
+                self._layouts[key] = layout
+
+    def _interpret(self, event: Event) -> Iterator[Entry]:
+        kind = event.WhichOneof("what")
+        if kind == "summary":
+            yield from self._points(event)
+        elif kind == "session_log":
+            rewinds = event.session_log.status == SessionLog.START
+            yield Note(event.step, event.wall_time, rewinds, _facts(event.session_log.msg))
+        elif kind == "file_version" and event.source_metadata.writer != _WRITER:
+            yield ForeignFile(event.wall_time)
+
+    def _points(self, event: Event) -> Iterator[Points]:
+        scalars: dict[str, float] = {}
+        others: dict[str, float] = {}
+        for value in event.summary.value:
+            kind = value.WhichOneof("value")
+            if kind == "simple_value":
+                scalars[value.tag] = value.simple_value
+            elif kind == "tensor" and (number := self._tensor_scalar(value)) is not None:
+                scalars[value.tag] = number
+            elif kind not in (None, "obsolete_old_style_histogram"):
+                others[value.tag] = checksum_of(value)
+        for found in (scalars, others):
+            if found:
+                yield Points(
+                    event.step, event.wall_time, tuple(found), tuple(found.values()), found is scalars
+                )
+
+    def _tensor_scalar(self, value: Summary.Value) -> float | None:
+        if value.metadata.plugin_data.plugin_name == "scalars":
+            self._scalar_tags.add(value.tag)
+        if value.tag not in self._scalar_tags or any(dim.size != 1 for dim in value.tensor.tensor_shape.dim):
+            return None
+        from tensorboard.util.tensor_util import make_ndarray  # slow to import, and seldom needed
+
+        try:
+            return float(make_ndarray(value.tensor).item())
+        except (ArithmeticError, LookupError, TypeError, ValueError, struct.error):
+            return None
+
+
+def _facts(message: str) -> dict[str, Any]:
+    try:
+        facts = json.loads(message)
+    except (RecursionError, ValueError):
+        return {}
+    return facts if isinstance(facts, dict) and facts.pop(_WRITER, None) is not None else {}

@@ -1,0 +1,1 @@
+"""From every rank's share to the whole job's number."""

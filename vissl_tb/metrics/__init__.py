@@ -1,1 +1,0 @@
-"""Numbers: flattening, merging across ranks, histograms, speed, memory and activations."""

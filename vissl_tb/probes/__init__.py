@@ -1,0 +1,1 @@
+"""The built-in measurements, one in each file."""

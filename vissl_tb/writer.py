@@ -1,0 +1,272 @@
+"""torch's `SummaryWriter`, writing to an `EventLog`, and its stand-in on the other ranks."""
+
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from torch.utils.tensorboard import FileWriter, SummaryWriter
+
+from vissl_tb.core.problems import Problems
+from vissl_tb.core.text import path_component
+from vissl_tb.core.worker import Goal
+from vissl_tb.log.event_log import EventLog, Values
+from vissl_tb.log.format.summaries import Histogram, Hparam, hparams_summaries
+from vissl_tb.log.storage.projector import CONFIG_NAME, Embedding
+
+_STEP_LIMIT = 1 << 63
+
+
+@dataclass(frozen=True)
+class Readers:
+    """How users' objects become numbers. The hook takes these from `metrics`."""
+
+    tag: Callable[[Any], str]
+    metrics: Callable[[Mapping[Any, Any]], tuple[tuple[str, ...], Values]]
+    hparams: Callable[[Mapping[Any, Any]], dict[str, Hparam]]
+    histogram: Callable[[Any], Callable[[], Histogram]]
+
+
+def _step_of(global_step: Any) -> int:
+    step = 0 if global_step is None else int(global_step)
+    if not -_STEP_LIMIT <= step < _STEP_LIMIT:
+        raise ValueError(f"step {step} does not fit in 64 bits")
+    return step
+
+
+def _time_of(walltime: float | None) -> float:
+    return time.time() if walltime is None else float(walltime)
+
+
+def put_hparams(
+    log: EventLog,
+    hparams: Mapping[str, Hparam],
+    metrics: Sequence[str],
+    domains: Mapping[str, Sequence[Hparam]] | None = None,
+    sub_run: str = "",
+) -> None:
+    for summary in hparams_summaries(hparams, metrics, domains or {}):
+        log.put_event(Event(wall_time=time.time(), summary=summary), sub_run)
+
+
+class _EventRouter(FileWriter):
+    """Where the inherited `add_*` methods send their events."""
+
+    def __init__(self, writer: "LogWriter") -> None:
+        self._writer = writer
+
+    def get_logdir(self) -> str:
+        return str(self._writer.log_dir)
+
+    def add_event(self, event: Event, step: Any = None, walltime: float | None = None) -> None:
+        log = self._writer._usable_log()
+        kept = Event()
+        kept.CopyFrom(event)
+        kept.wall_time = _time_of(walltime)
+        kept.step = event.step if step is None else _step_of(step)
+        scalars = {v.tag: v.simple_value for v in kept.summary.value if v.HasField("simple_value")}
+        if scalars:
+            log.put_apart(kept.step, kept.wall_time, tuple(scalars), tuple(scalars.values()))
+            others = [value for value in event.summary.value if value.tag not in scalars]
+            kept.ClearField("summary")
+            kept.summary.value.extend(others)
+        if not scalars or kept.summary.value:
+            log.put_event(kept)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class LogWriter(SummaryWriter):
+    """A `SummaryWriter` whose calls never wait for storage, and whose points survive a resume.
+
+    `close` ends the attempt through `on_close`. As with torch's writer, it can still be used
+    afterwards: `reopen` then gives the log to write to.
+    """
+
+    def __init__(
+        self,
+        log: EventLog,
+        problems: Problems,
+        readers: Readers,
+        timeout_sec: float,
+        on_close: Callable[[], None],
+        reopen: Callable[[], EventLog],
+    ) -> None:
+        self._log = log
+        self._problems = problems
+        self._readers = readers
+        self._timeout_sec = timeout_sec
+        self._on_close = on_close
+        self._reopen = reopen
+        self._closed = False
+        self._known_tags: set[str] = set()
+        self._router = _EventRouter(self)
+        super().__init__(str(log.directory))
+        self.file_writer = self._router  # type: ignore[assignment]
+
+    def add_scalar(
+        self,
+        tag: str,
+        scalar_value: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+        new_style: bool = False,
+        double_precision: bool = False,
+    ) -> None:
+        """Always a `simple_value`, the one kind of scalar that every reader rewinds."""
+        if (
+            type(scalar_value) is float
+            and type(global_step) is int
+            and walltime is None
+            and tag in self._known_tags
+            and 0 <= global_step < _STEP_LIMIT
+            and not self._closed
+            and self._problems.pending is None
+        ):
+            self._log.put_scalar(global_step, tag, scalar_value)
+            return
+        tags, values = self._readers.metrics({tag: scalar_value})
+        if type(tag) is str:
+            self._known_tags.add(tag)
+        if tags:
+            log = self._usable_log()
+            put = log.put_scalars if walltime is None else log.put_apart
+            put(_step_of(global_step), _time_of(walltime), tags, values)
+
+    def add_scalars(
+        self, main_tag: str, tag_scalar_dict: Any, global_step: Any = None, walltime: float | None = None
+    ) -> None:
+        """One sub-run for each key, named as by torch, and rewound along with this log."""
+        log, step, wall_time = self._usable_log(), _step_of(global_step), _time_of(walltime)
+        for key, value in tag_scalar_dict.items():
+            tags, values = self._readers.metrics({main_tag: value})
+            log.put_apart(
+                step, wall_time, tags, values, path_component(f"{main_tag}_{key}".replace("/", "_"))
+            )
+
+    def add_hparams(
+        self,
+        hparam_dict: Any,
+        metric_dict: Any,
+        hparam_domain_discrete: Any = None,
+        run_name: str | None = None,
+        global_step: Any = None,
+    ) -> None:
+        """Into this run, unless `run_name` is given. With no step, the metrics go to the log's last."""
+        log, sub_run = self._usable_log(), path_component(run_name or "")
+        tags, values = self._readers.metrics(metric_dict)
+        put_hparams(log, self._readers.hparams(hparam_dict), tags, hparam_domain_discrete, sub_run)
+        if tags:
+            step = None if global_step is None else _step_of(global_step)
+            log.put_apart(step, time.time(), tags, values, sub_run)
+
+    def add_histogram(
+        self,
+        tag: str,
+        values: Any,
+        global_step: Any = None,
+        bins: Any = "tensorflow",
+        walltime: float | None = None,
+        max_bins: int | None = None,
+    ) -> None:
+        """Counts on the tensor's own device, unless the buckets are given."""
+        tag, step, wall_time = self._readers.tag(tag), _step_of(global_step), _time_of(walltime)
+        if isinstance(bins, str) and bins == "tensorflow" and max_bins is None:
+            self._usable_log().put_histogram(step, wall_time, tag, self._readers.histogram(values))
+            return
+        if isinstance(values, torch.Tensor):
+            values = values.detach().to_dense().cpu().double().numpy()
+        numbers = np.asarray(values, dtype=np.float64)
+        finite = numbers[np.isfinite(numbers)]
+        if finite.size:
+            super().add_histogram(tag, finite, step, bins, wall_time, max_bins)
+        if finite.size < numbers.size:
+            self.add_scalar(f"{tag}/non_finite", numbers.size - finite.size, step, wall_time)
+
+    def add_embedding(
+        self,
+        mat: Any,
+        metadata: Any = None,
+        label_img: Any = None,
+        global_step: Any = None,
+        tag: str = "default",
+        metadata_header: Any = None,
+    ) -> None:
+        """torch renders the files in a scratch folder, and the writer thread stores them."""
+        log = self._usable_log()
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                renderer = _EmbeddingRenderer(scratch)
+                renderer.add_embedding(mat, metadata, label_img, _step_of(global_step), tag, metadata_header)
+                paths = [p for p in Path(scratch).rglob("*") if p.is_file() and p.name != CONFIG_NAME]
+                files = {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
+        except NotADirectoryError:
+            raise
+        except OSError as error:
+            self._problems.storage_fault("embedding", f"skipping the embedding {tag!r}: {error}", error)
+        else:
+            log.put_embedding(Embedding(renderer._projector_config.embeddings[0], files))
+
+    def flush(self) -> None:
+        """Hand everything to the OS, where it survives a kill. The hook's `flush` also syncs it."""
+        if not self._closed:
+            self._log.flush(Goal.WRITTEN, self._timeout_sec)
+        self._problems.raise_pending()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._on_close()
+
+    def _get_file_writer(self) -> FileWriter:
+        return self._router
+
+    def _usable_log(self) -> EventLog:
+        self._problems.raise_pending()
+        if self._closed:
+            self._log, self._closed = self._reopen(), False
+        return self._log
+
+
+class _EmbeddingRenderer(SummaryWriter):
+    """Just enough of a writer for torch's `add_embedding`."""
+
+    def __init__(self, folder: str) -> None:
+        self.log_dir = folder
+
+    def _get_file_writer(self) -> SummaryWriter:
+        return self
+
+    @staticmethod
+    def _encode(rawstr: str) -> str:
+        return path_component(rawstr)
+
+
+class NullWriter:
+    """Has the methods of a `SummaryWriter`, and does nothing."""
+
+    def __init__(self, log_dir: Path) -> None:
+        self.log_dir = str(log_dir)
+
+    def get_logdir(self) -> str:
+        return self.log_dir
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_") or not hasattr(SummaryWriter, name):
+            raise AttributeError(f"'SummaryWriter' object has no attribute {name!r}")
+        return lambda *args, **kwargs: None
+
+    def __enter__(self) -> "NullWriter":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
