@@ -58,6 +58,11 @@ def test_a_bad_option_is_named(tmp_path, option):
         TensorboardHook(tmp_path, **option)
 
 
+def test_a_misspelt_option_gets_the_nearest(tmp_path):
+    with pytest.raises(TypeError, match="did you mean log_frequency"):
+        TensorboardHook(tmp_path, log_frequence=1)
+
+
 def test_only_the_primary_rank_makes_a_writer_or_a_file(tmp_path):
     for rank in (3, 2, 1, 0):
         assert not list(tmp_path.iterdir())

@@ -10,6 +10,9 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from vissl_tb.attempt import Outlet, null_writer
+from vissl_tb.cluster.jobs import explain_job
+from vissl_tb.cluster.paths import log_directory
+from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options
 from vissl_tb.core.hparams import Hparam, read_hparams
 from vissl_tb.core.problems import Problems
@@ -40,29 +43,8 @@ class TensorboardHook:
     docs/configuration.md describes the options. When it is not `enabled`, every method does nothing.
     """
 
-    def __init__(
-        self,
-        checkpoint_dir: str | os.PathLike[str],
-        *,
-        enabled: bool = True,
-        log_frequency: int = 10,
-        log_params: bool = True,
-        log_params_gradients: bool = True,
-        log_params_every_n_iters: int = 310,
-        activations_every_n_iters: int = 0,
-        flush_every_n_min: float = 5,
-        log_root: str | os.PathLike[str] | None = None,
-        job_id: str | int | None = None,
-        job_resolver: str | None = None,
-        follow_checkpoint: bool = False,
-        run_name: str | None = None,
-        standalone: bool = False,
-        append: bool = True,
-        csv: bool = False,
-        timeout_sec: float = 10,
-        strict: bool = False,
-    ) -> None:
-        self._options = Options.checked(locals())
+    def __init__(self, checkpoint_dir: str | os.PathLike[str], **options: Any) -> None:
+        self._options = Options.of(checkpoint_dir=checkpoint_dir, **options)
         self._loaded = State()
         self._job_id: str | None = None
         self._last_logged = -1
@@ -76,12 +58,12 @@ class TensorboardHook:
     @classmethod
     def from_config(cls, cfg: Mapping[Any, Any]) -> "TensorboardHook":
         """From a `CfgNode`, an OmegaConf node or a plain mapping."""
-        return cls(**vars(Options.from_config(cfg)))
+        return cls(**vars(options_of(cfg)))
 
     @property
     def log_dir(self) -> Path:
         """The same on all ranks, and final after `on_start`."""
-        return self._options.log_directory(self._job_id or self._find_job_id())
+        return log_directory(self._options, self._job_id or self._find_job_id())
 
     @property
     def writer(self) -> SummaryWriter:
@@ -228,14 +210,9 @@ class TensorboardHook:
             "_progress": ProgressMeter(),
         }
 
-    def _on_epoch_end(self, step: int) -> None:
-        """For the integrations, whose frameworks know about epochs."""
-        if self._monitor is not None and self._options.log_params_every_n_iters == -1:
-            self._monitor.log_histograms(step)
-
     def _find_job_id(self) -> str:
         followed = self._loaded.job_id if self._options.follow_checkpoint else None
-        return followed or self._options.explain_job()[0].id
+        return followed or explain_job(os.environ, self._options.job_id, self._options.job_resolver)[0].id
 
     def _open(self, start_step: int | None, *, as_hook: bool) -> Outlet:
         options, problems = self._options, Problems(strict=self._options.strict)
@@ -290,6 +267,22 @@ class TensorboardHook:
             self._outlet.close(error)
             if error is None:
                 self._outlet.problems.raise_pending()
+
+
+class FrameworkHook(TensorboardHook):
+    """The hook as the adapters see it. Not public."""
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @property
+    def job_id(self) -> str:
+        return self._job_id or self._find_job_id()
+
+    def on_epoch_end(self, step: int) -> None:
+        if self._monitor is not None and self._options.log_params_every_n_iters == -1:
+            self._monitor.log_histograms(step)
 
 
 def open_writer(

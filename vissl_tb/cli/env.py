@@ -4,9 +4,11 @@ import os
 
 import click
 
+from vissl_tb.cluster.jobs import explain_job
+from vissl_tb.cluster.paths import log_directory
 from vissl_tb.cluster.ranks import explain_ranks
 from vissl_tb.config import load_config
-from vissl_tb.config.options import Options
+from vissl_tb.config.checking import options_of
 
 
 @click.command()
@@ -14,8 +16,8 @@ from vissl_tb.config.options import Options
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 def env(config: str | None, overrides: tuple[str, ...]) -> None:
     """Show the job id, rank and log directory that this process would get, and why."""
-    options = Options.from_config({} if config is None else load_config(config, overrides))
-    job, job_reason = options.explain_job()
+    options = options_of({} if config is None else load_config(config, overrides))
+    job, job_reason = explain_job(os.environ, options.job_id, options.job_resolver)
     ranks, rank_reason = explain_ranks(os.environ)
     root = "CHECKPOINT.DIR" if options.log_root is None else "LOG_DIR, CHECKPOINT.DIR"
     role = "writes the log" if ranks.rank == 0 or options.standalone else "writes nothing"
@@ -27,7 +29,7 @@ def env(config: str | None, overrides: tuple[str, ...]) -> None:
         f"Rank:          {ranks.rank} of {ranks.world_size} (local rank {ranks.local_rank}, node "
         f"{ranks.node_rank}); {role}",
         f"  decided by:  {rank_reason}",
-        f"Log directory: {options.log_directory(job.id)}",
+        f"Log directory: {log_directory(options, job.id)}",
         f"  decided by:  {root if config else 'the current folder (no config was given)'} and the job id",
     ]
     click.echo("\n".join(lines))

@@ -12,7 +12,10 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from vissl_tb.cli.common import entry_point, run_locally
 from vissl_tb.cluster import launcher
 from vissl_tb.cluster.following import follow_slurm
+from vissl_tb.cluster.jobs import explain_job
+from vissl_tb.cluster.paths import log_directory
 from vissl_tb.config import load_config
+from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options
 
 
@@ -25,7 +28,7 @@ def launch(config: str, overrides: tuple[str, ...], wait: bool, dry_run: bool) -
     """Run the config's ENTRYPOINT on SLURM, or on this machine."""
     cfg = load_config(config, overrides)
     function = entry_point(cfg, config)
-    options = Options.from_config(cfg)
+    options = options_of(cfg)
     if dry_run:
         if not cfg.SLURM.USE_SLURM:
             click.echo(
@@ -62,7 +65,8 @@ def _announce(job: "submitit.Job[Any]", options: Options, id_variable: str) -> N
     env = {**launcher.job_environment(to_slurm=id_variable == "SLURM_JOB_ID"), id_variable: job.job_id}
     with suppress(ValueError):  # the job will report it
         followed = " (unless it follows a checkpoint)" if options.follow_checkpoint else ""
-        click.echo(f"Log directory: {options.log_directory(options.explain_job(env)[0].id)}{followed}")
+        found, _ = explain_job(env, options.job_id, options.job_resolver)
+        click.echo(f"Log directory: {log_directory(options, found.id)}{followed}")
 
 
 def _output_streamer(job: "submitit.Job[Any]") -> Callable[[], None]:

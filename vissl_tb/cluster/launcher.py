@@ -12,11 +12,11 @@ import cloudpickle
 import submitit
 
 from vissl_tb.cluster.environment import changed_environment
-from vissl_tb.cluster.paths import absolute
 from vissl_tb.cluster.ranks import INNER_RANK_VARIABLES
 from vissl_tb.cluster.schedulers import JOB_VARIABLES
 from vissl_tb.cluster.task import Task
 from vissl_tb.config.checking import settings_of
+from vissl_tb.config.options import absolute
 from vissl_tb.config.schema import ConfigError
 
 _NO_LIMIT_MIN = 10 * 365 * 24 * 60

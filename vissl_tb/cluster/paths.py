@@ -3,20 +3,16 @@
 import os
 from pathlib import Path
 
+from vissl_tb.config.options import Options
 from vissl_tb.core.text import path_component, short_hash
 
 
-def log_directory(checkpoint_dir: str, job_id: str, log_root: str | None, run_name: str | None) -> Path:
-    """Both folders are absolute."""
-    if log_root is None:
-        root = Path(checkpoint_dir, "tb_logs")
+def log_directory(options: Options, job_id: str) -> Path:
+    checkpoints = options.checkpoint_dir
+    if options.log_root is None:
+        root = Path(checkpoints, "tb_logs")
     else:
-        root = Path(
-            log_root, f"{path_component(os.path.basename(checkpoint_dir))}-{short_hash(checkpoint_dir)}"
-        )
+        name = f"{path_component(os.path.basename(checkpoints))}-{short_hash(checkpoints)}"
+        root = Path(options.log_root, name)
     job = root / path_component(job_id)
-    return job / path_component(run_name) if run_name else job
-
-
-def absolute(folder: str) -> str:
-    return os.path.abspath(os.path.expanduser(folder))
+    return job / path_component(options.run_name) if options.run_name else job

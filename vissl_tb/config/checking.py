@@ -4,14 +4,13 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from vissl_tb.config.keys import Key, KeyPath
+from vissl_tb.config.options import HOOK_KEYS, KEY_OF, TENSORBOARD_SETUP, Options
 from vissl_tb.config.schema import (
     CLOSED_SECTIONS,
     KEYS,
     SLURM,
-    TENSORBOARD_SETUP,
     ConfigError,
-    Key,
-    KeyPath,
     dotted,
 )
 from vissl_tb.core.text import nearest
@@ -52,6 +51,11 @@ def settings_of(cfg: Mapping[Any, Any], keys: Mapping[KeyPath, Key] = KEYS) -> d
         raise ConfigError(f"a config must be a mapping, such as load_config returns; got {reprlib.repr(cfg)}")
     values = checked_values(unrooted(cfg), keys, lambda _: "config")
     return {path[-1]: values.get(path, key.default) for path, key in keys.items()}
+
+
+def options_of(cfg: Mapping[Any, Any]) -> Options:
+    settings = settings_of(cfg, HOOK_KEYS)
+    return Options(**{option: settings[path[-1]] for option, path in KEY_OF.items()})
 
 
 def unrooted(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:

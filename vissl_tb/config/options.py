@@ -1,73 +1,79 @@
-"""A hook's options, checked, and their names in a config."""
+"""The hook's options. A line here makes the argument, the config key, the default and the check."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
-from vissl_tb.cluster.jobs import explain_job
-from vissl_tb.cluster.paths import absolute, log_directory
-from vissl_tb.cluster.schedulers import Job
-from vissl_tb.config.checking import settings_of
-from vissl_tb.config.schema import HOOK_KEYS
+from vissl_tb.config.keys import Key, KeyPath, flag, folder, folder_or_default, name, number, text, whole
+from vissl_tb.core.text import nearest
 
-_KEY_OF = {
-    "checkpoint_dir": "DIR",
-    "enabled": "USE_TENSORBOARD",
-    "activations_every_n_iters": "MONITOR_ACTIVATION_STATISTICS",
-    "log_root": "LOG_DIR",
-}  # any other option's key is its name in upper case
-_KEYS = {path[-1]: key for path, key in HOOK_KEYS.items()}
-_OPTIONAL = ("log_root", "job_id", "job_resolver", "run_name")  # None where the key has its default
+TENSORBOARD_SETUP = ("HOOKS", "TENSORBOARD_SETUP")
+
+_SAME = object()
 
 
-@dataclass
+def _option(default: Any, parse: Callable[[Any], Any], *, at: KeyPath = (), in_config: Any = _SAME) -> Any:
+    """`at` is the key, unless that is the name in upper case under `TENSORBOARD_SETUP`.
+
+    `in_config` is the key's default where it differs. If the option's is None, that value means None.
+    """
+    key = Key(default if in_config is _SAME else in_config, parse)
+    return field(default=default, metadata={"key": key, "at": at})
+
+
+@dataclass(kw_only=True)
 class Options:
-    checkpoint_dir: str
-    enabled: bool
-    log_frequency: int
-    log_params: bool
-    log_params_gradients: bool
-    log_params_every_n_iters: int
-    activations_every_n_iters: int
-    flush_every_n_min: float
-    log_root: str | None
-    job_id: str | None
-    job_resolver: str | None
-    follow_checkpoint: bool
-    run_name: str | None
-    standalone: bool
-    append: bool
-    csv: bool
-    timeout_sec: float
-    strict: bool
+    checkpoint_dir: str = _option(".", folder, at=("CHECKPOINT", "DIR"))
+    enabled: bool = _option(True, flag, at=(*TENSORBOARD_SETUP, "USE_TENSORBOARD"), in_config=False)
+    log_frequency: int = _option(10, whole(1), at=("LOG_FREQUENCY",))
+    log_params: bool = _option(True, flag)
+    log_params_gradients: bool = _option(True, flag)
+    log_params_every_n_iters: int = _option(310, whole(-1))
+    activations_every_n_iters: int = _option(0, whole(0), at=("MONITORING", "MONITOR_ACTIVATION_STATISTICS"))
+    flush_every_n_min: float = _option(5, number(0))
+    log_root: str | None = _option(None, folder_or_default, at=(*TENSORBOARD_SETUP, "LOG_DIR"), in_config=".")
+    job_id: str | None = _option(None, name, in_config="auto")
+    job_resolver: str | None = _option(None, name, in_config="auto")
+    follow_checkpoint: bool = _option(False, flag)
+    run_name: str | None = _option(None, text, in_config="")
+    standalone: bool = _option(False, flag)
+    append: bool = _option(True, flag)
+    csv: bool = _option(False, flag)
+    timeout_sec: float = _option(10, number(0.001))
+    strict: bool = _option(False, flag)
 
-    @classmethod
-    def checked(cls, arguments: Mapping[str, Any]) -> "Options":
-        values = {name: _parsed(name, arguments[name]) for name in cls.__annotations__}
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            setattr(self, option.name, _parsed(option, getattr(self, option.name)))
         # Made absolute now, since programs change their directory.
-        for name in ("checkpoint_dir", "log_root"):
-            values[name] = values[name] and absolute(values[name])
-        return cls(**values)
+        self.checkpoint_dir = absolute(self.checkpoint_dir)
+        self.log_root = self.log_root and absolute(self.log_root)
 
     @classmethod
-    def from_config(cls, cfg: Mapping[Any, Any]) -> "Options":
-        settings = settings_of(cfg, HOOK_KEYS)
-        return cls.checked({name: settings[_KEY_OF.get(name, name.upper())] for name in cls.__annotations__})
-
-    def explain_job(self, env: Mapping[str, str] = os.environ) -> tuple[Job, str]:
-        return explain_job(env, self.job_id, self.job_resolver)
-
-    def log_directory(self, job_id: str) -> Path:
-        return log_directory(self.checkpoint_dir, job_id, self.log_root, self.run_name)
+    def of(cls, **given: Any) -> "Options":
+        """Unlike the constructor, it names the nearest option to a misspelt one."""
+        for unknown in given.keys() - KEY_OF.keys():
+            raise TypeError(f"there is no option {unknown!r}; did you mean {nearest(unknown, KEY_OF)}?")
+        return cls(**given)
 
 
-def _parsed(name: str, value: Any) -> Any:
-    key = _KEYS[_KEY_OF.get(name, name.upper())]
-    if name in _OPTIONAL and (value is None or value == key.default):
+def absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _parsed(option: "Field[Any]", value: Any) -> Any:
+    key: Key = option.metadata["key"]
+    if option.default is None and (value is None or value == key.default):
         return None
     try:
         return key.parse(value)
     except ValueError as error:
-        raise ValueError(f"{name} must be {error}; it is {value!r}") from None
+        raise ValueError(f"{option.name} must be {error}; it is {value!r}") from None
+
+
+KEY_OF = {it.name: it.metadata["at"] or (*TENSORBOARD_SETUP, it.name.upper()) for it in fields(Options)}
+HOOK_KEYS: dict[KeyPath, Key] = {
+    **{KEY_OF[it.name]: it.metadata["key"] for it in fields(Options)},
+    (*TENSORBOARD_SETUP, "EXPERIMENT_LOG_DIR"): Key("tensorboard", text),  # VISSL's; unused there too
+}

@@ -1,89 +1,19 @@
 """The keys that this library reads: their defaults, and what each accepts."""
 
-import math
-import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from numbers import Real
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-KeyPath = tuple[Any, ...]
+from vissl_tb.config.keys import Key, KeyPath, flag, folder_or_default, name, number, or_auto, text, whole
+from vissl_tb.config.options import HOOK_KEYS, TENSORBOARD_SETUP
 
-TENSORBOARD_SETUP = ("HOOKS", "TENSORBOARD_SETUP")
 SLURM = ("SLURM",)
 CLOSED_SECTIONS = (TENSORBOARD_SETUP, SLURM)  # no key but ours may be in these
 SBATCH_OPTIONS = (*SLURM, "ADDITIONAL_PARAMETERS")
 
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
 
 class ConfigError(ValueError):
     """A config that cannot be used. The message is one line, and names the file and the key."""
-
-
-class Key(NamedTuple):
-    """`parse` takes a value or the text that was typed for it. Its `ValueError` says what it takes."""
-
-    default: Any
-    parse: Callable[[Any], Any]
-
-
-def flag(value: Any) -> bool:
-    if isinstance(value, bool):
-        return value
-    if isinstance(value, str) and value.strip().lower() in _FLAGS:
-        return _FLAGS[value.strip().lower()]
-    raise ValueError("true or false")
-
-
-def _finite(value: Any) -> float:
-    """NaN, which fails every comparison, for anything else."""
-    with suppress(ValueError, OverflowError):
-        if isinstance(value, Real | str) and not isinstance(value, bool) and math.isfinite(float(value)):
-            return float(value)
-    return math.nan
-
-
-def number(least: float, most: float = 1e9) -> Callable[[Any], float]:
-    def parse(value: Any) -> float:
-        if not least <= (found := _finite(value)) <= most:
-            raise ValueError(f"a number from {least:g} to {most:g}")
-        return int(found) if found.is_integer() else found
-
-    return parse
-
-
-def whole(least: int, most: int | None = None) -> Callable[[Any], int]:
-    def parse(value: Any) -> int:
-        found = _finite(value)
-        if not (found.is_integer() and least <= found <= (most or 1 << 53)):
-            raise ValueError(f"a whole number from {least} " + (f"to {most}" if most else "up"))
-        return int(found)
-
-    return parse
-
-
-def text(value: Any) -> str:
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if value is None or (isinstance(value, int) and not isinstance(value, bool)):
-        return "" if value is None else str(value)
-    if not isinstance(value, str) or re.search(r"[\x00\n\r]", value):
-        raise ValueError("one line of text")
-    return value
-
-
-def name(value: Any) -> str:
-    if not text(value).strip():
-        raise ValueError("text that is not empty")
-    return text(value)
-
-
-def folder(value: Any) -> str:
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", name(value)):
-        raise ValueError("a folder on a mounted file system, not a URL")
-    return name(value)
 
 
 def _entry_point(value: Any) -> str:
@@ -123,31 +53,6 @@ def _section(path: KeyPath, **keys: Key) -> dict[KeyPath, Key]:
     return {(*path, key_name): key for key_name, key in keys.items()}
 
 
-HOOK_KEYS = {
-    ("LOG_FREQUENCY",): Key(10, whole(1)),
-    ("CHECKPOINT", "DIR"): Key(".", folder),
-    ("MONITORING", "MONITOR_ACTIVATION_STATISTICS"): Key(0, whole(0)),
-    **_section(
-        TENSORBOARD_SETUP,
-        USE_TENSORBOARD=Key(False, flag),
-        LOG_DIR=Key(".", lambda value: folder(value or ".")),
-        EXPERIMENT_LOG_DIR=Key("tensorboard", text),
-        FLUSH_EVERY_N_MIN=Key(5, number(0)),
-        LOG_PARAMS=Key(True, flag),
-        LOG_PARAMS_GRADIENTS=Key(True, flag),
-        LOG_PARAMS_EVERY_N_ITERS=Key(310, whole(-1)),
-        JOB_ID=Key("auto", name),
-        JOB_RESOLVER=Key("auto", name),
-        FOLLOW_CHECKPOINT=Key(False, flag),
-        RUN_NAME=Key("", text),
-        STANDALONE=Key(False, flag),
-        APPEND=Key(True, flag),
-        CSV=Key(False, flag),
-        TIMEOUT_SEC=Key(10, number(0.001)),
-        STRICT=Key(False, flag),
-    ),
-}
-
 KEYS = {
     **HOOK_KEYS,
     ("ENTRYPOINT",): Key("", _entry_point),
@@ -166,12 +71,12 @@ KEYS = {
         ACCOUNT=Key("", text),
         QOS=Key("", text),
         CONSTRAINT=Key("", text),
-        LOG_FOLDER=Key(".", lambda value: folder(value or ".")),
+        LOG_FOLDER=Key(".", folder_or_default),
         TIME_HOURS=Key(72, number(0)),
         TIME_MINUTES=Key(0, number(0)),
         MEM_GB=Key(0, number(0)),
         NUM_CPU_PER_PROC=Key(0, whole(0)),
-        GPUS_PER_NODE=Key("auto", lambda value: value if value == "auto" else whole(0)(value)),
+        GPUS_PER_NODE=Key("auto", or_auto(whole(0))),
         PORT_ID=Key(0, whole(0, 65535)),
         SIGNAL_DELAY_SEC=Key(120, whole(1, 65535)),
         MAX_REQUEUES=Key(20, whole(0)),

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from vissl_tb.core.problems import logger
-from vissl_tb.hook import TensorboardHook, open_writer
+from vissl_tb.hook import FrameworkHook, open_writer
 from vissl_tb.integrations._framework import STATE_KEY, importing
 
 with importing("lightning"):
@@ -28,8 +28,8 @@ class TensorboardLogger(TensorBoardLogger):
     """
 
     def __init__(self, checkpoint_dir: str | os.PathLike[str], **options: Any) -> None:
-        self._hook = TensorboardHook(checkpoint_dir, **options)
-        super().__init__(self._hook._options.checkpoint_dir, default_hp_metric=False)
+        self._hook = FrameworkHook(checkpoint_dir, **options)
+        super().__init__(self._hook.options.checkpoint_dir, default_hp_metric=False)
         self._held: list[Callable[[], object]] | None = []  # None while the hook is started
         self._has_trainer = False
         self._batch_axis: str | None = None  # set while evaluation batches log by their own count
@@ -43,7 +43,7 @@ class TensorboardLogger(TensorBoardLogger):
     @property
     def version(self) -> str:
         log_dir = self._hook.log_dir
-        return (log_dir.parent if self._hook._options.run_name else log_dir).name
+        return (log_dir.parent if self._hook.options.run_name else log_dir).name
 
     @property
     def log_dir(self) -> str:
@@ -105,7 +105,7 @@ class TensorboardLogger(TensorBoardLogger):
         step = self._batch_counts.get(axis, 0)
         self._batch_counts[axis] = step + 1
         if axis not in self._batch_writers:
-            options = {**vars(self._hook._options), "job_id": self._hook._find_job_id()}
+            options = {**vars(self._hook.options), "job_id": self._hook.job_id}
             options["run_name"] = "_".join(filter(None, [options["run_name"], axis]))
             self._batch_writers[axis] = open_writer(start_step=step, **options)
         for tag, value in metrics.items():
@@ -175,7 +175,7 @@ class _Steps(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._stepped_at is not None:
-            self.logger._hook._on_epoch_end(self._stepped_at)
+            self.logger._hook.on_epoch_end(self._stepped_at)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._stepped_at = None

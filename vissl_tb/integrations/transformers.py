@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vissl_tb.hook import TensorboardHook
+from vissl_tb.hook import FrameworkHook
 from vissl_tb.integrations._framework import importing
 
 with importing("transformers"):
@@ -24,7 +24,7 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self._options = {
             key: os.fspath(it) if isinstance(it, os.PathLike) else it for key, it in options.items()
         }
-        self._hook = TensorboardHook(".", **options)  # refuses a bad option now
+        self._hook = FrameworkHook(".", **options)  # refuses a bad option now
         self._is_training = self._is_open = False
 
     def state(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self._hook.on_step(state.global_step + 1)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
-        self._hook._on_epoch_end(state.global_step)
+        self._hook.on_epoch_end(state.global_step)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
         """The trainer has merged these over the ranks already."""
@@ -82,7 +82,7 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self._hook.close()
         trial = {"run_name": state.trial_name} if state.is_hyper_param_search else {}
         followed = self._hook.state_dict()
-        self._hook = TensorboardHook(args.output_dir or ".", **{**trial, **self._options})
+        self._hook = FrameworkHook(args.output_dir or ".", **{**trial, **self._options})
         if state.global_step:
             self._hook.load_state_dict(followed)
         self._is_open = True

@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
-from vissl_tb.config.options import Options
-from vissl_tb.hook import TensorboardHook
+from vissl_tb.config.checking import options_of
+from vissl_tb.hook import FrameworkHook
 from vissl_tb.integrations._framework import STATE_KEY, importing
 
 with importing("vissl"):
@@ -18,12 +18,12 @@ __all__ = ["hook_generator"]
 
 def hook_generator(cfg: Any) -> list[Any]:
     """Pass this to VISSL's `launch_distributed`, in place of `default_hook_generator`."""
-    options = Options.from_config(cfg)
+    options = options_of(cfg)
     without_theirs = copy.deepcopy(cfg)
     without_theirs.HOOKS.TENSORBOARD_SETUP.USE_TENSORBOARD = False
     hooks: list[Any] = default_hook_generator(without_theirs)
     if options.enabled:
-        hook = TensorboardHook(**{**vars(options), "checkpoint_dir": get_checkpoint_folder(cfg)})
+        hook = FrameworkHook(**{**vars(options), "checkpoint_dir": get_checkpoint_folder(cfg)})
         # Ahead of the checkpoint hook, so that meters are logged before they are saved.
         hooks.insert([type(other) for other in hooks].index(LogLossMetricsCheckpointHook), _VisslHook(hook))
     return hooks
@@ -32,7 +32,7 @@ def hook_generator(cfg: Any) -> list[Any]:
 class _VisslHook(ClassyHook):  # type: ignore[misc]
     on_phase_start = on_step = ClassyHook._noop
 
-    def __init__(self, hook: TensorboardHook) -> None:
+    def __init__(self, hook: FrameworkHook) -> None:
         super().__init__()
         self._hook = hook
 
@@ -67,7 +67,7 @@ class _VisslHook(ClassyHook):  # type: ignore[misc]
         }
         self._hook.log(step, meters, reduce=None)  # VISSL has merged them over the ranks
         if task.train:
-            self._hook._on_epoch_end(step)
+            self._hook.on_epoch_end(step)
 
     def on_end(self, task: Any) -> None:
         self._hook.close()

@@ -1,0 +1,91 @@
+"""A config key, and the kinds of value that one can take."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from numbers import Real
+from typing import Any, NamedTuple
+
+KeyPath = tuple[Any, ...]
+
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Key(NamedTuple):
+    """`parse` takes a value or the text that was typed for it. Its `ValueError` says what it takes."""
+
+    default: Any
+    parse: Callable[[Any], Any]
+
+
+def flag(value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value.strip().lower() in _FLAGS:
+        return _FLAGS[value.strip().lower()]
+    raise ValueError("true or false")
+
+
+def _finite(value: Any) -> float:
+    """NaN, which fails every comparison, for anything else."""
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, Real | str) and not isinstance(value, bool) and math.isfinite(float(value)):
+            return float(value)
+    return math.nan
+
+
+def number(least: float, most: float = 1e9) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        if not least <= (found := _finite(value)) <= most:
+            raise ValueError(f"a number from {least:g} to {most:g}")
+        return int(found) if found.is_integer() else found
+
+    return parse
+
+
+def whole(least: int, most: int | None = None) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        found = _finite(value)
+        if not (found.is_integer() and least <= found <= (most or 1 << 53)):
+            raise ValueError(f"a whole number from {least} " + (f"to {most}" if most else "up"))
+        return int(found)
+
+    return parse
+
+
+def text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if value is None or (isinstance(value, int) and not isinstance(value, bool)):
+        return "" if value is None else str(value)
+    if not isinstance(value, str) or re.search(r"[\x00\n\r]", value):
+        raise ValueError("one line of text")
+    return value
+
+
+def name(value: Any) -> str:
+    if not text(value).strip():
+        raise ValueError("text that is not empty")
+    return text(value)
+
+
+def folder(value: Any) -> str:
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", name(value)):
+        raise ValueError("a folder on a mounted file system, not a URL")
+    return name(value)
+
+
+def folder_or_default(value: Any) -> str:
+    return folder(value or ".")
+
+
+def or_auto(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def parse_or_auto(value: Any) -> Any:
+        try:
+            return value if value == "auto" else parse(value)
+        except ValueError as error:
+            raise ValueError(f"auto or {error}") from None
+
+    return parse_or_auto
