@@ -65,7 +65,7 @@ def test_other_writers_resumed_logs(tmp_path, kind):
     assert (summary["restarts"], summary["steps_redone"], summary["last_step"]) == (1, 3, 6)
 
 
-def test_a_damaged_file_gives_its_readable_part_and_the_offset(tmp_path, log_dir, warned):
+def test_a_damaged_file_gives_all_its_whole_records_and_the_offset(tmp_path, log_dir, warned):
     attempt(tmp_path, 0, 5, 1)
     (path,) = event_files(log_dir)
     size = path.stat().st_size
@@ -73,7 +73,7 @@ def test_a_damaged_file_gives_its_readable_part_and_the_offset(tmp_path, log_dir
     with path.open("r+b") as file:
         file.seek(size + 20)
         file.write(b"junk")
-    assert len(read_scalars(log_dir)["loss"]) == 5
+    assert len(read_scalars(log_dir)["loss"]) == 9
     assert warned(f"bad checksum at offset {size}")
 
 

@@ -78,7 +78,7 @@ def test_damaged_bytes_give_only_true_points(sound, changes):
 def test_damaged_events_with_valid_checksums(sound, which, changes):
     def spoil(log):
         (path,) = event_files(log)
-        payloads = list(framing.RecordReader(path))
+        payloads = framing.split(path.read_bytes()).payloads
         payloads[which % len(payloads)] = edited(payloads[which % len(payloads)], changes)
         path.write_bytes(b"".join(map(framing.frame, payloads)))
         (log / index.INDEX_NAME).unlink()

@@ -1,12 +1,16 @@
 """Comparing the scalar curves of two jobs."""
 
+import heapq
 import math
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field
+from itertools import groupby, repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from vissl_tb.analysis.curves import Curves, find_logs, read_scalars
+from vissl_tb.analysis.folders import matches
+from vissl_tb.analysis.point_store import PointStore, Row, point_store
+from vissl_tb.log.storage.files import find_logs
 
 MAY_DIFFER = ("Speed/*", "Memory/*", "Job/*")
 
@@ -24,30 +28,43 @@ class Difference(NamedTuple):
         return f"{self.tag} at step {self.step}: {first} in {first_name}, {second} in {second_name}"
 
 
-def matches(tag: str, patterns: Sequence[str]) -> bool:
-    return any(tag == pattern or fnmatchcase(tag, pattern) for pattern in patterns)
+@dataclass
+class Comparison:
+    """`differences` has each tag's first one, earliest first. A sub-run's tags are `<sub-run>: <tag>`."""
+
+    tags: int = 0
+    points: int = 0
+    differences: list[Difference] = field(default_factory=list)
 
 
-def job_curves(job: Path, ignore: Sequence[str] = ()) -> Curves:
-    """The curves that a resume must not change. Those of a sub-run are named `<sub-run>: <tag>`."""
-    return {
-        tag if log == job else f"{log.relative_to(job)}: {tag}": curve
-        for log in find_logs(job)
-        for tag, curve in read_scalars(log).items()
-        if not matches(tag, (*MAY_DIFFER, *ignore))
-    }
+def compare(first: Path, second: Path, ignore: Sequence[str] = (), rtol: float = 0.0) -> Comparison:
+    """The scalars that a resume must not change, in all logs under two folders. It streams."""
+    logs = [{log.relative_to(job): log for log in find_logs(job)} for job in (first, second)]
+    comparison = Comparison()
+    for name in sorted(logs[0].keys() | logs[1].keys()):
+        with point_store(lambda tag: not matches(tag, (*MAY_DIFFER, *ignore))) as store:
+            for run, found in enumerate(logs):
+                if name in found:
+                    store.read(run, found[name])
+            _compare_runs(store, f"{name}: " if name.parts else "", rtol, comparison)
+    comparison.differences.sort(key=lambda difference: difference[:2])
+    return comparison
 
 
-def differences(first: Curves, second: Curves, rtol: float = 0.0) -> list[Difference]:
-    """The first one in each tag, earliest first."""
-    found = []
-    for tag in first.keys() | second.keys():
-        left, right = dict(first.get(tag, ())), dict(second.get(tag, ()))
-        for step in sorted(left.keys() | right.keys()):
-            if not _agree(left.get(step), right.get(step), rtol):
-                found.append(Difference(step, tag, left.get(step), right.get(step)))
-                break
-    return sorted(found, key=lambda difference: difference[:2])
+def _compare_runs(store: PointStore, prefix: str, rtol: float, comparison: Comparison) -> None:
+    differs: dict[str, bool] = {}
+    sides = [zip(store.rows(run), repeat(run), strict=False) for run in (0, 1)]
+    for (step, tag), found in groupby(heapq.merge(*sides, key=_place), _place):
+        values = {run: row.value for row, run in found}
+        comparison.points += 1
+        if not differs.setdefault(tag, False) and not _agree(values.get(0), values.get(1), rtol):
+            differs[tag] = True
+            comparison.differences.append(Difference(step, prefix + tag, values.get(0), values.get(1)))
+    comparison.tags += len(differs)
+
+
+def _place(item: tuple[Row, int]) -> tuple[int, str]:
+    return item[0][:2]
 
 
 def _agree(first: float | None, second: float | None, rtol: float) -> bool:

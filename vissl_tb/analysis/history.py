@@ -10,6 +10,7 @@ from vissl_tb.log.ledger import Attempt
 
 JOB_TAGS = ("Job/restarts", "Job/steps_redone", "Job/goodput")
 ATTEMPTS_TAG = "Job/attempts"
+_ATTEMPTS_SHOWN = 20  # every attempt writes the table, so all of them would take quadratic room
 
 
 class History(NamedTuple):
@@ -64,6 +65,8 @@ def attempts_table(attempts: Sequence[Attempt]) -> str:
     lines = ["| Attempt | Started | Host | From step | To step | Steps lost | Ended |", "|---" * 7 + "|"]
     losses = history_of(attempts).steps_lost
     for number, (attempt, lost) in enumerate(zip(attempts, losses, strict=True), start=1):
+        if number <= len(attempts) - _ATTEMPTS_SHOWN:
+            continue
         ending = ending_of(attempt, alive=number == len(attempts))
         start = attempt.first_step if attempt.start_step is None else attempt.start_step
         last = None if ending == "running" else attempt.last_step

@@ -2,59 +2,102 @@
 
 import math
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
 
-from vissl_tb.analysis.curves import Cut
+from vissl_tb.analysis.curves import changes_of
+from vissl_tb.core.problems import InputError
 from vissl_tb.log.format.entries import Points
+from vissl_tb.log.storage.reader import Position
+from vissl_tb.log.timeline import Begin, Cut, Timeline
 
 _BATCH = 20_000
 
 
+class Row(NamedTuple):
+    step: int
+    tag: str
+    wall_time: float
+    value: float
+
+
 class PointStore:
-    def __init__(self) -> None:
-        self._database = sqlite3.connect("")  # deleted when closed
+    """Keeps the tags that are `wanted`. `seen` has all that it met."""
+
+    def __init__(self, database: sqlite3.Connection, wanted: Callable[[str], bool]) -> None:
+        self.seen: dict[str, bool] = {}
+        self._wanted = wanted
+        self._database = database
         self._database.execute(
             "CREATE TABLE points (run INT, step INT, tag TEXT, wall_time REAL, value, "
             "PRIMARY KEY (run, step, tag)) WITHOUT ROWID"
         )
         self._rows: list[tuple[int, int, str, float, float]] = []
 
-    def add(self, run: int, points: Points, tags: set[str]) -> None:
-        step, wall_time = points.step, points.wall_time
-        pairs = zip(points.tags, points.values, strict=True)
-        self._rows += [(run, step, tag, wall_time, value) for tag, value in pairs if tag in tags]
+    def read(
+        self,
+        run: int,
+        log: Path,
+        attempt: int | None = None,
+        on_bytes: Callable[[int], None] = lambda _: None,
+    ) -> int:
+        """Add a log's surviving points, or all of one attempt's. Returns how many attempts it has."""
+        timeline, at, current = Timeline(), Position(), 0
+        for change in changes_of(log, timeline):
+            if isinstance(change, Points):
+                if change.scalar and attempt in (None, current):
+                    self._add(run, change)
+            elif isinstance(change, Begin):
+                current = change.number
+            elif isinstance(change, Cut) and attempt is None:
+                self._cut(run, change)
+            elif isinstance(change, Position):
+                on_bytes(change.offset - (at.offset if change.file == at.file else 0))
+                at = change
+        self._insert()
+        return current
+
+    def tags(self) -> list[str]:
+        return sorted(tag for (tag,) in self._database.execute("SELECT DISTINCT tag FROM points"))
+
+    def rows(self, run: int) -> Iterator[Row]:
+        """By step, then by tag."""
+        query = "SELECT step, tag, wall_time, value FROM points WHERE run = ? ORDER BY step, tag"
+        for step, tag, wall_time, value in self._database.execute(query, (run,)):
+            # SQLite has no NaN.
+            yield Row(
+                step, tag, math.nan if wall_time is None else wall_time, math.nan if value is None else value
+            )
+
+    def _add(self, run: int, points: Points) -> None:
+        step, wall_time, tags, values, _ = points
+        seen = self.seen
+        seen.update({tag: self._wanted(tag) for tag in tags if tag not in seen})
+        pairs = zip(tags, values, strict=True)
+        self._rows += [(run, step, tag, wall_time, value) for tag, value in pairs if seen[tag]]
         if len(self._rows) >= _BATCH:
             self._insert()
 
-    def cut(self, run: int, cut: Cut) -> None:
+    def _cut(self, run: int, cut: Cut) -> None:
         self._insert()
         self._database.execute(
             "DELETE FROM points WHERE run = ? AND step >= ? AND tag = coalesce(?, tag)",
             (run, cut.step, cut.tag),
         )
 
-    def tags(self) -> list[str]:
-        self._insert()
-        return sorted(tag for (tag,) in self._database.execute("SELECT DISTINCT tag FROM points"))
-
-    def count(self) -> int:
-        self._insert()
-        return int(self._database.execute("SELECT count(*) FROM points").fetchone()[0])
-
-    def __iter__(self) -> Iterator[tuple[int, int, str, float, float]]:
-        """(run, step, tag, wall time, value), in that order."""
-        self._insert()
-        for run, step, tag, *numbers in self._database.execute(
-            "SELECT * FROM points ORDER BY run, step, tag"
-        ):
-            wall_time, value = (
-                math.nan if number is None else number for number in numbers
-            )  # SQLite has no NaN
-            yield run, step, tag, wall_time, value
-
-    def close(self) -> None:
-        self._database.close()
-
     def _insert(self) -> None:
         self._database.executemany("INSERT OR REPLACE INTO points VALUES (?, ?, ?, ?, ?)", self._rows)
         self._rows = []
+
+
+@contextmanager
+def point_store(wanted: Callable[[str], bool]) -> Iterator[PointStore]:
+    try:
+        with closing(sqlite3.connect("")) as database:  # deleted when closed
+            yield PointStore(database, wanted)
+    except sqlite3.OperationalError as error:
+        raise InputError(
+            f"cannot sort in the temporary folder: {error}; set TMPDIR to a larger one"
+        ) from None

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from vissl_tb.cli.common import BadInput
 from vissl_tb.cli.demo import demo
 from vissl_tb.cli.diff import diff
 from vissl_tb.cli.drill import drill
@@ -13,16 +12,21 @@ from vissl_tb.cli.env import env
 from vissl_tb.cli.export import export
 from vissl_tb.cli.launch import launch
 from vissl_tb.cli.runs import runs
+from vissl_tb.core.problems import InputError
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (ValueError, OSError) as error:  # a config, a variable or a path: the message names it
+        except (InputError, OSError) as error:  # a config, a variable or a path: the message names it
             if getattr(error, "errno", None) == errno.EPIPE:
                 raise  # as under `| head`, which click ends quietly
-            raise BadInput(str(error)) from None
+            raise _BadInput(str(error)) from None
 
 
 @click.group(cls=_Commands, commands=[demo, launch, drill, env, runs, export, diff])

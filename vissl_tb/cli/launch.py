@@ -9,14 +9,15 @@ import click
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from vissl_tb.cli.common import entry_point, run_locally
 from vissl_tb.cluster import launcher
 from vissl_tb.cluster.following import follow_slurm
+from vissl_tb.cluster.foreground import entry_point, run_locally
 from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.paths import log_directory
 from vissl_tb.config import load_config
 from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options
+from vissl_tb.core.problems import InputError
 
 
 @click.command()
@@ -63,7 +64,7 @@ def _announce(job: "submitit.Job[Any]", options: Options, id_variable: str) -> N
         click.echo("Log directory: none, as HOOKS.TENSORBOARD_SETUP.USE_TENSORBOARD is false")
         return
     env = {**launcher.job_environment(to_slurm=id_variable == "SLURM_JOB_ID"), id_variable: job.job_id}
-    with suppress(ValueError):  # the job will report it
+    with suppress(InputError):  # the job will report it
         followed = " (unless it follows a checkpoint)" if options.follow_checkpoint else ""
         found, _ = explain_job(env, options.job_id, options.job_resolver)
         click.echo(f"Log directory: {log_directory(options, found.id)}{followed}")

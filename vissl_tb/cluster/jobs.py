@@ -9,7 +9,7 @@ from fvcore.common.registry import Registry
 
 from vissl_tb.cluster.schedulers import SCHEDULERS, Job, Scheduler
 from vissl_tb.cluster.variables import Env, WatchedEnv
-from vissl_tb.core.problems import logger
+from vissl_tb.core.problems import InputError, logger
 from vissl_tb.core.text import nearest
 
 EXPLICIT_ID = "VISSL_TB_JOB_ID"
@@ -23,7 +23,7 @@ _registered = Registry("job resolvers")
 def register_job_resolver(resolver: Resolver) -> Resolver:
     """Decorate a function from an environment to a `Job` or None. Its name is the function's."""
     if resolver.__name__ in _registered:
-        raise ValueError(f"a job resolver named {resolver.__name__!r} is already registered")
+        raise InputError(f"a job resolver named {resolver.__name__!r} is already registered")
     _registered.register(resolver)
     return resolver
 
@@ -41,7 +41,7 @@ def explain_job(env: Env, job_id: str | None = None, resolver: str | None = None
         return Job(explicit, "explicit"), f"{EXPLICIT_ID}={explicit}"
     resolvers = _resolvers()
     if resolver is not None and resolver not in resolvers:
-        raise ValueError(
+        raise InputError(
             f"there is no job resolver {resolver!r}; did you mean {nearest(resolver, resolvers)}?"
         )
     for name in resolvers if resolver is None else [resolver]:
@@ -73,7 +73,7 @@ def _ask(name: str, resolver: Resolver | EntryPoint, env: Env) -> Job | None:
     try:
         job = (resolver.load() if isinstance(resolver, EntryPoint) else resolver)(env)
     except Exception as error:
-        raise ValueError(f"the job resolver {name!r} failed: {error!r}") from error
+        raise InputError(f"the job resolver {name!r} failed: {error!r}") from error
     if job is not None and not (isinstance(job, Job) and isinstance(job.id, str) and job.id):
-        raise ValueError(f"the job resolver {name!r} must return None or a Job with a text id, not {job!r}")
+        raise InputError(f"the job resolver {name!r} must return None or a Job with a text id, not {job!r}")
     return job

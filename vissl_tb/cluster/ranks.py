@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vissl_tb.cluster.variables import Env, WatchedEnv, count
 from vissl_tb.core.distributed import process_group
+from vissl_tb.core.problems import InputError
 
 
 class Ranks(NamedTuple):
@@ -98,7 +99,7 @@ def _from_launchers(env: Env) -> _Fields:
     fields = _from_innermost(env)
     if "rank" in fields and fields["rank"] >= fields.get("world_size", fields["rank"] + 1):
         named = " ".join(f"{name}={value}" for name, value in getattr(env, "found", {}).items())
-        raise ValueError(f"the rank must be below the world size, but the variables say {named}")
+        raise InputError(f"the rank must be below the world size, but the variables say {named}")
     if "LOCAL_RANK" not in env:
         return fields
     # Lightning starts a node's other ranks as children of its first, and sets no RANK for them.

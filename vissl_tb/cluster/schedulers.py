@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vissl_tb.cluster.variables import Env, checked, count
+from vissl_tb.core.problems import InputError
 
 
 class Job(NamedTuple):
@@ -53,10 +54,10 @@ class _HTCondor(Scheduler):
         try:
             lines = Path(job.id).read_text(encoding="utf-8", errors="replace")
         except OSError as error:
-            raise ValueError(f"the variable {self.ids[0]} must name a readable file: {error}") from None
+            raise InputError(f"the variable {self.ids[0]} must name a readable file: {error}") from None
         job_id = re.search(r'^GlobalJobId *= *"(.+)"', lines, re.MULTILINE | re.IGNORECASE)
         if job_id is None:
-            raise ValueError(f"the file {job.id}, named by the variable {self.ids[0]}, has no GlobalJobId")
+            raise InputError(f"the file {job.id}, named by the variable {self.ids[0]}, has no GlobalJobId")
         starts = re.search(r"^NumJobStarts *= *(\d+)", lines, re.MULTILINE | re.IGNORECASE)
         return Job(job_id[1], self.name, int(starts[1]) if starts else 0)
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from vissl_tb.core.problems import InputError
+
 Env = Mapping[str, str]
 
 
@@ -10,7 +12,7 @@ def checked(env: Env, name: str, pattern: str, expected: str) -> str | None:
     """A variable that is unset or blank gives None."""
     value = env.get(name, "").strip()
     if value and not re.fullmatch(pattern, value, re.ASCII):
-        raise ValueError(f"the variable {name} must be {expected}; it is {value!r}")
+        raise InputError(f"the variable {name} must be {expected}; it is {value!r}")
     return value or None
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from vissl_tb.config.keys import Key, KeyPath, flag, folder_or_default, name, number, or_auto, text, whole
 from vissl_tb.config.options import HOOK_KEYS, TENSORBOARD_SETUP
+from vissl_tb.core.problems import InputError
 
 SLURM = ("SLURM",)
 CLOSED_SECTIONS = (TENSORBOARD_SETUP, SLURM)  # no key but ours may be in these
 SBATCH_OPTIONS = (*SLURM, "ADDITIONAL_PARAMETERS")
 
 
-class ConfigError(ValueError):
+class ConfigError(InputError):
     """A config that cannot be used. The message is one line, and names the file and the key."""
 
 

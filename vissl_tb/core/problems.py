@@ -5,6 +5,10 @@ import logging
 logger = logging.getLogger("vissl_tb")
 
 
+class InputError(ValueError):
+    """A mistake in what a user gave: a config, a variable, a path. Commands show it with no traceback."""
+
+
 class Problems:
     """The causes that one attempt has reported. Shared by all of its threads."""
 

@@ -14,15 +14,14 @@ _KILL_WAIT_SEC = 30  # SLURM's default
 
 
 @dataclass(frozen=True)
-class Interrupted:
+class Strike:
     """Rank 0 signals itself when it first logs at or after `step`, and leaves `marker` to say so."""
 
-    function: Callable[[Any], Any]
     step: int
     signal_number: int
     marker: Path
 
-    def __call__(self, cfg: Any) -> Any:
+    def arm(self) -> None:
         from vissl_tb.hook import TensorboardHook
         from vissl_tb.writer import LogWriter
 
@@ -30,7 +29,6 @@ class Interrupted:
             self._watch(TensorboardHook, "on_step", "step")
             self._watch(TensorboardHook, "log", "step")
             self._watch(LogWriter, "add_scalar", "global_step")
-        return self.function(cfg)
 
     def _watch(self, owner: type, name: str, step_argument: str) -> None:
         method = getattr(owner, name)
@@ -54,3 +52,15 @@ class Interrupted:
             timer.daemon = True
             timer.start()
         signal.raise_signal(self.signal_number)
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """An entry point that gets the strike."""
+
+    function: Callable[[Any], Any]
+    strike: Strike
+
+    def __call__(self, cfg: Any) -> Any:
+        self.strike.arm()
+        return self.function(cfg)

@@ -16,8 +16,9 @@ from vissl_tb.core.worker import Goal, Item, cost_of
 from vissl_tb.log.csv_mirror import CsvMirror
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.format.summaries import Histogram, histogram_summary, text_summary
-from vissl_tb.log.run import Run
-from vissl_tb.log.storage.appender import Superseded
+from vissl_tb.log.notes import Stop, SubRun
+from vissl_tb.log.run import Run, RunSettings
+from vissl_tb.log.storage.ownership import Superseded, this_process
 from vissl_tb.log.storage.projector import Embedding, Projector
 from vissl_tb.log.storage.worker import StorageWorker
 
@@ -211,7 +212,12 @@ class EventLog(StorageWorker):
             name = missing[0]
             if name != _MAIN:
                 self._announce(name)
-            run = Run(self.directory / name, settings.start_step, settings.append, self._problems)
+            run = Run(
+                self.directory / name,
+                RunSettings(settings.start_step, this_process(), settings.append),
+                self._problems,
+                self._runs[_MAIN].claim if name else None,
+            )
             self._runs[name] = run
             if self._csv is not None:
                 self._csv.put_rewind(run.directory, settings.start_step, run.ledger)
@@ -227,7 +233,7 @@ class EventLog(StorageWorker):
         """Before a sub-run exists, the main log must name it, or a resume would not rewind it."""
         main = self._runs[_MAIN]
         if sub_run not in main.ledger.sub_runs:
-            main.add_note(event="sub_run", name=sub_run)
+            main.add_note(SubRun(sub_run))
         main.store()
 
     def _check_start(self, run: Run) -> None:
@@ -247,9 +253,10 @@ class EventLog(StorageWorker):
 
     def _finish(self) -> None:
         if self._ending is not None:
+            self._runs[_MAIN].check_for_damage()
             ending, self._ending = self._ending, None
             for name, run in self._runs.items():
-                run.add_note(event="stop", **{**ending, **({} if name == _MAIN else {"last_step": None})})
+                run.add_note(Stop(ending["ended"], ending["cause"], None if name else ending["last_step"]))
             self._report_job(with_table=True)
 
     def _release(self) -> None:

@@ -2,25 +2,23 @@
 
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any, TypeVar
 
-from vissl_tb.log.format.entries import Entry, ForeignFile, Note, Points
-
-HPARAMS_PREFIX = "_hparams_/"
-_T = TypeVar("_T")
+from vissl_tb.log.format.entries import HPARAMS_PREFIX, Note, Points
+from vissl_tb.log.notes import Start, Stop, SubRun, facts_of
+from vissl_tb.log.spans import Spans
+from vissl_tb.log.storage.reader import Damage, Position
+from vissl_tb.log.timeline import Begin, Change, Cut, Timeline
 
 
 @dataclass
-class Attempt:
+class Attempt(Start):
     """One process's time as the log's writer. `ended` stays empty if it was killed, or still runs."""
 
-    started: float
-    last_write: float
+    started: float = 0.0
+    last_write: float = 0.0
     start_step: int | None = None
     first_step: int | None = None
     last_step: int | None = None
-    host: str = ""
-    pid: int = 0
     ended: str = ""
     cause: str = ""
     foreign: bool = False
@@ -28,29 +26,41 @@ class Attempt:
 
 @dataclass
 class Ledger:
-    """A fold over a log's entries. Writing and scanning both go through `apply`, so they agree.
+    """A fold over a timeline's changes.
 
-    `latest` has every tag that has a readable record, in order of first appearance, with the step
-    and value of its newest point. After steps 0-7 of `a`, step 2 of `b` and a rewind to 5, it is
-    `{"a": None, "b": (2, value)}`: the newest point of `a` is gone, and only a scan finds the next.
+    `latest` has every tag that has a record, in order of first appearance, with the step and value of
+    its newest point. After steps 0-7 of `a`, step 2 of `b` and a rewind to 5, it is
+    `{"a": None, "b": (2, value)}`: the newest point of `a` is gone. `ceilings` is then `{"a": 4}`.
     """
 
     attempts: list[Attempt] = field(default_factory=list)
     latest: dict[str, tuple[int, float] | None] = field(default_factory=dict)
+    ceilings: dict[str, int] = field(default_factory=dict)  # of tags whose newest point is not their highest
     unordered: list[str] = field(default_factory=list)  # tags whose steps have gone backwards
-    sub_runs: list[str] = field(default_factory=list)  # folders that are rewound with this log
+    sub_runs: list[str] = field(default_factory=list)
+    spans: Spans = field(default_factory=Spans)
     end: int | None = None  # no point that survives is after this step
     stride: int = 1  # the longest pause between two steps of one attempt
     has_rewind: bool = False
-    foreign_since: float | None = None  # a foreign file has begun, and has no point yet
+    sound_tags: int | None = None  # after damage: how many of `latest` TensorBoard has certainly read
 
-    def apply(self, entry: Entry) -> None:
-        if isinstance(entry, Points):
-            self.add_points(entry)
-        elif isinstance(entry, ForeignFile):
-            self.foreign_since = entry.wall_time
-        else:
-            self._add_note(entry)
+    def timeline(self) -> Timeline:
+        """One that goes on from here."""
+        return Timeline(len(self.attempts), self.attempts[-1].started if self.attempts else None)
+
+    def apply(self, change: Change) -> None:
+        if isinstance(change, Points):
+            self.add_points(change)
+        elif isinstance(change, Position):
+            self.spans.close(change, len(self.latest))
+        elif isinstance(change, Begin):
+            self._begin(change)
+        elif isinstance(change, Note):
+            self._add_note(change)
+        elif isinstance(change, Damage):
+            self.limit_sound_tags(None if change.is_tail else len(self.latest))
+        elif change.tag is None:  # a tag's own cut comes with its next point
+            self._rewind(change)
 
     def add_points(self, points: Points) -> None:
         step, wall_time, tags, values, _ = points
@@ -58,17 +68,25 @@ class Ledger:
             self._note_disorder(step, tags)
         self.latest.update(zip(tags, zip(repeat(step), values, strict=False), strict=True))
         if not tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
+            self.spans.cover(step)
             self._advance(step, wall_time)
+
+    def highest(self, tag: str) -> int | None:
+        """No point of this tag that survives is after this step."""
+        latest = self.latest.get(tag)
+        steps = (latest[0] if latest else None, self.ceilings.get(tag))
+        return max((step for step in steps if step is not None), default=None)
 
     def _note_disorder(self, step: int, tags: tuple[str, ...]) -> None:
         for tag in tags:
-            latest = self.latest.get(tag, (step, 0.0))
-            if latest is not None and latest[0] > step and tag not in self.unordered:
-                self.unordered.append(tag)
+            if (highest := self.highest(tag)) is not None and highest > step:
+                if tag not in self.unordered:
+                    self.unordered.append(tag)
+                self.ceilings[tag] = highest
 
     def _advance(self, step: int, wall_time: float) -> None:
-        if self.foreign_since is not None or not self.attempts:
-            self._begin(Attempt(self.foreign_since or wall_time, wall_time, foreign=True))
+        if self.end is None or step > self.end:
+            self.end = step
         attempt = self.attempts[-1]
         if wall_time > attempt.last_write:
             attempt.last_write = wall_time
@@ -77,44 +95,40 @@ class Ledger:
         if attempt.last_step is None:
             attempt.first_step = attempt.last_step = step
         elif step > attempt.last_step:
-            self.stride = max(self.stride, step - attempt.last_step)
+            if step - attempt.last_step > self.stride:
+                self.stride = step - attempt.last_step
             attempt.last_step = step
-        if self.end is None or step > self.end:
-            self.end = step
 
-    def _begin(self, attempt: Attempt) -> None:
-        self.attempts.append(attempt)
-        self.foreign_since = None
+    def _begin(self, begin: Begin) -> None:
+        facts = facts_of(begin.facts)
+        start = facts if isinstance(facts, Start) else Start()
+        times = {"started": begin.wall_time, "last_write": begin.wall_time}
+        attempt = Attempt(**{**vars(start), **times}, start_step=begin.start_step, foreign=not begin.facts)
+        self.attempts[begin.number - 1 :] = [attempt]
+        self.limit_sound_tags(start.sound_tags)
 
     def _add_note(self, note: Note) -> None:
-        facts = note.facts
-        start_step = note.step if note.rewinds else None
-        if note.rewinds:
-            self._rewind(note.step)
-        if facts.get("event") == "start":
-            host, pid = _fact(facts, "host", ""), _fact(facts, "pid", 0)
-            self._begin(Attempt(note.wall_time, note.wall_time, start_step, host=host, pid=pid))
-        elif facts.get("event") == "stop" and self.attempts:
+        facts = facts_of(note.facts)
+        if isinstance(facts, SubRun) and facts.name not in self.sub_runs:
+            self.sub_runs.append(facts.name)
+        elif isinstance(facts, Stop) and self.attempts:
             attempt = self.attempts[-1]
             attempt.last_write = max(attempt.last_write, note.wall_time)
-            attempt.ended, attempt.cause = _fact(facts, "ended", "closed"), _fact(facts, "cause", "")
-            if type(facts.get("last_step")) is int:
-                self._advance(facts["last_step"], note.wall_time)
-        elif facts.get("event") == "sub_run":
-            self.sub_runs.append(_fact(facts, "name", ""))
-        elif note.rewinds and self.foreign_since is not None and not facts:
-            self._begin(Attempt(self.foreign_since, note.wall_time, start_step, foreign=True))
+            attempt.ended, attempt.cause = facts.ended, facts.cause
+            if facts.last_step is not None:
+                self._advance(facts.last_step, note.wall_time)
 
-    def _rewind(self, step: int) -> None:
+    def _rewind(self, cut: Cut) -> None:
         self.has_rewind = True
+        self.spans.cut(cut.step)
         if self.end is not None:
-            self.end = min(self.end, step - 1)
+            self.end = min(self.end, cut.step - 1)
+        self.ceilings = {tag: min(step, cut.step - 1) for tag, step in self.ceilings.items()}
         for tag, latest in self.latest.items():
             # Both servers keep a run's first hyperparameters, whatever is rewound.
-            if latest is not None and latest[0] >= step and not tag.startswith(HPARAMS_PREFIX):
-                self.latest[tag] = None
+            if latest is not None and cut.hides(tag, latest[0]) and not tag.startswith(HPARAMS_PREFIX):
+                self.latest[tag], self.ceilings[tag] = None, cut.step - 1
 
-
-def _fact(facts: dict[str, Any], name: str, default: _T) -> _T:
-    value = facts.get(name)
-    return value if isinstance(value, type(default)) else default
+    def limit_sound_tags(self, count: int | None) -> None:
+        if count is not None and (self.sound_tags is None or count < self.sound_tags):
+            self.sound_tags = count

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -10,11 +10,12 @@ from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog, SourceMetadata
 from tensorboard.compat.proto.summary_pb2 import Summary
 
+from vissl_tb.core.cache import Cache, size_of_tags
 from vissl_tb.log.format.scalars import STEP_OFFSET, Layout, read_step
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _WRITER = "vissl_tb"
-_MOST_LAYOUTS = 20_000
+HPARAMS_PREFIX = "_hparams_/"
 
 
 class Points(NamedTuple):
@@ -84,41 +85,46 @@ class Decoder:
 
     def __init__(self) -> None:
         self.unreadable = 0
-        self._layouts: dict[bytes | int, Layout] = {}
-        self._last_step = (0, STEP_OFFSET + 2, b"\x10\x00")
+        self._layouts: Cache[bytes | int, Layout] = Cache()
         self._scalar_tags: set[str] = set()  # writers may give a tag's metadata only once
 
-    def decode(self, payload: bytes) -> Sequence[Entry]:
-        # Other writers give each scalar an event, so the step is mostly that of the event before.
-        step, start, step_field = self._last_step
-        if payload[STEP_OFFSET:start] != step_field or payload[0] != 0x09:
-            step, start = read_step(payload) or (0, len(payload))
-            if STEP_OFFSET < start < len(payload):
-                self._last_step = step, start, payload[STEP_OFFSET:start]
-        # A lone scalar is known by all but its value; for several, the length is the first guess.
-        layout = self._layouts.get(payload[start:-4])
-        if layout is not None:
-            values = _float32_at(payload, -4)
-        else:
-            layout = self._layouts.get(len(payload) - start)
-            values = layout.decode(payload[start:]) or () if layout else ()
-        if layout is not None and values:
-            return (_new_tuple(Points, (step, _float64_at(payload, 1)[0], layout.tags, values, True)),)
+    def decode(self, payloads: Iterable[bytes]) -> list[Entry]:
+        entries: list[Entry] = []
+        keep, layout_for = entries.append, self._layouts.get
+        step = start = 0
+        step_field: bytes | None = None
+        for payload in payloads:
+            # Other writers give each scalar an event, so the step is mostly that of the event before.
+            if payload[STEP_OFFSET:start] != step_field or payload[0] != 0x09:
+                step, start = read_step(payload) or (0, len(payload))
+                step_field = payload[STEP_OFFSET:start] if STEP_OFFSET < start < len(payload) else None
+            # A lone scalar is known by all but its value; for several, the length is the first guess.
+            layout = layout_for(payload[start:-4])
+            if layout is not None:
+                values = _float32_at(payload, -4)
+            else:
+                layout = layout_for(len(payload) - start)
+                values = layout.decode(payload[start:]) or () if layout else ()
+            if layout is not None and values:
+                keep(_new_tuple(Points, (step, _float64_at(payload, 1)[0], layout.tags, values, True)))
+            else:
+                entries += self._parse(payload, start)
+        return entries
+
+    def _parse(self, payload: bytes, start: int) -> list[Entry]:
         try:
             entries = list(self._interpret(Event.FromString(payload)))
         except (DecodeError, UnicodeDecodeError):
             self.unreadable += 1
-            return ()
+            return []
         if len(entries) == 1 and isinstance(entries[0], Points) and entries[0].scalar:
             self._learn(entries[0].tags, payload[start:])
         return entries
 
     def _learn(self, tags: tuple[str, ...], summary: bytes) -> None:
         key = summary[:-4] if len(tags) == 1 else len(summary)
-        if key not in self._layouts and len(self._layouts) < _MOST_LAYOUTS:
-            layout = Layout(tags)
-            if layout.decode(summary) is not None:
-                self._layouts[key] = layout
+        if key not in self._layouts and (layout := Layout(tags)).decode(summary) is not None:
+            self._layouts.keep(key, layout, 3 * size_of_tags(tags))
 
     def _interpret(self, event: Event) -> Iterator[Entry]:
         kind = event.WhichOneof("what")

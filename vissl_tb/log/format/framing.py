@@ -5,14 +5,13 @@
     payload         `length` bytes, an `Event` message
     payload's check masked CRC-32C, uint32
 
-TensorBoard gives up on a file at its first bad record, and so does `RecordReader`.
+TensorBoard gives up on a file at its first bad record.
 """
 
-import os
+import re
 import struct
-from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import Path
+from typing import NamedTuple
 
 from google_crc32c import value as crc32c
 
@@ -23,6 +22,7 @@ _LENGTH = struct.Struct("<Q")
 _CHECK = struct.Struct("<I")
 _MASK_DELTA = 0xA282EAD8
 _LONGEST_PAYLOAD = 1 << 31  # protobuf's own limit
+_LIKE_A_HEADER = re.compile(rb"(?!\0{4})(?=(.{4}\0{4}.{4}))", re.DOTALL)  # a length below 2**32
 
 
 def _check_of(data: bytes) -> bytes:
@@ -51,46 +51,44 @@ def last_boundary(records: bytes | bytearray, limit: int) -> int:
     return offset
 
 
-class RecordReader:
-    """Yields the payloads of one file from `offset` on, up to the size that it had when opened.
+class Split(NamedTuple):
+    """Whole records up to `end`. There, either a record is bad, or `needed` more bytes may complete one."""
 
-    `offset` is always the end of the last whole record, and `damage` says why reading stopped early.
-    """
+    payloads: list[bytes]
+    end: int
+    needed: int = 0
+    fault: str | None = None
 
-    def __init__(self, path: Path, offset: int = 0) -> None:
-        self.path = path
-        self.offset = offset
-        self.size = offset
-        self.damage: str | None = None
 
-    def __iter__(self) -> Iterator[bytes]:
-        with open(self.path, "rb", buffering=1 << 18) as file:
-            self.size = size = os.fstat(file.fileno()).st_size
-            file.seek(self.offset)
-            read, pack, offset = file.read, _CHECK.pack, self.offset
-            lengths: dict[bytes, int] = {}  # of headers that have been checked
-            while offset < size:
-                header = read(HEADER_BYTES)
-                length = lengths.get(header)
-                if length is None:
-                    if len(header) < HEADER_BYTES:
-                        self.damage = "an incomplete record"
-                        return
-                    (length,) = _LENGTH.unpack_from(header)
-                    if header != _header_of(length) or length > _LONGEST_PAYLOAD:
-                        self.damage = "a bad record header"
-                        return
-                    lengths[header] = length
-                offset += length + _FRAME_BYTES
-                if offset > size:
-                    self.damage = "an incomplete record"
-                    return
-                payload = read(length)
-                # As in `_check_of`, but a multiplication rotates the bits in one step.
-                if read(FOOTER_BYTES) != pack(
-                    (crc32c(payload) * 0x100000001 >> 15) + _MASK_DELTA & 0xFFFFFFFF
-                ):
-                    self.damage = "a bad checksum"
-                    return
-                self.offset = offset
-                yield payload
+def split(data: bytes, offset: int = 0) -> Split:
+    payloads: list[bytes] = []
+    lengths: dict[bytes, int] = {}  # of headers that have been checked
+    size, keep, check_at = len(data), payloads.append, _CHECK.unpack_from
+    while True:
+        start = offset + HEADER_BYTES
+        header = data[offset:start]
+        length = lengths.get(header)
+        if length is None:
+            if start > size:
+                return Split(payloads, offset, start - size)
+            (length,) = _LENGTH.unpack_from(header)
+            if header != _header_of(length) or length > _LONGEST_PAYLOAD:
+                return Split(payloads, offset, fault="a bad record header")
+            lengths[header] = length
+        end = start + length
+        if end + FOOTER_BYTES > size:
+            return Split(payloads, offset, end + FOOTER_BYTES - size)
+        payload = data[start:end]
+        # As in `_check_of`, but a multiplication rotates the bits in one step.
+        if (crc32c(payload) * 0x100000001 >> 15) + _MASK_DELTA & 0xFFFFFFFF != check_at(data, end)[0]:
+            return Split(payloads, offset, fault="a bad checksum")
+        keep(payload)
+        offset = end + FOOTER_BYTES
+
+
+def next_header(data: bytes, offset: int) -> int | None:
+    """Where a record may begin again, after damage."""
+    for match in _LIKE_A_HEADER.finditer(data, offset):
+        if match[1] == _header_of(_LENGTH.unpack_from(match[1])[0]):
+            return match.start()
+    return None

@@ -10,8 +10,9 @@ or unpacks a whole step.
 import math
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
+
+from vissl_tb.core.cache import Cache, size_of_tags
 
 STEP_OFFSET = 9
 
@@ -70,7 +71,11 @@ class Layout:
         return fields[1::2] if fields[::2] == self._prefixes else None
 
 
-layout_of = lru_cache(maxsize=256)(Layout)
+_layouts: Cache[tuple[str, ...], Layout] = Cache()
+
+
+def layout_of(tags: tuple[str, ...]) -> Layout:
+    return _layouts.get(tags) or _layouts.keep(tags, Layout(tags), 3 * size_of_tags(tags))
 
 
 def read_step(payload: bytes) -> tuple[int, int] | None:

@@ -3,119 +3,159 @@
 import errno
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from vissl_tb.core.files import sync_directory, write_all
 from vissl_tb.log.format.entries import version_event
 from vissl_tb.log.format.framing import frame, last_boundary
-from vissl_tb.log.storage import files
+from vissl_tb.log.storage.files import next_event_file
+from vissl_tb.log.storage.reader import Position
 
 _SMALLEST_FULL_FILE = 1 << 20  # under a lower size limit, wait instead of making countless files
+_MOST_REPEATED_BYTES = 64 << 20
 
 
-class Superseded(Exception):
-    """A later attempt has taken the log over."""
+class Intruded(Exception):
+    """Another process has appended to this attempt's file."""
 
 
 class Appender:
     """Appends whole records to the newest event file of a folder.
 
-    Invariant: the file's first `synced_size` bytes are durable, and `unsynced` holds every record
-    after them, since a network file system may report a failed write only at fsync. After any
-    error, the file is read back and compared with `unsynced`. If it is a prefix, writing goes on
-    from there. If not, the first record that differs begins a new file.
+    Invariant: the file is durable up to `synced`, and `unsynced` holds every record after that, since
+    a network file system may report a failed write only at fsync. After any error, the file is read
+    back and compared with `unsynced`. If it is a prefix, writing goes on from there. If not, the first
+    record that differs begins a new file.
+
+    The file is open only during a write. A forked child would inherit an open one, and closing that
+    waits for the mount.
     """
 
-    def __init__(self, directory: Path, held: tuple[Path, int] | None) -> None:
-        """Go on in the file that is `held`, as a path and a locked descriptor, or else in a new one."""
+    def __init__(self, directory: Path, at: Position) -> None:
+        """Go on at the end of a file, or with the log's beginning in a new one."""
         self.directory = directory
         self.unsynced = bytearray()
-        self.synced_size = 0
-        self.changed_file = False
+        self._name = at.file
+        self._is_made = bool(at.file)
+        self._size = at.offset
         self._written = 0
+        self._own_from = at.offset
         self._error: OSError | None = None
         self._descriptor: int | None = None
-        self.path = directory
-        if held is not None:
-            self.path, self._descriptor = held
-            self.synced_size = os.fstat(self._descriptor).st_size
-        if not self.synced_size:
+        if not at.file:
             self._insert_version()
 
-    def write(self, *, sync: bool = False) -> None:
+    @property
+    def synced(self) -> Position:
+        return Position(self._name, self._size)
+
+    @property
+    def written(self) -> Position:
+        return Position(self._name, self._size + self._written)
+
+    def has_work(self, *, sync: bool) -> bool:
+        return bool(self.unsynced) and (sync or self._written < len(self.unsynced) or self._error is not None)
+
+    def write(self, *, sync: bool) -> None:
         """Hand all records to the OS. After an `OSError`, call again to retry."""
-        if not self.unsynced or (self._written == len(self.unsynced) and not sync and not self._error):
-            return
         try:
-            descriptor = self._usable_descriptor()
-            write_all(descriptor, bytes(self.unsynced[self._written :]))
-            self._written = len(self.unsynced)
-            if sync:
-                os.fsync(descriptor)
-                if not self.synced_size:
-                    sync_directory(self.directory)
-                self.synced_size += self._written
-                self.unsynced, self._written = bytearray(), 0
+            if self._error is not None and self._is_made:
+                self._recover(self._error)
+            self._write(sync=sync)
         except OSError as error:
             self._error = error
+            with suppress(OSError):
+                self.close()
             raise
+        self._error = None
+
+    def start_over(self, opening: bytes, in_place_of: int) -> None:
+        """Write this attempt's records again in a new file, with a new `opening` for its first bytes."""
+        with suppress(OSError):
+            self.close()
+        if self._own_from < 0 or self._size - self._own_from > _MOST_REPEATED_BYTES:
+            self._leave_file(intact=last_boundary(self.unsynced, self._written))
+            return
+        with open(self._path, "rb") as file:
+            file.seek(self._own_from)
+            self.unsynced[:0] = file.read(self._size - self._own_from)
+        has_version = not self._own_from
+        self.unsynced[: in_place_of + has_version * len(_version())] = opening
+        self._leave_file(intact=0)
+        self._own_from = 0
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            files.release(self._descriptor)
-            self._descriptor = None
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
 
-    def _usable_descriptor(self) -> int:
-        if self._descriptor is not None:
-            names = os.listdir(self.directory) if self.directory.exists() else []
-            if files.fence_of(self.path).name in names:
-                raise Superseded
-            if self.path.name not in names:
-                self._leave_file(intact=0)
-                raise FileNotFoundError(errno.ENOENT, "The event file was deleted", str(self.path))
-            if self._error is not None:
-                self._recover(self._error)
-        if self._descriptor is None:
+    @property
+    def _path(self) -> Path:
+        return self.directory / self._name
+
+    def _write(self, *, sync: bool) -> None:
+        descriptor = self._descriptor = self._opened()
+        write_all(descriptor, bytes(self.unsynced[self._written :]))
+        self._written = len(self.unsynced)
+        if sync:
+            os.fsync(descriptor)
+        self.close()
+        if sync:
+            if not self._size:
+                sync_directory(self.directory)
+            self._size += self._written
+            self.unsynced, self._written = bytearray(), 0
+
+    def _opened(self) -> int:
+        if not self._is_made:
             self.directory.mkdir(parents=True, exist_ok=True)
-            self.path = files.next_event_file(self.directory)
-            self._descriptor = files.open_to_append(self.path, create=True)
-            files.claim(self._descriptor)
-        self._error = None
+            path = next_event_file(self.directory, after=self._name)
+            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
+            self._name, self._is_made = path.name, True
+            return descriptor
+        try:
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        except FileNotFoundError:
+            self._leave_file(intact=0)
+            raise FileNotFoundError(errno.ENOENT, "The event file was deleted", str(self._path)) from None
+        except PermissionError:  # another user's file
+            self._leave_file(intact=last_boundary(self.unsynced, self._written))
+            return self._opened()
+        if os.fstat(self._descriptor).st_size > self._size + self._written:
+            raise Intruded
         return self._descriptor
 
     def _recover(self, error: OSError) -> None:
-        size, found = self._read_back()
-        too_large = error.errno == errno.EFBIG and size >= _SMALLEST_FULL_FILE
-        if size < self.synced_size or too_large or not self.unsynced.startswith(found):
-            self._leave_file(intact=last_boundary(self.unsynced, _shared_length(found, self.unsynced)))
-            return
-        self._written = len(found)
         try:
-            fresh = files.open_to_append(self.path)  # the old descriptor may be stale
-        except PermissionError:  # mounts of object stores never reopen a file
-            self._leave_file(intact=last_boundary(self.unsynced, len(found)))
+            size, found = self._read_back()
+        except FileNotFoundError:
             return
-        self.close()
-        self._descriptor = fresh
-        if files.claim(fresh) is files.Claim.TAKEN:
-            raise Superseded
+        too_large = error.errno == errno.EFBIG and size >= _SMALLEST_FULL_FILE
+        if size < self._size or too_large or not self.unsynced.startswith(found):
+            self._leave_file(intact=last_boundary(self.unsynced, _shared_length(found, self.unsynced)))
+        else:
+            self._written = len(found)
 
     def _read_back(self) -> tuple[int, bytes]:
-        with open(self.path, "rb") as file:
+        with open(self._path, "rb") as file:
             if hasattr(os, "posix_fadvise"):  # after a failed fsync, the page cache flatters the disk
-                os.posix_fadvise(file.fileno(), self.synced_size, 0, os.POSIX_FADV_DONTNEED)
-            file.seek(self.synced_size)
+                os.posix_fadvise(file.fileno(), self._size, 0, os.POSIX_FADV_DONTNEED)
+            file.seek(self._size)
             return os.fstat(file.fileno()).st_size, file.read(len(self.unsynced) + 1)
 
     def _leave_file(self, intact: int) -> None:
-        self.close()
         del self.unsynced[:intact]
         self._insert_version()
-        self.synced_size = self._written = 0
-        self.changed_file = True
+        self._is_made, self._own_from = False, -1
+        self._size = self._written = 0
 
     def _insert_version(self) -> None:
-        self.unsynced[:0] = frame(version_event(time.time()).SerializeToString())
+        self.unsynced[:0] = _version()
+
+
+def _version() -> bytes:
+    return frame(version_event(time.time()).SerializeToString())
 
 
 def _shared_length(found: bytes, expected: bytearray) -> int:

@@ -1,6 +1,6 @@
 """The index: a ledger saved beside the event files, so that only their tail has to be read.
 
-It is a cache. If it is missing, damaged, of another version, or does not match the event files,
+It is a cache. If it is missing, damaged, of a later version, or does not match the event files,
 they are scanned instead.
 """
 
@@ -9,16 +9,17 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import UnionType
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import NamedTuple
 
 from google_crc32c import value as crc32c
 
 from vissl_tb.core.files import replacing
-from vissl_tb.log.format.entries import FORMAT_VERSION, Decoder
-from vissl_tb.log.format.framing import RecordReader
-from vissl_tb.log.ledger import Attempt, Ledger
+from vissl_tb.core.shapes import as_json, restored
+from vissl_tb.log.format.entries import FORMAT_VERSION
+from vissl_tb.log.ledger import Ledger
+from vissl_tb.log.spans import HIGHEST, LOWEST
 from vissl_tb.log.storage.files import event_files
+from vissl_tb.log.storage.reader import BEGINNING, Damage, Position
 
 INDEX_NAME = "vissl_tb.index"
 _LARGEST_INDEX = 64 << 20
@@ -26,18 +27,23 @@ _FINGERPRINT_BYTES = 64
 
 
 class Extent(NamedTuple):
-    """How much of an event file a ledger covers: whole records up to `offset`, out of `size` bytes."""
+    """How much of an event file a ledger covers: records up to `offset`, out of `size` bytes."""
 
     name: str
     size: int
     offset: int
     fingerprint: int
+    is_sound: bool = True
 
 
 @dataclass
 class Index:
     ledger: Ledger = field(default_factory=Ledger)
     extents: list[Extent] = field(default_factory=list)
+
+    @property
+    def end(self) -> Position:
+        return Position(self.extents[-1].name, self.extents[-1].offset) if self.extents else BEGINNING
 
 
 def extent_of(path: Path, size: int, offset: int) -> Extent:
@@ -46,66 +52,68 @@ def extent_of(path: Path, size: int, offset: int) -> Extent:
         return Extent(path.name, size, offset, crc32c(file.read(min(offset, _FINGERPRINT_BYTES))))
 
 
-def load_index(directory: Path, on_damage: Callable[[RecordReader], None] = lambda _: None) -> Index:
+def load_index(directory: Path, on_damage: Callable[[Damage], None] = lambda _: None) -> Index:
     """The log as it is now: the saved index, if it can be trusted, and whatever was written after it."""
     paths = event_files(directory)
     index = _read(directory / INDEX_NAME)
     if index is None or not _matches(index.extents, paths):
         index = Index()
-    offset = index.extents.pop().offset if index.extents else 0
-    decoder = Decoder()
-    for path in paths[len(index.extents) :]:
-        reader = RecordReader(path, offset)
-        for payload in reader:
-            for entry in decoder.decode(payload):
-                index.ledger.apply(entry)
-        if reader.damage:
-            on_damage(reader)
-        index.extents.append(extent_of(path, reader.size, reader.offset))
-        offset = 0
+    elif len(index.extents) == len(paths) and paths[-1].stat().st_size == index.extents[-1].offset:
+        return index
+    return caught_up(directory, index, on_damage)
+
+
+def caught_up(directory: Path, index: Index, on_damage: Callable[[Damage], None] = lambda _: None) -> Index:
+    ends: dict[str, int] = {}
+    tails: dict[str, int] = {}
+    damaged = {extent.name for extent in index.extents if not extent.is_sound}
+    for change in index.ledger.timeline().read(directory, index.end):
+        index.ledger.apply(change)
+        if isinstance(change, Position):
+            ends[change.file] = change.offset
+        elif isinstance(change, Damage):
+            on_damage(change)
+            damaged.add(change.path.name)
+            tails[change.path.name] = change.length if change.is_tail else 0
+    index.extents = [extent for extent in index.extents if extent.name not in ends] + [
+        extent_of(directory / name, end + tails.get(name, 0), end)._replace(is_sound=name not in damaged)
+        for name, end in ends.items()
+    ]
     return index
 
 
 def save_index(directory: Path, index: Index) -> None:
     """Write two lines: a header with the second line's checksum, and the index as JSON."""
-    ledger = {**vars(index.ledger), "attempts": [vars(attempt) for attempt in index.ledger.attempts]}
-    body = json.dumps({"ledger": ledger, "extents": index.extents}).encode()
+    body = json.dumps(index, default=as_json).encode()
     with replacing(directory / INDEX_NAME, durable=False) as file:
         file.write(_header_of(body) + b"\n" + body)
 
 
-def _header_of(body: bytes) -> bytes:
-    return json.dumps({"version": FORMAT_VERSION, "crc32c": crc32c(body)}).encode()
+def _header_of(body: bytes, version: int = FORMAT_VERSION) -> bytes:
+    return json.dumps({"version": version, "crc32c": crc32c(body)}).encode()
 
 
 def _read(path: Path) -> Index | None:
     try:
         with open(path, "rb") as file:
             header, _, body = file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_INDEX)).partition(b"\n")
-        return _restored(json.loads(body), Index) if header == _header_of(body) else None
-    except (OSError, ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        if header == _header_of(body):
+            return restored(json.loads(body), Index)
+        return _upgraded(restored(json.loads(body), Index)) if header == _header_of(body, 1) else None
+    except (OSError, RecursionError, ValueError):
         return None
 
 
-def _restored(saved: Any, kind: Any) -> Any:
-    """JSON as the type `kind`. Raises if it has another shape."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is UnionType:  # always `X | None`
-        return None if saved is None else _restored(saved, arguments[0])
-    if origin is list and isinstance(saved, list):
-        return [_restored(item, arguments[0]) for item in saved]
-    if origin is dict:
-        return {key: _restored(item, arguments[1]) for key, item in saved.items()}
-    if origin is tuple:
-        return tuple(_restored(*pair) for pair in zip(saved, arguments, strict=True))
-    if kind in (Index, Ledger, Attempt, Extent):
-        fields = saved if kind is not Extent else dict(zip(Extent._fields, saved, strict=True))
-        return kind(**{name: _restored(fields[name], hint) for name, hint in kind.__annotations__.items()})
-    if kind is float and type(saved) is int:
-        return float(saved)
-    if type(saved) is not kind or (kind is int and abs(saved) > 1 << 64):
-        raise TypeError(kind)
-    return saved
+def _upgraded(index: Index | None) -> Index | None:
+    """Version 1 has no ceilings and no spans, so they become as wide as they might be."""
+    if index is not None:
+        ledger = index.ledger
+        unknown = [*(tag for tag, latest in ledger.latest.items() if latest is None), *ledger.unordered]
+        ledger.ceilings = dict.fromkeys(unknown, HIGHEST if ledger.end is None else ledger.end)
+        ledger.spans.cover(LOWEST)
+        ledger.spans.cover(ledger.end or 0)
+        ledger.apply(index.end)
+    return index
 
 
 def _matches(extents: list[Extent], paths: list[Path]) -> bool:
@@ -117,6 +125,6 @@ def _matches(extents: list[Extent], paths: list[Path]) -> bool:
         same_size = size == extent.size or (extent is extents[-1] and size > extent.size)
         if not (same_size and 0 <= extent.offset <= size):
             return False
-        if extent_of(path, extent.size, extent.offset) != extent:
+        if extent_of(path, extent.size, extent.offset).fingerprint != extent.fingerprint:
             return False
     return True

@@ -1,0 +1,77 @@
+"""The scalars under a folder, as CSV."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+
+from vissl_tb.analysis.folders import jobs_of, logs_under, matches
+from vissl_tb.analysis.point_store import PointStore, point_store
+from vissl_tb.core.problems import InputError
+from vissl_tb.core.text import csv_cell, nearest
+from vissl_tb.log.storage.index import load_index
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which runs a folder holds, and which of their points are wanted."""
+
+    folder: Path
+    attempt: int | None = None
+    stitch: bool = False
+
+    def __post_init__(self) -> None:
+        if self.stitch and self.attempt is not None:
+            raise InputError("--attempt and --stitch exclude each other")
+
+    def runs(self) -> dict[Path, list[Path]]:
+        """Each run's name, and the logs that make it, in order."""
+        logs = logs_under(self.folder)
+        jobs = jobs_of(logs)
+        runs: dict[Path, list[Path]] = {}
+        for log in sorted(logs, key=_started) if self.stitch else logs:
+            runs.setdefault(log.relative_to(jobs[log] if self.stitch else self.folder), []).append(log)
+        return runs
+
+    def check_attempt(self, attempts: int) -> None:
+        if self.attempt is not None and self.attempt > attempts:
+            raise InputError(f"there is no attempt {self.attempt}; the last is {attempts}")
+
+
+def csv_lines(
+    selection: Selection, patterns: Sequence[str], on_bytes: Callable[[int], None], *, wide: bool
+) -> Iterator[str]:
+    """It reads everything before it gives the first line."""
+    runs = selection.runs()
+    with point_store(lambda tag: not patterns or matches(tag, patterns)) as store:
+        numbered = [(run, log) for run, logs in enumerate(runs.values()) for log in logs]
+        selection.check_attempt(
+            max(store.read(run, log, selection.attempt, on_bytes) for run, log in numbered)
+        )
+        for pattern in patterns:
+            if not any(matches(tag, [pattern]) for tag in store.seen):
+                hint = f"; did you mean {nearest(pattern, store.seen)!r}?" if store.seen else ""
+                raise InputError(f"no scalar tag matches {pattern!r}{hint}")
+        yield from (_wide if wide else _long)(store, [csv_cell(str(name)) for name in runs])
+
+
+def _started(log: Path) -> float:
+    return min((attempt.started for attempt in load_index(log).ledger.attempts), default=0.0)
+
+
+def _long(store: PointStore, names: list[str]) -> Iterator[str]:
+    cell = cache(csv_cell)
+    yield "run,tag,step,wall_time,value\n"
+    for run, name in enumerate(names):
+        for step, tag, wall_time, value in store.rows(run):
+            yield f"{name},{cell(tag)},{step},{wall_time!r},{value!r}\n"
+
+
+def _wide(store: PointStore, names: list[str]) -> Iterator[str]:
+    tags = store.tags()
+    yield ",".join(["run", "step", *map(csv_cell, tags)]) + "\n"
+    for run, name in enumerate(names):
+        for step, rows in groupby(store.rows(run), key=lambda row: row.step):
+            values = {row.tag: repr(row.value) for row in rows}
+            yield ",".join([name, str(step), *(values.get(tag, "") for tag in tags)]) + "\n"

@@ -1,0 +1,53 @@
+"""The demo as a job on this machine, which is interrupted once."""
+
+import importlib.util
+import itertools
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+
+from vissl_tb.cluster.foreground import run_locally
+from vissl_tb.cluster.task import EntryPoint
+from vissl_tb.config import load_config
+from vissl_tb.core.problems import InputError
+from vissl_tb.drill.interruption import Interrupted, Strike
+from vissl_tb.log.storage.files import find_logs
+from vissl_tb.log.storage.index import load_index
+
+
+class DemoJob:
+    def __init__(self) -> None:
+        if importlib.util.find_spec("sklearn") is None:
+            raise InputError("the demo needs scikit-learn: install vissl-tb with its `demo` extra")
+        self.folder = _new_folder()
+        config = str(files("vissl_tb.demo") / "demo_local.yaml")
+        self.cfg = load_config(config, [f"CHECKPOINT.DIR={self.folder}"])
+        self.warned_at: int = self.cfg.DEMO.STEPS // 2 + self.cfg.DEMO.CHECKPOINT_EVERY // 3
+
+    def run(self, on_progress: Callable[[int, str], None]) -> str | None:
+        """Returns why it failed. `on_progress` is given the steps done, and the job's state."""
+
+        def report() -> None:
+            with suppress(OSError, IndexError):
+                ledger = load_index(find_logs(self.folder)[0]).ledger
+                stopped = ledger.attempts[-1].ended == "signalled"
+                on_progress(
+                    (ledger.end or 0) + 1, "Requeued" if stopped else f"Attempt {len(ledger.attempts)}"
+                )
+
+        marker = self.folder.resolve() / "interrupted"
+        function = Interrupted(
+            EntryPoint(self.cfg.ENTRYPOINT), Strike(self.warned_at, signal.SIGUSR2, marker)
+        )
+        return run_locally(function, self.cfg, lambda job: report)[1]
+
+
+def _new_folder() -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            Path("runs", f"demo-{number}").mkdir()
+            break
+    return Path("runs", f"demo-{number}")

@@ -1,0 +1,107 @@
+"""The drill: run once unbroken and once with kills, and compare."""
+
+import random
+import shutil
+import signal
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vissl_tb.analysis.comparison import MAY_DIFFER, compare
+from vissl_tb.analysis.curves import read_scalars
+from vissl_tb.analysis.folders import matches
+from vissl_tb.drill.causes import likely_cause, resume_steps
+from vissl_tb.drill.interruption import Strike
+from vissl_tb.drill.subjects import Subject
+from vissl_tb.log.storage.files import find_logs
+from vissl_tb.testing import fake_job
+
+_JOB_ID = "1000"
+
+
+class DrillFailure(Exception):
+    """The job was not shown to resume exactly."""
+
+
+@dataclass
+class Drill:
+    subject: Subject
+    say: Callable[[str], None]
+    kills: int
+    signal_number: signal.Signals
+    seed: int
+    rtol: float
+    ignore: Sequence[str]
+    scratch: Path = field(default_factory=lambda: Path(tempfile.mkdtemp(prefix="vissl-tb-drill-")))
+
+    def run(self) -> str:
+        """Returns the verdict. After a failure, `scratch` is kept."""
+        unbroken, resumed = self.scratch / "unbroken", self.scratch / "resumed"
+        self.say("Running unbroken")
+        if failure := self._attempt(unbroken, 0):
+            raise DrillFailure(f"the unbroken run failed: {failure}")
+        steps = self._kill_steps(unbroken)
+        killed = self._run_with_kills(resumed, steps)
+        resumes = resume_steps(resumed)
+        found = compare(unbroken, resumed, self.ignore, self.rtol)
+        if found.differences:
+            first = found.differences[0]
+            described = first.describe("the unbroken run", "the resumed run").removeprefix(
+                f"tb_logs/{_JOB_ID}: "
+            )
+            raise DrillFailure(
+                f"the job does not resume exactly.\nFirst difference: "
+                f"{described}\nLikely cause: {likely_cause(first, resumes)}"
+            )
+        if not resumes:
+            raise DrillFailure(
+                "every attempt started from the beginning, so nothing was resumed. Save a checkpoint under "
+                f"{self.subject.folder_name} before step {steps[killed - 1]}, and pass its step to on_start."
+            )
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        within = f", within rtol={self.rtol:g}" if self.rtol else ""
+        compared = f"{found.tags} tags and {found.points} points"
+        return f"The job resumes exactly{within}: {compared}, over {killed} kills."
+
+    def _attempt(self, folder: Path, restart_count: int, strike: Strike | None = None) -> str | None:
+        folder.mkdir(exist_ok=True)
+        with fake_job("slurm", _JOB_ID, restart_count=restart_count):
+            return self.subject.attempt(folder, strike)
+
+    def _kill_steps(self, unbroken: Path) -> list[int]:
+        """One in each of `kills` equal parts of the last two thirds of the run, short of its last point."""
+        curves = [
+            curve
+            for log in find_logs(unbroken)
+            for tag, curve in read_scalars(log).items()
+            if not matches(tag, (*MAY_DIFFER, *self.ignore))
+        ]
+        if not curves:
+            raise DrillFailure(
+                f"the job logged nothing under {self.subject.folder_name} that could be compared"
+            )
+        steps = [step for step, _ in max(curves, key=len)]
+        first, last = steps[len(steps) // 3], steps[max(0, len(steps) - 2)]
+        share, generator = (last - first) / self.kills, random.Random(self.seed)
+        return [first + int((part + generator.random()) * share) for part in range(self.kills)]
+
+    def _run_with_kills(self, folder: Path, steps: list[int]) -> int:
+        """Returns how many kills there were."""
+        for killed, step in enumerate(steps):
+            self.say(f"Running attempt {killed + 1}, with {self.signal_number.name} at step {step}")
+            strike = Strike(step, self.signal_number, folder.with_name(f"kill-{killed + 1}"))
+            failure = self._attempt(folder, killed, strike)
+            if failure is None:
+                if not killed:
+                    raise DrillFailure("the job ended before it could be killed")
+                self.say(
+                    f"The job ended before it could be killed again, after {killed} of {len(steps)} kills"
+                )
+                return killed
+            if not strike.marker.exists():
+                raise DrillFailure(f"attempt {killed + 1} failed by itself: {failure}")
+        self.say(f"Running attempt {len(steps) + 1}, to the end")
+        if failure := self._attempt(folder, len(steps)):
+            raise DrillFailure(f"attempt {len(steps) + 1} failed by itself: {failure}")
+        return len(steps)

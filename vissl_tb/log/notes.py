@@ -1,0 +1,62 @@
+"""What the notes in a log say. Each is JSON in a `SessionLog`, with its kind under `event`."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from vissl_tb.core.shapes import restored
+from vissl_tb.log.format.entries import Note
+
+
+@dataclass
+class Start:
+    """An attempt begins. `machine` and `born` tell its process from a later one with the same `pid`."""
+
+    host: str = ""
+    pid: int = 0
+    machine: str = ""
+    born: float | None = None
+    csv: bool = False
+    again: bool = False
+    sound_tags: int | None = None
+
+
+@dataclass
+class Stop:
+    ended: str = "closed"
+    cause: str = ""
+    last_step: int | None = None
+
+
+@dataclass
+class SubRun:
+    """A folder that is rewound with this log."""
+
+    name: str = ""
+
+
+@dataclass
+class FirstRewind:
+    """The Python server ignores a run's first rewind, so this one goes before the real one."""
+
+
+Facts = Start | Stop | SubRun | FirstRewind
+
+_KINDS: dict[str, type[Facts]] = {
+    "start": Start,
+    "stop": Stop,
+    "sub_run": SubRun,
+    "first_rewind": FirstRewind,
+}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
+
+
+def note_of(facts: Facts, rewind_to: int | None = None, wall_time: float | None = None) -> Note:
+    fields = {"event": _NAMES[type(facts)], **vars(facts)}
+    return Note(rewind_to or 0, wall_time or time.time(), rewinds=rewind_to is not None, facts=fields)
+
+
+def facts_of(fields: dict[str, Any]) -> Facts | None:
+    """None for a kind from a later release, or a damaged note."""
+    kind = _KINDS.get(str(fields.get("event")))
+    return None if kind is None else restored(fields, kind)

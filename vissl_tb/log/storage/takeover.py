@@ -1,0 +1,48 @@
+"""Deciding where a new attempt goes on: in the newest event file, or in a new one."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from vissl_tb.core.problems import Problems
+from vissl_tb.log.storage.files import event_files
+from vissl_tb.log.storage.index import Index, caught_up, load_index
+from vissl_tb.log.storage.ownership import format_1_fence, is_alive
+from vissl_tb.log.storage.reader import BEGINNING, Position, first_damage
+
+CHECKED_AT_ONCE_BYTES = 4 << 20  # a larger file is checked for damage once the attempt is under way
+_WRITE_IN_FLIGHT_SEC = 1.0
+
+
+@dataclass
+class Takeover:
+    index: Index
+    append_at: Position = BEGINNING  # the beginning stands for a new file
+
+
+def take_over(directory: Path, problems: Problems, *, fenced: bool, patient: bool) -> Takeover:
+    """`fenced` says that any earlier writer has been told to stop, and `patient` to give it time to."""
+    if not event_files(directory):
+        return Takeover(Index())
+    index = load_index(directory)
+    newest = directory / index.end.file
+    last = index.ledger.attempts[-1] if index.ledger.attempts else None
+    alive = last is not None and not last.ended and is_alive(last, newest)
+    if last is not None and alive:
+        if fenced and last.born is None:
+            format_1_fence(newest).touch()
+        problems.warn(
+            "holder",
+            f"process {last.pid} on {last.host} still writes to {newest}, so this attempt starts a new event "
+            "file. If both are meant to log, give one of them a run_name.",
+        )
+    if alive is None and fenced and patient:
+        time.sleep(_WRITE_IN_FLIGHT_SEC)
+        index = load_index(directory)
+    extent = index.extents[-1]
+    is_small = extent.size <= CHECKED_AT_ONCE_BYTES
+    if extent.is_sound and is_small and first_damage(directory / extent.name, extent.size, extent.size):
+        return Takeover(caught_up(directory, Index()))  # the index knows tags that TensorBoard cannot read
+    is_vacant = alive is False or (alive is None and fenced)
+    reusable = is_vacant and extent.is_sound and extent.size and not format_1_fence(newest).exists()
+    return Takeover(index, index.end if reusable else BEGINNING)
