@@ -1,3 +1,4 @@
+import enum
 import inspect
 import math
 
@@ -113,3 +114,24 @@ def test_histograms_bin_the_finite_values_and_count_the_others(
     ]
     assert binned == ([finite] if finite else [])
     assert curves(log_dir) == ({"h/non_finite": [(3, others)]} if others else {})
+
+
+@pytest.mark.parametrize("tag", [enum.Enum("Tag", {"LOSS": "loss"}, type=str).LOSS, np.str_("loss")])
+def test_a_tag_of_another_text_type_is_that_tag(tmp_path, log_dir, tag):
+    with vissl_tb.open_writer(tmp_path, start_step=0) as writer:
+        for step in range(3):
+            writer.add_scalar("other", 1.0, step)
+            writer.add_scalar(tag if step else "loss", 1.0, step)
+            writer.add_scalars(tag, {"a": 1.0}, step)
+    expected = [(step, 1.0) for step in range(3)]
+    assert curves(log_dir) == {"loss": expected, "other": expected}
+    assert curves(log_dir / "loss_a") == {"loss": expected}
+
+
+def test_a_kept_writer_follows_the_hook_into_its_next_attempt(started, log_dir):
+    with started() as hook:
+        writer = hook.writer
+        writer.add_scalar("loss", 1.0, 0)
+        hook.on_start(1)
+        writer.add_scalar("loss", 2.0, 1)
+    assert curves(log_dir) == {"loss": [(0, 1), (1, 2)]}

@@ -1,4 +1,4 @@
-"""The hook: it takes a training loop's values, and wires `cluster`, `metrics` and `events` together."""
+"""The hook: it takes a training loop's values, checks them, and hands them to the attempt."""
 
 import os
 import time
@@ -9,22 +9,20 @@ from typing import Any
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb.attempt import Outlet, null_writer
+from vissl_tb.attempt import TrainingAttempt, WritingAttempt
 from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.paths import log_directory
 from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options
-from vissl_tb.core.hparams import Hparam, read_hparams
-from vissl_tb.core.problems import Problems
+from vissl_tb.core.hparams import read_hparams
+from vissl_tb.core.records import UNIT_WEIGHT, Hparam, Lane, Reduction, Scalars, Share
 from vissl_tb.core.values import check_metrics, read_amount, read_metrics, read_step, read_tag, read_weight
-from vissl_tb.log.event_log import EventLog, LogSettings
-from vissl_tb.merge.merger import REDUCERS
-from vissl_tb.probes.model import ModelMonitor
-from vissl_tb.probes.speed import TOKEN_RATE, ProgressMeter
+from vissl_tb.probes.probe import Step, Training
 from vissl_tb.state import State
-from vissl_tb.writer import put_hparams
+from vissl_tb.writer import LogWriter, null_writer, put_hparams
 
-_UNIT_WEIGHT = (1.0,)
+_REDUCTIONS = {it.value: it for it in (Reduction.MEAN, Reduction.SUM, Reduction.MIN, Reduction.MAX)}
+_MEAN, _STEP, _LOG = Reduction.MEAN, Lane.STEP, Lane.LOG  # an enum's members are slow to look up
 
 
 class TensorboardHook:
@@ -50,10 +48,8 @@ class TensorboardHook:
         self._last_logged = -1
         self._early_hparams: dict[str, Hparam] = {}
         self._early_hparam_metrics: list[str] = []
-        self._outlet: Outlet | None = None
+        self._attempt: TrainingAttempt | None = None
         self._writer: SummaryWriter | None = None
-        self._monitor: ModelMonitor | None = None
-        self._progress = ProgressMeter()
 
     @classmethod
     def from_config(cls, cfg: Mapping[Any, Any]) -> "TensorboardHook":
@@ -92,13 +88,20 @@ class TensorboardHook:
         start_step = None if start_step is None else read_step(start_step)
         max_steps = None if max_steps is None else read_step(max_steps)
         self.close()
-        self._outlet = outlet = self._open(start_step, as_hook=True)
-        self._writer = outlet.make_writer(self.flush, self._open_log)
-        self._progress = ProgressMeter(optimizer, max_steps)
-        if outlet.log is not None and model is not None:
-            self._monitor = ModelMonitor(model, start_step, self._options, outlet.log, outlet.problems)
-        if self._early_hparams and outlet.log is not None:
-            put_hparams(outlet.log, self._early_hparams, list(dict.fromkeys(self._early_hparam_metrics)))
+        self._job_id = self._find_job_id()
+        covered = self._loaded.last_step if self._loaded.job_id == self._job_id else None
+        hides = covered is not None and start_step is not None and start_step <= covered
+        self._last_logged = -1 if covered is None or hides else covered
+        training = Training(start_step, model, optimizer, max_steps)
+        self._attempt = attempt = TrainingAttempt(self._options, self.log_dir, training, covered)
+        if attempt.log is None:
+            self._writer = null_writer(attempt.directory)
+        elif isinstance(self._writer, LogWriter):  # the program may have kept it
+            self._writer.attach(attempt)
+        else:
+            self._writer = LogWriter(attempt, owns_attempt=False)
+        if self._early_hparams:
+            put_hparams(attempt.own, self._early_hparams, list(dict.fromkeys(self._early_hparam_metrics)))
         self._early_hparams, self._early_hparam_metrics = {}, []
 
     def on_step(
@@ -116,20 +119,23 @@ class TensorboardHook:
         """
         if not self._options.enabled:
             return
-        outlet, step = self._open_outlet(), read_step(step)
+        attempt, step, now = self._open_attempt(), read_step(step), time.time()
         images = None if batch_size is None else read_amount("batch_size", batch_size)
-        self._progress.count(images, None if tokens is None else read_amount("tokens", tokens))
+        tokens = None if tokens is None else read_amount("tokens", tokens)
         if step % self._options.log_frequency == 0:
-            if metrics is not None and (reading := read_metrics(metrics))[0]:
-                weight = _UNIT_WEIGHT if images is None else read_weight(images)
-                outlet.merge.post(step, *reading, weight, "mean", True)
-            self._log_built_ins(outlet, step)
+            if metrics is not None:
+                tags, values = read_metrics(metrics)
+                if tags:
+                    weight = UNIT_WEIGHT if images is None else read_weight(images)
+                    attempt.merged.put(Share(step, now, tags, values, weight, _MEAN, _STEP))
+            if step > self._last_logged:
+                self._last_logged = step
         elif metrics is not None:
             check_metrics(metrics)
-        if self._monitor is not None:
-            self._monitor.on_step(step)
-        outlet.merge.move_to(step, True)
-        outlet.last_step = step
+        attempt.panel.on_step(Step(step, now, images, tokens))
+        if attempt.exchange is not None:
+            attempt.exchange.move_to(step, stepping=True)
+        attempt.last_step = step
 
     def log(
         self, step: int, metrics: Mapping[Any, Any], *, weight: Any = 1.0, reduce: str | None = "mean"
@@ -140,17 +146,18 @@ class TensorboardHook:
         """
         if not self._options.enabled:
             return
-        outlet, step = self._open_outlet(), read_step(step)
-        if reduce is not None and reduce not in REDUCERS:
-            raise ValueError(f"reduce must be one of {', '.join(REDUCERS)} or None; it is {reduce!r}")
+        attempt, step = self._open_attempt(), read_step(step)
+        if reduce is not None and reduce not in _REDUCTIONS:
+            raise ValueError(f"reduce must be one of {', '.join(_REDUCTIONS)} or None; it is {reduce!r}")
         is_unit = type(weight) is float and weight == 1.0
-        weight = _UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
+        weight = UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
         tags, values = read_metrics(metrics)
         if tags and reduce is not None:
-            outlet.merge.post(step, tags, values, weight, reduce, False)
-        elif tags and outlet.log is not None:
-            outlet.log.put_scalars(step, time.time(), tags, values)
-        outlet.merge.move_to(step, False)
+            attempt.merged.put(Share(step, time.time(), tags, values, weight, _REDUCTIONS[reduce], _LOG))
+        elif tags:
+            attempt.own.put(Scalars(step, time.time(), tags, values))
+        if attempt.exchange is not None:
+            attempt.exchange.move_to(step, stepping=False)
         if tags and step > self._last_logged:
             self._last_logged = step
 
@@ -160,17 +167,17 @@ class TensorboardHook:
             return
         hparams = read_hparams(mapping)
         tags = [read_tag(tag) for tag in ([metrics] if isinstance(metrics, str) else metrics)]
-        if self._outlet is None or self._outlet.closed:
+        if self._attempt is None or self._attempt.closed:
             self._early_hparams.update(hparams)
             self._early_hparam_metrics += tags
-        elif self._outlet.log is not None and hparams:
-            put_hparams(self._outlet.log, hparams, tags)
+        elif hparams:
+            put_hparams(self._attempt.own, hparams, tags)
 
     def flush(self) -> None:
         """Return once all that was logged is synced to disk, or at `timeout_sec` with a warning."""
-        if self._outlet is not None:
-            self._outlet.flush()
-            self._outlet.problems.raise_pending()
+        if self._attempt is not None:
+            self._attempt.flush()
+            self._attempt.problems.raise_pending()
 
     def state_dict(self) -> dict[str, str]:
         """Flushes, so that the log is never behind the checkpoint that this goes into."""
@@ -184,11 +191,11 @@ class TensorboardHook:
         if not self._options.enabled:
             return
         self._loaded = State.from_dict(state)
-        if self._outlet is not None and not self._outlet.closed:
+        if self._attempt is not None and not self._attempt.closed:
             message = (
                 "the hook's state was loaded after on_start; it has no effect until on_start is called again"
             )
-            self._outlet.problems.warn("late state", message)
+            self._attempt.problems.warn("late state", message)
 
     def close(self) -> None:
         """Flush and end the attempt. This also runs at exit."""
@@ -202,71 +209,25 @@ class TensorboardHook:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is unstarted, since threads and locks stay with this process."""
-        return {
-            **vars(self),
-            "_outlet": None,
-            "_writer": None,
-            "_monitor": None,
-            "_progress": ProgressMeter(),
-        }
+        return {**vars(self), "_attempt": None, "_writer": None}
 
     def _find_job_id(self) -> str:
         followed = self._loaded.job_id if self._options.follow_checkpoint else None
         return followed or explain_job(os.environ, self._options.job_id, self._options.job_resolver)[0].id
 
-    def _open(self, start_step: int | None, *, as_hook: bool) -> Outlet:
-        options, problems = self._options, Problems(strict=self._options.strict)
-        self._job_id = self._find_job_id()
-        covered = self._loaded.last_step if self._loaded.job_id == self._job_id else None
-        hides = covered is not None and start_step is not None and start_step <= covered
-        self._last_logged = -1 if covered is None or hides else covered
-        settings = LogSettings(
-            start_step,
-            options.append,
-            options.csv,
-            sync_every_sec=60 * options.flush_every_n_min,
-            reports_job=as_hook and start_step is not None,
-            stride=options.log_frequency,
-            expected_end=covered,
-        )
-        outlet = Outlet(options, self.log_dir, settings, problems, merges=as_hook)
-        if hides and outlet.log is not None:
-            problems.warn(
-                "hides",
-                f"start_step={start_step} hides points up to step {covered}, which the loaded checkpoint "
-                "covers. start_step is the first step that this attempt will log.",
-            )
-        return outlet
-
-    def _open_outlet(self) -> Outlet:
-        outlet = self._outlet
-        if outlet is None or outlet.closed:
-            raise RuntimeError(f"the hook is {'closed' if outlet else 'not started'}; call on_start first")
-        if outlet.problems.pending is not None:
-            outlet.problems.raise_pending()
-        return outlet
-
-    def _open_log(self) -> EventLog:
-        assert self._outlet is not None and self._outlet.log is not None, "only then is there a LogWriter"
-        return self._outlet.log
-
-    def _log_built_ins(self, outlet: Outlet, step: int) -> None:
-        tags, values, token_rate = self._progress.read(step, outlet.log is not None)
-        if token_rate is not None:
-            outlet.merge.post(step, TOKEN_RATE, token_rate, _UNIT_WEIGHT, "sum", True)
-        if outlet.log is not None:
-            outlet.log.put_scalars(step, time.time(), tags, values)
-        if step > self._last_logged:
-            self._last_logged = step
+    def _open_attempt(self) -> TrainingAttempt:
+        attempt = self._attempt
+        if attempt is None or attempt.closed:
+            raise RuntimeError(f"the hook is {'closed' if attempt else 'not started'}; call on_start first")
+        if attempt.problems.pending is not None:
+            attempt.problems.raise_pending()
+        return attempt
 
     def _close(self, error: BaseException | None) -> None:
-        if self._monitor is not None:
-            self._monitor.close()
-        self._monitor, self._progress = None, ProgressMeter()  # lets the model go
-        if self._outlet is not None:
-            self._outlet.close(error)
+        if self._attempt is not None:
+            self._attempt.close(error)
             if error is None:
-                self._outlet.problems.raise_pending()
+                self._attempt.problems.raise_pending()
 
 
 class FrameworkHook(TensorboardHook):
@@ -281,8 +242,8 @@ class FrameworkHook(TensorboardHook):
         return self._job_id or self._find_job_id()
 
     def on_epoch_end(self, step: int) -> None:
-        if self._monitor is not None and self._options.log_params_every_n_iters == -1:
-            self._monitor.log_histograms(step)
+        if self._attempt is not None:
+            self._attempt.panel.on_epoch_end(step)
 
 
 def open_writer(
@@ -292,13 +253,10 @@ def open_writer(
 
     Call `flush()` on it before saving a checkpoint.
     """
-    hook = TensorboardHook(checkpoint_dir, **options)
-    if not hook._options.enabled:
+    hook = FrameworkHook(checkpoint_dir, **options)
+    if not hook.options.enabled:
         return hook.writer
-    hook._outlet = outlet = hook._open(None if start_step is None else read_step(start_step), as_hook=False)
-
-    def reopen() -> EventLog:
-        hook._outlet = outlet.reopened()
-        return hook._open_log()
-
-    return outlet.make_writer(hook.close, reopen)
+    attempt = WritingAttempt(
+        hook.options, hook.log_dir, None if start_step is None else read_step(start_step)
+    )
+    return null_writer(attempt.directory) if attempt.log is None else LogWriter(attempt, owns_attempt=True)

@@ -1,35 +1,28 @@
-"""torch's `SummaryWriter`, writing to an `EventLog`, and its stand-in on the other ranks."""
+"""torch's `SummaryWriter`, writing to an attempt's log, and its stand-in on the other ranks."""
 
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from vissl_tb.core.problems import Problems
+from vissl_tb.attempt import WritingAttempt
+from vissl_tb.core.counting import count_values
+from vissl_tb.core.hparams import read_hparams
+from vissl_tb.core.records import Embedding, Encoded, Histograms, Hparam, Placed, Scalar, Scalars
+from vissl_tb.core.sinks import Sink
 from vissl_tb.core.text import path_component
+from vissl_tb.core.values import read_metrics, read_tag
 from vissl_tb.core.worker import Goal
-from vissl_tb.log.event_log import EventLog, Values
-from vissl_tb.log.format.summaries import Histogram, Hparam, hparams_summaries
-from vissl_tb.log.storage.projector import CONFIG_NAME, Embedding
+from vissl_tb.log.format.summaries import hparams_summaries
+from vissl_tb.log.storage.projector import CONFIG_NAME
 
 _STEP_LIMIT = 1 << 63
-
-
-@dataclass(frozen=True)
-class Readers:
-    """How users' objects become numbers. The hook takes these from `metrics`."""
-
-    tag: Callable[[Any], str]
-    metrics: Callable[[Mapping[Any, Any]], tuple[tuple[str, ...], Values]]
-    hparams: Callable[[Mapping[Any, Any]], dict[str, Hparam]]
-    histogram: Callable[[Any], Callable[[], Histogram]]
 
 
 def _step_of(global_step: Any) -> int:
@@ -44,14 +37,14 @@ def _time_of(walltime: float | None) -> float:
 
 
 def put_hparams(
-    log: EventLog,
+    sink: Sink,
     hparams: Mapping[str, Hparam],
     metrics: Sequence[str],
     domains: Mapping[str, Sequence[Hparam]] | None = None,
     sub_run: str = "",
 ) -> None:
     for summary in hparams_summaries(hparams, metrics, domains or {}):
-        log.put_event(Event(wall_time=time.time(), summary=summary), sub_run)
+        sink.put(Placed(Encoded(Event(wall_time=time.time(), summary=summary)), sub_run))
 
 
 class _EventRouter(FileWriter):
@@ -64,19 +57,19 @@ class _EventRouter(FileWriter):
         return str(self._writer.log_dir)
 
     def add_event(self, event: Event, step: Any = None, walltime: float | None = None) -> None:
-        log = self._writer._usable_log()
+        sink = self._writer._sink()
         kept = Event()
         kept.CopyFrom(event)
         kept.wall_time = _time_of(walltime)
         kept.step = event.step if step is None else _step_of(step)
         scalars = {v.tag: v.simple_value for v in kept.summary.value if v.HasField("simple_value")}
         if scalars:
-            log.put_apart(kept.step, kept.wall_time, tuple(scalars), tuple(scalars.values()))
+            sink.put(Placed(Scalars(kept.step, kept.wall_time, tuple(scalars), tuple(scalars.values()))))
             others = [value for value in event.summary.value if value.tag not in scalars]
             kept.ClearField("summary")
             kept.summary.value.extend(others)
         if not scalars or kept.summary.value:
-            log.put_event(kept)
+            sink.put(Encoded(kept))
 
     def flush(self) -> None:
         self._writer.flush()
@@ -88,30 +81,20 @@ class _EventRouter(FileWriter):
 class LogWriter(SummaryWriter):
     """A `SummaryWriter` whose calls never wait for storage, and whose points survive a resume.
 
-    `close` ends the attempt through `on_close`. As with torch's writer, it can still be used
-    afterwards: `reopen` then gives the log to write to.
+    If it owns its attempt, `close` ends that. As with torch's writer, it can still be used afterwards.
     """
 
-    def __init__(
-        self,
-        log: EventLog,
-        problems: Problems,
-        readers: Readers,
-        timeout_sec: float,
-        on_close: Callable[[], None],
-        reopen: Callable[[], EventLog],
-    ) -> None:
-        self._log = log
-        self._problems = problems
-        self._readers = readers
-        self._timeout_sec = timeout_sec
-        self._on_close = on_close
-        self._reopen = reopen
-        self._closed = False
+    def __init__(self, attempt: WritingAttempt, *, owns_attempt: bool) -> None:
+        self._owns_attempt = owns_attempt
         self._known_tags: set[str] = set()
         self._router = _EventRouter(self)
-        super().__init__(str(log.directory))
+        self.attach(attempt)
+        super().__init__(str(attempt.directory))
         self.file_writer = self._router  # type: ignore[assignment]
+
+    def attach(self, attempt: WritingAttempt) -> None:
+        self._attempt, self._put, self._problems = attempt, attempt.own.put, attempt.problems
+        self.log_dir = str(attempt.directory)
 
     def add_scalar(
         self,
@@ -127,31 +110,29 @@ class LogWriter(SummaryWriter):
             type(scalar_value) is float
             and type(global_step) is int
             and walltime is None
+            and type(tag) is str  # an enum or NumPy's text may equal a known tag
             and tag in self._known_tags
             and 0 <= global_step < _STEP_LIMIT
-            and not self._closed
+            and not self._attempt.closed
             and self._problems.pending is None
         ):
-            self._log.put_scalar(global_step, tag, scalar_value)
+            self._put(Scalar(global_step, time.time(), tag, scalar_value))
             return
-        tags, values = self._readers.metrics({tag: scalar_value})
+        record = Scalars(_step_of(global_step), _time_of(walltime), *read_metrics({tag: scalar_value}))
         if type(tag) is str:
             self._known_tags.add(tag)
-        if tags:
-            log = self._usable_log()
-            put = log.put_scalars if walltime is None else log.put_apart
-            put(_step_of(global_step), _time_of(walltime), tags, values)
+        if record.tags:
+            self._sink().put(record if walltime is None else Placed(record))
 
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Any, global_step: Any = None, walltime: float | None = None
     ) -> None:
         """One sub-run for each key, named as by torch, and rewound along with this log."""
-        log, step, wall_time = self._usable_log(), _step_of(global_step), _time_of(walltime)
+        sink, step, wall_time = self._sink(), _step_of(global_step), _time_of(walltime)
         for key, value in tag_scalar_dict.items():
-            tags, values = self._readers.metrics({main_tag: value})
-            log.put_apart(
-                step, wall_time, tags, values, path_component(f"{main_tag}_{key}".replace("/", "_"))
-            )
+            record = Scalars(step, wall_time, *read_metrics({main_tag: value}))
+            if record.tags:
+                sink.put(Placed(record, path_component(f"{read_tag(main_tag)}_{key}".replace("/", "_"))))
 
     def add_hparams(
         self,
@@ -162,12 +143,11 @@ class LogWriter(SummaryWriter):
         global_step: Any = None,
     ) -> None:
         """Into this run, unless `run_name` is given. With no step, the metrics go to the log's last."""
-        log, sub_run = self._usable_log(), path_component(run_name or "")
-        tags, values = self._readers.metrics(metric_dict)
-        put_hparams(log, self._readers.hparams(hparam_dict), tags, hparam_domain_discrete, sub_run)
-        if tags:
-            step = None if global_step is None else _step_of(global_step)
-            log.put_apart(step, time.time(), tags, values, sub_run)
+        sink, sub_run = self._sink(), path_component(run_name or "")
+        record = Scalars(_step_of(global_step), time.time(), *read_metrics(metric_dict))
+        put_hparams(sink, read_hparams(hparam_dict), record.tags, hparam_domain_discrete, sub_run)
+        if record.tags:
+            sink.put(Placed(record, sub_run, at_last_step=global_step is None))
 
     def add_histogram(
         self,
@@ -179,9 +159,9 @@ class LogWriter(SummaryWriter):
         max_bins: int | None = None,
     ) -> None:
         """Counts on the tensor's own device, unless the buckets are given."""
-        tag, step, wall_time = self._readers.tag(tag), _step_of(global_step), _time_of(walltime)
+        tag, step, wall_time = read_tag(tag), _step_of(global_step), _time_of(walltime)
         if isinstance(bins, str) and bins == "tensorflow" and max_bins is None:
-            self._usable_log().put_histogram(step, wall_time, tag, self._readers.histogram(values))
+            self._sink().put(Histograms(step, wall_time, (tag,), count_values([values])))
             return
         if isinstance(values, torch.Tensor):
             values = values.detach().to_dense().cpu().double().numpy()
@@ -202,7 +182,7 @@ class LogWriter(SummaryWriter):
         metadata_header: Any = None,
     ) -> None:
         """torch renders the files in a scratch folder, and the writer thread stores them."""
-        log = self._usable_log()
+        sink = self._sink()
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 renderer = _EmbeddingRenderer(scratch)
@@ -214,27 +194,28 @@ class LogWriter(SummaryWriter):
         except OSError as error:
             self._problems.storage_fault("embedding", f"skipping the embedding {tag!r}: {error}", error)
         else:
-            log.put_embedding(Embedding(renderer._projector_config.embeddings[0], files))
+            sink.put(Embedding(renderer._projector_config.embeddings[0], files))
 
     def flush(self) -> None:
         """Hand everything to the OS, where it survives a kill. The hook's `flush` also syncs it."""
-        if not self._closed:
-            self._log.flush(Goal.WRITTEN, self._timeout_sec)
+        self._attempt.flush(Goal.WRITTEN)
         self._problems.raise_pending()
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._on_close()
+        if self._owns_attempt:
+            self._attempt.close()
+        else:
+            self._attempt.flush()
+        self._problems.raise_pending()
 
     def _get_file_writer(self) -> FileWriter:
         return self._router
 
-    def _usable_log(self) -> EventLog:
+    def _sink(self) -> Sink:
         self._problems.raise_pending()
-        if self._closed:
-            self._log, self._closed = self._reopen(), False
-        return self._log
+        if self._attempt.closed and self._owns_attempt:  # goes on in the same log, and supersedes nothing
+            self.attach(WritingAttempt(self._attempt.options, self._attempt.directory, None))
+        return self._attempt.own
 
 
 class _EmbeddingRenderer(SummaryWriter):
@@ -270,3 +251,7 @@ class NullWriter:
 
     def __exit__(self, *exception: object) -> None:
         pass
+
+
+def null_writer(directory: Path) -> SummaryWriter:
+    return cast(SummaryWriter, NullWriter(directory))

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import shutil
+import tracemalloc
 
 import pytest
 import tensorboardX
@@ -157,3 +158,31 @@ def test_what_runs_on_a_login_node_imports_no_torch(tmp_path):
         print("torch" in sys.modules)
     """
     assert python(source, DEMO_CONFIG, tmp_path).stdout.endswith("False\n")
+
+
+def test_diff_streams(tmp_path):
+    with vissl_tb.TensorboardHook(tmp_path) as hook:
+        hook.on_start(0)
+        for step in range(5000):
+            hook.log(step, dict.fromkeys("abcdefghijklmnopqrst", 0.5))
+    tracemalloc.start()
+    try:
+        assert "20 tags, 100000 points" in command("diff", tmp_path, tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 12e6  # the curves alone take 20 MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_bug_in_a_command_is_not_shown_as_bad_input(tmp_path, monkeypatch):
+    attempt(tmp_path, 0, 1, 1)
+    monkeypatch.setattr("vissl_tb.analysis.runs.history_of", lambda *attempts: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        command("runs", tmp_path)
+
+
+def test_steps_in_any_order_across_rewinds(started, log_dir):
+    for start, steps in ((0, [3, 9, 1, 6]), (5, [7, 2, 5]), (None, [4])):
+        with started(start) as hook:
+            for step in steps:
+                hook.log(step, {"a": step})
+    assert read_scalars(log_dir)["a"] == [(step, step) for step in (1, 2, 3, 4, 5, 7)]

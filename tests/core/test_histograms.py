@@ -26,7 +26,9 @@ TENSORS = {
 def test_counts_are_exact_and_buckets_are_fine(name):
     values = TENSORS[name].double().numpy().ravel()
     finite = np.sort(values[np.isfinite(values)])
-    found = counting.count_values(TENSORS[name])()
+    found = counting.count_values([TENSORS[name]])
+    assert found.fill()
+    found = found[0].histogram()
     assert (sum(found.counts), found.non_finite) == (len(finite), len(values) - len(finite))
     assert found.moments[:2] == (finite[0], finite[-1])
     assert found.moments[2] == pytest.approx(finite.sum(), abs=1e-5 * np.abs(finite).sum())

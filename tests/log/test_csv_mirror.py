@@ -1,13 +1,16 @@
 import itertools
 import os
 import resource
+import time
 
+import numpy as np
 import pytest
 
 from vissl_tb import TensorboardHook
+from vissl_tb.log.storage.csv_folder import CsvFolder
 
 from support import children
-from support.children import Child, die_at_call
+from support.children import Child, die, die_at_call, until_killed
 from support.logs import csv_curve, csv_rows, curves
 
 
@@ -106,3 +109,27 @@ def test_a_blocked_csv_file_does_not_hold_up_the_event_file(tmp_path, log_dir):
 
     assert "CSV mirror" in Child(main).result()[0]
     assert curves(log_dir) == {"loss": [(0, 1), (1, 1)]}
+
+
+@pytest.mark.parametrize("kept_up_for", [0, 5])
+def test_what_a_lagging_mirror_lost_at_a_kill_is_refilled(started, tmp_path, log_dir, kept_up_for):
+    def lag(start, stop, kept_up_for):
+        hook = TensorboardHook(tmp_path, csv=True, timeout_sec=0.3)
+        for step in range(start, stop):
+            if step == kept_up_for:
+                CsvFolder.write_rows = lambda folder: time.sleep(100)
+            if step == start:
+                hook.on_start(start)
+            hook.log(step, {"a": step + 0.1, **({"rare": step} if step % 6 == 0 else {})})
+            if step + 1 in (kept_up_for, stop):
+                hook.flush()
+        die()
+
+    until_killed(lag, 0, 10, kept_up_for)
+    until_killed(lag, 8, 16, 8)
+    with started(13, csv=True) as hook:
+        hook.log(13, {"a": 13.1})
+    rounded = [(step, float(np.float32(step + 0.1))) for step in range(13)]
+    exact = [(step, step + 0.1) for step in range(14)]
+    assert csv_curve(log_dir, "a") == [*exact[:kept_up_for], *rounded[kept_up_for:], exact[13]]
+    assert csv_curve(log_dir, "rare") == [(0, 0), (6, 6), (12, 12)]

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import random
 import resource
 import shutil
 import signal
@@ -10,6 +11,7 @@ import threading
 import time
 import tracemalloc
 
+import psutil
 import pytest
 import torch
 
@@ -21,15 +23,7 @@ from support import children
 from support.children import Child, die, until_killed
 from support.logs import accumulator, csv_curve, curves, event_files, raw_points
 from support.processes import python, wait_for
-
-
-def ramp(stop, start=0):
-    return [(step, step) for step in range(start, stop)]
-
-
-def log_ramp(hook, start, stop):
-    for step in range(start, stop):
-        hook.log(step, {"loss": step})
+from support.ramps import log_ramp, ramp
 
 
 class Fault:
@@ -237,7 +231,9 @@ def test_a_forked_child_warns_once_and_harms_nothing(tmp_path, log_dir):
     assert raw_points(log_dir, "loss") == ramp(10)
 
 
-def test_a_lock_passes_neither_to_a_forked_child_nor_beyond_a_kill(tmp_path, log_dir, started, warned):
+def test_a_forked_child_that_outlives_a_killed_trainer_does_not_keep_the_log(
+    tmp_path, log_dir, started, warned
+):
     def main():
         hook = TensorboardHook(tmp_path)
         hook.on_start(0)
@@ -291,3 +287,27 @@ def test_flush_from_a_signal_handler_that_interrupts_logging_or_a_flush(tmp_path
 
     steps, warnings = Child(main).result()
     assert (raw_points(log_dir, "loss"), warnings) == (ramp(steps), [])
+
+
+def test_a_fork_inherits_no_file_of_the_log(started, tmp_path):
+    """Closing one would wait for a frozen mount."""
+    hook = started(csv=True)
+    hook.writer.add_scalars("group", {"a": 1}, 0)
+    log_ramp(hook, 0, 3)
+    hook.flush()
+    assert [file.path for file in psutil.Process().open_files() if str(tmp_path) in file.path] == []
+
+
+def test_tag_sets_that_never_repeat_fill_no_cache(tmp_path):
+    def main():
+        tags, rng, process = [f"tag{index}" for index in range(20_000)], random.Random(0), psutil.Process()
+        with TensorboardHook(tmp_path, timeout_sec=100) as hook:
+            hook.on_start(0)
+            for step in range(60):
+                hook.log(step, {tag: 1.0 for tag in tags if rng.random() > 0.01})
+                hook.writer.flush()
+                if step == 9:
+                    before = process.memory_info().rss
+            return process.memory_info().rss - before
+
+    assert Child(main).result() < 60e6

@@ -28,7 +28,7 @@ def run_attempt(folder, attempt, start, stop, checkpoints, pause):
         if step + 1 in checkpoints:
             hook.state_dict()
     if pause is not None:
-        hook._outlet.log.ask(2, 10)  # sets the writer off, so that the kill lands in the middle of its work
+        hook._attempt.log.ask(2, 10)  # sets the writer off, so that the kill lands in the middle of its work
         time.sleep(pause)
         die()
 

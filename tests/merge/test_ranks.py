@@ -142,7 +142,7 @@ def test_values_that_a_rank_had_to_drop_are_not_merged_without_it(tmp_path, log_
     def body(hook, rank):
         for step in range(6):
             if rank == 1:  # as if its buffer were full at step 3
-                worker.INBOX_BYTES, hook._outlet.exchange._easy_backlog = (-1 if step == 3 else 10**6), -1
+                worker.INBOX_BYTES, hook._attempt.exchange._easy_backlog = (-1 if step == 3 else 10**6), -1
             hook.on_step(step, {"loss": rank})
 
     warnings = with_hooks(tmp_path, 2, body)

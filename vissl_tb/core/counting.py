@@ -1,31 +1,21 @@
-"""Histograms with exact counts, made without copying or sorting the tensor.
-
-A float's bucket is its top bits: the sign, the exponent and 3 bits of the mantissa. That makes 8
-buckets for each power of two, about as fine as torch's steps of 10%, over the whole range.
-"""
+"""Counting a tensor's values into the buckets of a `Tally`, without copying or sorting it."""
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vissl_tb.core.device import fetch, whole_tensor
+from vissl_tb.core.device import Transfer, whole_tensor
+from vissl_tb.core.records import Arriving
+from vissl_tb.core.tally import Tally
 
 _CPU_CHUNK = 1 << 18  # stays in the cache over several passes
 _DEVICE_CHUNK = 1 << 22
 _ONES = torch.from_numpy(np.ones(_CPU_CHUNK, np.int64))  # expanding one would double the time
-
-
-class Histogram(NamedTuple):
-    limits: NDArray[np.float64]  # right edges
-    counts: NDArray[np.int64]
-    moments: Sequence[float]  # min, max, sum and sum of squares of the finite values
-    non_finite: int
 
 
 class _Scratch(threading.local):
@@ -49,8 +39,37 @@ _SINGLE = _Format(torch.float32, torch.int32, 32, 12)
 _DOUBLE = _Format(torch.float64, torch.int64, 64, 15)
 
 
-def count_values(values: Any) -> Callable[[], Histogram]:
-    """Count now, on the tensor's own device. Call the result on another thread."""
+class _Counted(NamedTuple):
+    """A tensor's counts by bucket and its moments, as they come from its device."""
+
+    counts: Transfer
+    moments: Transfer
+    zeros: int  # those that a sparse tensor leaves out
+
+
+class _Tallies(Arriving[Tally]):
+    __slots__ = ("_parts",)
+
+    def __init__(self, parts: list[Tally | _Counted]) -> None:
+        self._parts = parts
+
+    def fill(self) -> bool:
+        for part in self._parts[len(self) :]:
+            if isinstance(part, _Counted):
+                counts, moments = part.counts.result(), part.moments.result()
+                if counts is None or moments is None:
+                    return False
+                part = Tally.of(counts.numpy(), moments.tolist(), part.zeros)
+            self.append(part)
+        return True
+
+
+def count_values(tensors: Iterable[Any]) -> Sequence[Tally]:
+    """Count now, on each tensor's own device."""
+    return _Tallies([_count(values) for values in tensors])
+
+
+def _count(values: Any) -> Tally | _Counted:
     if not isinstance(values, torch.Tensor):
         array = np.asarray(values)
         if array.dtype.kind not in "biuf":
@@ -62,17 +81,16 @@ def count_values(values: Any) -> Callable[[], Histogram]:
     tensor, size = tensor.detach(), tensor.numel()
     if tensor.layout is not torch.strided:
         tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
-    zeros = size - tensor.numel()  # those that a sparse tensor leaves out
+    zeros = size - tensor.numel()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.is_complex():
         tensor, zeros = torch.view_as_real(tensor.resolve_conj()), 2 * zeros
     form = _SINGLE if tensor.is_floating_point() and tensor.dtype is not torch.float64 else _DOUBLE
     if tensor.is_cpu:
-        counts, moments = _count_on_cpu(tensor, form)
-        return lambda: _histogram(counts, moments, zeros)
-    fetch_counts, fetch_moments = map(fetch, _count_on_device(tensor, form))
-    return lambda: _histogram(fetch_counts().numpy(), fetch_moments().tolist(), zeros)
+        return Tally.of(*_count_on_cpu(tensor, form), zeros)
+    counts, moments = _count_on_device(tensor, form)
+    return _Counted(Transfer(counts), Transfer(moments), zeros)
 
 
 def _chunks(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
@@ -128,32 +146,3 @@ def _count_on_device(tensor: torch.Tensor, form: _Format) -> tuple[torch.Tensor,
         finite = chunk.nan_to_num(0, 0, 0)
         total, squares = total + finite.sum(), squares + finite.square().sum()
     return counts, torch.stack([low, high, total, squares])
-
-
-@cache
-def _finite_buckets(form: _Format) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """In ascending order of value, with their right edges."""
-    sign = 1 << form.top_bits - 1
-    positive = np.arange(sign - 8 + 1, dtype=np.int64)  # the last 8 are inf and NaN
-    bits = (positive << form.width - form.top_bits).astype(f"u{form.width // 8}")
-    edges = bits.view(f"f{form.width // 8}").astype(np.float64)
-    return np.concatenate([sign + positive[-2::-1], positive[:-1]]), np.concatenate(
-        [-edges[-2::-1], edges[1:]]
-    )
-
-
-def _histogram(by_bits: NDArray[np.int64], moments: Sequence[float], zeros: int) -> Histogram:
-    order, limits = _finite_buckets(_SINGLE if len(by_bits) == 1 << _SINGLE.top_bits else _DOUBLE)
-    counts = by_bits[order]
-    non_finite = int(by_bits.sum() - counts.sum())
-    low, high, total, squares = moments
-    if zeros:
-        counts[len(counts) // 2] += zeros
-        low, high = min(low, 0.0), max(high, 0.0)
-    # An empty bucket is kept only to give the next one its left edge.
-    filled = counts > 0
-    first = int(filled.argmax())
-    filled[first:-1] |= filled[first + 1 :]
-    kept = filled.nonzero()[0]
-    edges = np.minimum(limits[kept], high)
-    return Histogram(edges, counts[kept], (low, high, total, squares), non_finite)

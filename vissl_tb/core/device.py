@@ -1,29 +1,23 @@
 """Bringing tensors to the host without making the training thread wait for their device."""
 
-import time
-from collections.abc import Callable
-
 import torch
 
 _WITH_EVENTS = ("cuda", "xpu")
-_POLL_SEC = 0.002
 
 
-def fetch(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Start to copy a tensor that nobody else will change. Call the result on another thread."""
-    if tensor.device.type not in _WITH_EVENTS:
-        return tensor.cpu
-    backend = torch.get_device_module(tensor.device)
-    copy = tensor.to("cpu", non_blocking=True)
-    copied = backend.Event()
-    copied.record(backend.current_stream(tensor.device))
+class Transfer:
+    """The copy of a tensor that nobody else will change. Any thread may ask for the `result`."""
 
-    def wait() -> torch.Tensor:
-        while not copied.query():  # `synchronize` would spin on a core
-            time.sleep(_POLL_SEC)
-        return copy
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._copied = tensor, None
+        if tensor.device.type in _WITH_EVENTS:
+            backend = torch.get_device_module(tensor.device)
+            self._tensor, self._copied = tensor.to("cpu", non_blocking=True), backend.Event()
+            self._copied.record(backend.current_stream(tensor.device))
 
-    return wait
+    def result(self) -> torch.Tensor | None:
+        """None until it has arrived."""
+        return self._tensor.cpu() if self._copied is None or self._copied.query() else None
 
 
 def whole_tensor(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from vissl_tb.core.records import Hparam
 from vissl_tb.core.values import leaves
-
-Hparam = bool | float | str
 
 _EXACT_INTEGERS = 1 << 53
 

@@ -1,6 +1,8 @@
 """How trouble reaches the user: one warning per cause, and an exception only in strict mode."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 logger = logging.getLogger("vissl_tb")
 
@@ -27,6 +29,17 @@ class Problems:
         if self._strict:
             self.pending = self.pending or error or OSError(message)
         self.warn(cause, message)
+
+    @contextmanager
+    def shield(self, part: str) -> Iterator[None]:
+        """A fault in one probe, observer or record stays there."""
+        try:
+            yield
+        except Exception as error:
+            self.skip(part, error)
+
+    def skip(self, part: str, error: Exception) -> None:
+        self.warn((part, type(error)), f"skipping {part}, which failed: {error!r}")
 
     def raise_pending(self) -> None:
         error, self.pending = self.pending, None

@@ -3,25 +3,24 @@
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from vissl_tb.core.device import fetch, whole_tensor
+from vissl_tb.core.cache import Cache, size_of_tags
+from vissl_tb.core.device import Transfer, whole_tensor
+from vissl_tb.core.records import Arriving, Tags
 
-Tags = tuple[str, ...]
-Values = Sequence[float] | Callable[[], Sequence[float]]  # a callable waits for a device
 Number = float | torch.Tensor  # a tensor is on a device, and has no dimensions
 
-_MOST_KNOWN = 1024
 _INT64_LIMIT = 1 << 63
-_known_tags: dict[tuple[Any, ...], Tags] = {}
+_known_tags: Cache[tuple[Any, ...], Tags] = Cache()
 
 
-def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Values]:
+def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Sequence[float]]:
     """Nested mappings become `a/b` tags."""
     tags = _known_tags.get(tuple(metrics)) if type(metrics) is dict else None
     if tags is not None:  # a flat dict, with keys that have been checked before
@@ -36,9 +35,7 @@ def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Values]:
         flat[tag] = value
     tags = tuple(flat)
     if tags == tuple(metrics):
-        if len(_known_tags) >= _MOST_KNOWN:
-            _known_tags.clear()
-        _known_tags[tags] = tags
+        _known_tags.keep(tags, tags, size_of_tags(tags))
     return tags, read_values(tags, list(flat.values()))
 
 
@@ -59,14 +56,14 @@ def _as_mapping(metrics: Any) -> Mapping[Any, Any]:
     return metrics
 
 
-def read_values(tags: Tags, values: list[Any]) -> Values:
+def read_values(tags: Tags, values: list[Any]) -> Sequence[float]:
     """Takes over `values`. This runs between training steps, with cold caches, so it calls little."""
     on_host = True
     for place, value in enumerate(values):
         if type(value) is not float:
             values[place] = value = read_number(tags[place], value)
             on_host = on_host and type(value) is float
-    return values if on_host else _snapshot(values)
+    return values if on_host else _Snapshot(values)
 
 
 def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -143,28 +140,32 @@ def read_amount(name: str, value: Any) -> Number:
     return amount
 
 
-def read_weight(amount: Number) -> Values:
-    return (amount,) if isinstance(amount, float) else _snapshot([amount])
+def read_weight(amount: Number) -> Sequence[float]:
+    return (amount,) if isinstance(amount, float) else _Snapshot([amount])
 
 
-def resolve(values: Values) -> Sequence[float]:
-    return values() if callable(values) else values
+class _Snapshot(Arriving[float]):
+    __slots__ = ("_transfers",)
 
+    def __init__(self, numbers: list[Any]) -> None:
+        # One copy for each device and dtype: stacking across dtypes would round.
+        groups = defaultdict(list)
+        for place, number in enumerate(numbers):
+            if type(number) is not float:
+                groups[number.device, number.dtype].append(place)
+        self._transfers = [
+            (places, Transfer(torch.stack([numbers[place] for place in places])))
+            for places in groups.values()
+        ]
+        # A view would keep the whole of a large tensor alive.
+        super().__init__([number if type(number) is float else math.nan for number in numbers])
 
-def _snapshot(numbers: list[Any]) -> Values:
-    # One copy for each device and dtype: stacking across dtypes would round.
-    places = defaultdict(list)
-    for place, number in enumerate(numbers):
-        if type(number) is not float:
-            places[number.device, number.dtype].append(place)
-    copies = [(group, fetch(torch.stack([numbers[place] for place in group]))) for group in places.values()]
-    # A view would keep the whole of a large tensor alive.
-    floats = [number if type(number) is float else math.nan for number in numbers]
-
-    def wait() -> Sequence[float]:
-        for group, copy in copies:
-            for place, number in zip(group, copy().tolist(), strict=True):
-                floats[place] = float(number)
-        return floats
-
-    return wait
+    def fill(self) -> bool:
+        while self._transfers:
+            places, transfer = self._transfers[-1]
+            if (copy := transfer.result()) is None:
+                return False
+            for place, number in zip(places, copy.tolist(), strict=True):
+                self[place] = float(number)
+            self._transfers.pop()
+        return True

@@ -1,9 +1,10 @@
-"""A background thread behind a bounded inbox.
+"""A background thread behind a bounded inbox of records, which makes it a sink.
 
 Callers take no lock: they append to a deque and put tickets on a `SimpleQueue`. Both are
 reentrant, so any thread, or a signal handler that interrupted one, may call in.
 """
 
+import math
 import os
 import threading
 import time
@@ -13,19 +14,14 @@ from collections import deque
 from contextlib import suppress
 from enum import IntEnum
 from queue import Empty, SimpleQueue
-from typing import Any
 
 from vissl_tb.core.problems import Problems
-
-Item = tuple[Any, ...]  # its first element is about how many bytes it holds
+from vissl_tb.core.records import Record, Scalar
 
 INBOX_BYTES = 48 << 20
 _BUSY_BYTES = 4 << 20
 _STALLED_AFTER_SEC = 1.0
-
-
-def cost_of(value_count: int) -> int:
-    return 250 + 32 * value_count
+_DEVICE_POLL_SEC = 0.002
 
 
 class Goal(IntEnum):
@@ -41,6 +37,7 @@ class Ticket:
         self.goal = goal
         self.deadline = time.monotonic() + timeout
         self.settled = False
+        self.after_records = 0
         self._gate = threading.Lock()
         self._gate.acquire()
 
@@ -66,9 +63,11 @@ class Worker(ABC):
         self._period = period
         self._hurried_period = period
         self._problems = problems
-        self._inbox: deque[Item] = deque()
-        self._offered = 0
-        self._taken = 0
+        self._inbox: deque[Record] = deque()
+        self._offered = self._taken = self._heavy_offered = self._heavy_taken = 0  # in bytes
+        self._taken_count = 0
+        self._awaits_device = False
+        self._abandon_at = math.inf
         self._easy_backlog = _BUSY_BYTES  # -1 sends every `put` through `_admits`
         self._closing = False
         self._progressed_at = time.monotonic()
@@ -82,12 +81,19 @@ class Worker(ABC):
         self._wakeups.put(None)
         self._thread.start()
 
-    def put(self, item: Item) -> bool:
+    def put(self, record: Record) -> bool:
+        size = record.size
+        if record.is_heavy:
+            return self._put_heavy(record, size)
         if self._offered - self._taken > self._easy_backlog and not self._admits():
             return False
-        self._offered += item[0]
-        self._inbox.append(item)
+        self._offered += size
+        self._inbox.append(record)
         return True
+
+    def abandon_devices_in(self, seconds: float) -> None:
+        """From then on, values that have not arrived are skipped, so that what follows them can go on."""
+        self._abandon_at = time.monotonic() + seconds
 
     def ask(self, goal: Goal, timeout: float) -> Ticket:
         ticket = Ticket(goal, timeout)
@@ -109,18 +115,64 @@ class Worker(ABC):
 
     @abstractmethod
     def _overflow(self) -> None:
-        """Report, on the caller's thread, that the inbox refused an item."""
+        """Report, on the caller's thread, that the inbox refused a record."""
 
     @abstractmethod
     def _release(self) -> None:
         """Let go of everything; the thread is about to end."""
 
-    def _take(self, count: int) -> list[Item]:
+    def _lose(self, record: Record) -> None:  # noqa: B027
+        """Its values never came from their device."""
+
+    def _take(self, count: int) -> list[Record]:
+        """Up to `count` records. It stops before one whose values are still on their way."""
         pop = self._inbox.popleft
-        items = [pop() for _ in range(count)]
-        self._taken += sum([item[0] for item in items])
-        self._progressed_at = time.monotonic()
-        return items
+        records = [pop() for _ in range(count)]
+        lost: set[int] = set()
+        self._awaits_device = False
+        for place in [place for place, record in enumerate(records) if type(record) is not Scalar]:
+            arrived = self._has_arrived(records[place])
+            if arrived is None:
+                lost.add(place)
+                self._lose(records[place])
+            elif not arrived:
+                self._inbox.extendleft(reversed(records[place:]))
+                del records[place:]
+                self._awaits_device = True
+                break
+            if records[place].is_heavy:
+                self._heavy_taken += records[place].size
+        self._taken += sum([record.size for record in records if not record.is_heavy])
+        self._taken_count += len(records)
+        if records:
+            self._progressed_at = time.monotonic()
+        return [record for place, record in enumerate(records) if place not in lost] if lost else records
+
+    def _due_tickets(self) -> list[Ticket]:
+        """Those for which everything that was put before them has been taken."""
+        return [ticket for ticket in self._tickets if ticket.after_records <= self._taken_count]
+
+    def _has_arrived(self, record: Record) -> bool | None:
+        """None if it never will."""
+        try:
+            if (arrived := record.arrive()) or time.monotonic() < self._abandon_at:
+                return arrived
+            self._problems.warn("device", "skipping the latest values: their device is stuck, or has failed")
+        except Exception as error:
+            self._problems.warn(("value", type(error)), f"skipping a value that cannot be read: {error!r}")
+        return None
+
+    def _put_heavy(self, record: Record, size: int) -> bool:
+        """The other records count against the room for heavy ones, but not the reverse."""
+        if self._easy_backlog < 0 and not self._admits():
+            return False
+        if self._heavy_offered - self._heavy_taken + self._offered - self._taken > INBOX_BYTES:
+            self.dropped += 1
+            self._overflow()
+            return False
+        self._heavy_offered += size
+        self._inbox.append(record)
+        return True
 
     def _admits(self) -> bool:
         if self.forked:
@@ -134,8 +186,8 @@ class Worker(ABC):
             self._overflow()
             return False
         # A loop that does nothing but log outruns this thread, so it lends it the GIL.
-        # A thread that is stalled on storage is not waited for.
-        if time.monotonic() - self._progressed_at < _STALLED_AFTER_SEC:
+        # A thread that is stalled on storage or on a device is not waited for.
+        if not self._awaits_device and time.monotonic() - self._progressed_at < _STALLED_AFTER_SEC:
             self._wakeups.put(None)
             time.sleep(0.001)
         return True
@@ -156,10 +208,12 @@ class Worker(ABC):
         self._release()
 
     def _await_work(self) -> None:
+        hurried = _DEVICE_POLL_SEC if self._awaits_device else self._hurried_period
         with suppress(Empty):
-            ticket = self._wakeups.get(timeout=self._hurried_period if self._tickets else self._period)
+            ticket = self._wakeups.get(timeout=hurried if self._tickets else self._period)
             while True:
                 if ticket is not None:
+                    ticket.after_records = self._taken_count + len(self._inbox)
                     self._tickets.append(ticket)
                 ticket = self._wakeups.get_nowait()
 

@@ -1,139 +1,152 @@
 """The CSV mirror: one file per tag, at full precision, on a thread of its own."""
 
-import os
-import re
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from vissl_tb.core.files import sync_directory, write_all
 from vissl_tb.core.problems import Problems
-from vissl_tb.core.text import csv_cell, hide_from_tensorboard, short_hash
-from vissl_tb.core.worker import Item, cost_of
+from vissl_tb.core.records import Record
 from vissl_tb.log.format.entries import Points
-from vissl_tb.log.ledger import Ledger
-from vissl_tb.log.storage.csv_file import rewind_csv
+from vissl_tb.log.run import Run, RunSettings
+from vissl_tb.log.storage.csv_folder import CsvFolder
+from vissl_tb.log.storage.reader import BEGINNING, Position
 from vissl_tb.log.storage.worker import StorageWorker
-
-_LONGEST_STEM = 200
+from vissl_tb.log.timeline import Begin, Cut, Timeline
 
 
 @dataclass
-class _Folder:
-    """The mirror of one run. Tags claim names in the ledger's order, so every attempt agrees."""
+class _Mirror(Record):
+    """Of one run. As a record, it tells the thread that the run was opened."""
 
-    path: Path
-    start_step: int | None
-    names: dict[str, str] = field(default_factory=dict)
-    taken: set[str] = field(default_factory=set)
-    unordered: set[str] = field(default_factory=set)
-    rewound: bool = False
-    rows: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    run: Path
+    folder: CsvFolder
+    began_at: Position
+    was_on: bool  # in the attempt before
+    is_caught_up: bool = False
+    reached: Position | None = None
+    saved: Position | None = None
 
-    def name_of(self, tag: str) -> str:
-        if tag not in self.names:
-            stem = hide_from_tensorboard(re.sub(r"[/\\\x00-\x1f]", "_", tag)).encode()
-            # Case is folded so that the folder can be copied to a laptop.
-            if len(stem) > _LONGEST_STEM or stem.decode().casefold() in self.taken:
-                stem = f"{stem[:_LONGEST_STEM].decode(errors='ignore')}-{short_hash(tag)}".encode()
-            self.taken.add(stem.decode().casefold())
-            self.names[tag] = os.fsdecode(stem + b".csv")
-        return self.names[tag]
+
+@dataclass(slots=True)
+class _Rows(Record):
+    run: Path
+    points: Points
+
+    @property
+    def size(self) -> int:
+        return 250 + 32 * len(self.points.tags)
+
+
+@dataclass(slots=True)
+class _Reached(Record):
+    """All of a run's points up to here have been put."""
+
+    run: Path
+    position: Position
 
 
 class CsvMirror(StorageWorker):
-    """Fed by the event log's thread. It holds one file open at a time, however many tags there are."""
+    """The event log's thread holds records here, and releases them once its own file has them.
 
-    def __init__(self, directory: Path, sync_every_sec: float, problems: Problems) -> None:
-        super().__init__("CSV mirror", directory, sync_every_sec, problems)
-        self._held: list[Item] = []
-        self._folders: dict[Path, _Folder] = {}
-        self._unsynced: set[Path] = set()
-        self._sizes_before_error: dict[Path, int] = {}
+    So a writer that was superseded mirrors nothing, and the next attempt can refill what a kill cut off.
+    """
 
-    def put_rewind(self, run: Path, start_step: int | None, ledger: Ledger) -> None:
-        folder = _Folder(run / "csv", start_step)
-        for tag in ledger.latest:
-            folder.name_of(tag)
-        folder.unordered = {folder.name_of(tag) for tag in ledger.unordered}
-        self._held.append((0, run, folder))
+    def __init__(self, directory: Path, settings: RunSettings, problems: Problems) -> None:
+        super().__init__("CSV mirror", directory, settings.sync_every_sec, problems)
+        self._cut = settings.cut
+        self._held: list[_Rows] = []
+        self._told: dict[Path, Position] = {}
+        self._opening: list[_Mirror] = []
+        self._mirrors: dict[Path, _Mirror] = {}
 
-    def put_points(self, run: Path, points: Points) -> None:
-        self._held.append((cost_of(len(points.tags)), run, points))
+    def hold_opening(self, run: Run) -> None:
+        folder = CsvFolder(run.directory, run.ledger.latest, run.ledger.unordered)
+        was_on = any(attempt.csv for attempt in run.ledger.attempts[-2:-1])
+        self._opening.append(_Mirror(run.directory, folder, run.began_at, was_on))
 
-    def release_points(self) -> None:
-        """Called once the event file has them, so that a writer who was superseded mirrors nothing."""
+    def hold_points(self, run: Path, points: Points) -> None:
+        self._held.append(_Rows(run, points))
+
+    def release(self, stored: Iterable[Run]) -> None:
+        while self._opening:
+            self._offered += self._opening[0].size
+            self._inbox.append(self._opening.pop(0))  # never dropped
         held, self._held = self._held, []
-        for item in held:
-            if isinstance(item[2], _Folder):
-                self._inbox.append(item)  # never dropped
-            else:
-                self.put(item)
+        for rows in held:
+            self.put(rows)
+        for run in stored:
+            if self._told.get(run.directory) != run.written and not self.dropped:
+                self._told[run.directory] = run.written
+                self.put(_Reached(run.directory, run.written))
 
-    def _absorb(self, items: list[Item]) -> None:
-        for _, run, content in items:
-            if isinstance(content, _Folder):
-                self._folders[run] = content
-                continue
-            rows, start = self._folders[run].rows, f"{content.step},"
-            for tag, value in zip(content.tags, content.values, strict=True):
-                rows[tag].append(f"{start}{value!r}\n")
+    def _absorb(self, records: list[Record]) -> None:
+        for record in records:
+            if isinstance(record, _Rows):
+                rows, (step, _, tags, values, _) = self._mirrors[record.run].folder.rows, record.points
+                for tag, value in zip(tags, values, strict=True):
+                    rows[tag].append(f"{step},{value!r}\n")
+            elif isinstance(record, _Reached):
+                self._mirrors[record.run].reached = record.position
+            elif isinstance(record, _Mirror):
+                self._mirrors[record.run] = record
 
     def _store(self, *, sync: bool) -> None:
         errors: list[OSError] = []
-        for folder in self._folders.values():
-            if not folder.rewound:
-                self._rewind(folder)
-            for tag in list(folder.rows):
-                try:
-                    self._append(folder, tag)
-                except OSError as error:  # the other files may be fine
-                    errors.append(error)
+        for mirror in self._mirrors.values():
+            try:
+                self._store_run(mirror, sync=sync)
+            except OSError as error:  # the other runs may be fine
+                errors.append(error)
         if errors:
             raise errors[0]
-        if sync:
-            self._sync()
 
-    def _rewind(self, folder: _Folder) -> None:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        for name in os.listdir(folder.path):
-            path = folder.path / name
-            if name.endswith(".csv") and path.is_file():
-                ordered = name not in folder.unordered
-                if rewind_csv(path, folder.start_step, ordered=ordered):
-                    self._unsynced.add(path)
-        folder.rewound = True
+    def _store_run(self, mirror: _Mirror, *, sync: bool) -> None:
+        if not mirror.is_caught_up:
+            self._catch_up(mirror)
+        mirror.folder.write_rows()
+        # The first position is saved at once: replaying this attempt's rewind would round its rows.
+        if sync or (mirror.reached and not mirror.saved):
+            mirror.folder.sync()
+            if mirror.reached and mirror.reached != mirror.saved:
+                mirror.folder.save_position(mirror.reached)
+                mirror.saved = mirror.reached
 
-    def _append(self, folder: _Folder, tag: str) -> None:
-        path = folder.path / folder.name_of(tag)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    def _catch_up(self, mirror: _Mirror) -> None:
+        folder = mirror.folder
+        new_rows = dict(folder.rows)
         try:
-            descriptor = os.open(path, flags, 0o666)
-        except FileNotFoundError:
-            folder.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(path, flags, 0o666)
-        try:
-            found = os.fstat(descriptor).st_size
-            size = min(found, self._sizes_before_error.setdefault(path, found))
-            if size < found:
-                os.ftruncate(descriptor, size)
-            title = (tag.rpartition("/")[2] or tag).replace("\0", "_")  # a NUL would look like a torn file
-            header = "" if size else f"step,{csv_cell(title)}\n"
-            write_all(descriptor, (header + "".join(folder.rows[tag])).encode())
+            folder.rows.clear()
+            folder.rewind(self._cut)
+            position = folder.saved_position()
+            if position is not None or mirror.was_on:
+                self._refill(mirror, position)
+            mirror.is_caught_up = True
         finally:
-            os.close(descriptor)
-        del folder.rows[tag], self._sizes_before_error[path]
-        self._unsynced.add(path)
+            folder.rows.clear()
+            folder.rows.update(new_rows)
 
-    def _sync(self) -> None:
-        directories = {path.parent for path in self._unsynced}
-        for path in list(self._unsynced):
-            if path.exists():
-                with open(path, "rb") as file:
-                    os.fsync(file.fileno())
-            self._unsynced.discard(path)
-        for directory in directories:
-            sync_directory(directory)
+    def _refill(self, mirror: _Mirror, position: Position | None) -> None:
+        """Replay what earlier attempts logged after `position`, where the files lack it."""
+        folder, last_steps = mirror.folder, dict[str, int | None]()
+        has_begun = is_on = position is not None
+        for change in Timeline(attempt=1).read(mirror.run, position or BEGINNING, mirror.began_at):
+            if isinstance(change, Begin):
+                is_on = bool(change.facts.get("csv"))
+                has_begun |= is_on
+            elif isinstance(change, Cut) and change.tag is None and has_begun:
+                folder.write_rows()
+                folder.rewind(change)
+                last_steps.clear()
+            elif isinstance(change, Points) and change.scalar and is_on:
+                for tag, value in zip(change.tags, change.values, strict=True):
+                    if self._cut is not None and self._cut.hides(tag, change.step):
+                        continue
+                    if tag not in last_steps:
+                        last_steps[tag] = folder.last_step(tag)
+                    if (last := last_steps[tag]) is None or change.step > last:
+                        folder.rows[tag].append(f"{change.step},{value!r}\n")
+            elif isinstance(change, Position):
+                folder.write_rows()
 
     def _release(self) -> None:
         """No file stays open between writes."""

@@ -25,6 +25,7 @@ from vissl_tb.log.storage.index import extent_of, load_index, save_index
 from vissl_tb.log.storage.ownership import Claim
 from vissl_tb.log.storage.reader import BEGINNING, Position, first_damage
 from vissl_tb.log.storage.takeover import CHECKED_AT_ONCE_BYTES, take_over
+from vissl_tb.log.timeline import Cut
 
 # Bounds both the records kept for a retry and the tail that the next attempt must scan.
 _SYNC_EVERY_BYTES = 1 << 20
@@ -36,6 +37,11 @@ class RunSettings:
     start_step: int | None
     start: Start
     append: bool = True
+    sync_every_sec: float = 300.0
+
+    @property
+    def cut(self) -> Cut | None:
+        return None if self.start_step is None else Cut(self.start_step)
 
 
 class Run:
@@ -69,10 +75,6 @@ class Run:
     @property
     def written(self) -> Position:
         return self._appender.written
-
-    @property
-    def unsynced_bytes(self) -> int:
-        return len(self._appender.unsynced)
 
     def add_scalars(self, points: Points) -> Points | None:
         """Returns those of the points that were not repeats."""

@@ -1,13 +1,12 @@
 """A rank's end of the merge: its training thread posts values here, and never waits."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vissl_tb.core.problems import Problems
+from vissl_tb.core.records import Lane, Reach, Record, Share
 from vissl_tb.core.text import name_ranks
-from vissl_tb.core.values import Tags, Values, resolve
-from vissl_tb.core.worker import Goal, Item, Worker, cost_of
+from vissl_tb.core.worker import Goal, Worker
 from vissl_tb.merge.mailboxes import Mailboxes
 from vissl_tb.merge.merger import Post, Progress
 
@@ -19,29 +18,6 @@ class Place(NamedTuple):
     name: str  # the same on all ranks, and different for hooks that run side by side
     rank: int
     world_size: int
-
-
-class Alone:
-    """The merge of one rank, which is its own values."""
-
-    def __init__(self, write: Callable[[int, float, Tags, Any], None] | None) -> None:
-        self._write = write
-
-    def post(
-        self, step: int, tags: Tags, values: Values, weight: Values, reduce: str, stepping: bool
-    ) -> None:
-        if self._write is None:
-            return
-        if callable(weight):
-            self._write(step, time.time(), tags, lambda: resolve(values) if weight()[0] > 0 else None)
-        elif weight[0]:
-            self._write(step, time.time(), tags, values)
-
-    def move_to(self, step: int, stepping: bool) -> None:
-        """Nobody waits for this rank."""
-
-    def settle(self, goal: Goal, timeout: float) -> None:
-        """Everything is with the log already."""
 
 
 class Exchange(Worker):
@@ -57,16 +33,14 @@ class Exchange(Worker):
         self._at = (-1, -1)  # position and stepped
         self._lost: Sequence[int] = ()
 
-    def post(
-        self, step: int, tags: Tags, values: Values, weight: Values, reduce: str, stepping: bool
-    ) -> None:
-        horizon = step if stepping else max(step, self._at[0])
-        if not self.put(
-            (cost_of(len(tags)), step, horizon, time.time(), reduce, stepping, weight, tags, values)
-        ):
-            self._lose(step)
+    def put(self, record: Record) -> bool:
+        assert isinstance(record, Share)
+        record.before = Reach(*self._at)
+        if not (taken := super().put(record)):
+            self._lose(record)
+        return taken
 
-    def move_to(self, step: int, stepping: bool) -> None:
+    def move_to(self, step: int, *, stepping: bool) -> None:
         """Call after posting."""
         self._at = (step, step) if stepping else (max(step, self._at[0]), self._at[1])
 
@@ -86,7 +60,7 @@ class Exchange(Worker):
         """Some posts, and if they are all that there are, the progress that they lead up to."""
         at, waiting = self._at, len(self._inbox)
         posts = [post for item in self._take(min(waiting, _BATCH_POSTS)) if (post := self._read(item))]
-        if waiting > _BATCH_POSTS:
+        if waiting > _BATCH_POSTS or self._awaits_device:
             return posts, None
         closing = any(ticket.goal is Goal.CLOSED for ticket in self._tickets)
         return posts, Progress(*at, closing, self._lost)
@@ -96,17 +70,17 @@ class Exchange(Worker):
         stepped = max([before.stepped, *(post.step - 1 for post in posts if post.from_on_step)])
         return Progress(posts[-1].horizon if posts else before.position, stepped, False, self._lost)
 
-    def _read(self, item: Item) -> Post | None:
-        _, step, horizon, wall_time, reduce, stepping, weight, tags, values = item
-        try:
-            return Post(step, horizon, wall_time, reduce, stepping, resolve(weight)[0], tags, resolve(values))
-        except Exception as error:  # a device that failed, say
-            self._problems.warn(("value", type(error)), f"skipping a value that cannot be read: {error!r}")
-            self._lose(step)
-            return None
+    def _read(self, it: Record) -> Post:
+        assert isinstance(it, Share)
+        stepping = it.lane is Lane.STEP
+        horizon = it.step if stepping else max(it.step, it.before.position)
+        return Post(
+            it.step, horizon, it.wall_time, it.reduction.value, stepping, it.weight[0], it.tags, it.values
+        )
 
-    def _lose(self, step: int) -> None:
-        self._lost = (min([step, *self._lost]), max([step, *self._lost]))
+    def _lose(self, record: Record) -> None:
+        assert isinstance(record, Share)
+        self._lost = (min([record.step, *self._lost]), max([record.step, *self._lost]))
 
     def _warn_of_wait(self, ranks: Sequence[int], tags: Sequence[str]) -> None:
         what = f"{min(tags)!r} at the latest step" if tags else "the latest step"

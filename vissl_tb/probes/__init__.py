@@ -1,1 +1,1 @@
-"""The built-in measurements, one in each file."""
+"""The built-in measurements, one in each file. `panel.py` lists them."""

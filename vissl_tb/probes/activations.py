@@ -7,34 +7,52 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from vissl_tb.core.device import whole_tensor
+from vissl_tb.core.records import Scalars
+from vissl_tb.core.values import read_metrics
 from vissl_tb.probes.parameters import named_modules
+from vissl_tb.probes.probe import Context, Probe, Step
 
 
-class ActivationWatcher:
-    """Watches only during the steps that are logged.
+class Activations(Probe):
+    """Watches only during the steps that are logged, and keeps each layer's latest pass in training mode.
 
     Its forward hook is global, since one on the model would be copied and pickled along with it.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._names = {
-            id(module): name or type(module).__name__
-            for name, module in named_modules(model)
-            if next(module.children(), None) is None and not isinstance(module, nn.ReLU)
-        }
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._period = context.options.activations_every_n_iters
         self._statistics: dict[str, torch.Tensor] = {}
         self._handle: RemovableHandle | None = None
+        model, start_step = context.training.model, context.training.start_step
+        if context.is_primary and self._period and model is not None:
+            self.every = 1
+            self._names = {
+                id(module): name or type(module).__name__
+                for name, module in named_modules(model)
+                if next(module.children(), None) is None and not isinstance(module, nn.ReLU)
+            }
+            if start_step is not None:
+                self._watch_for(start_step)
 
-    def watch(self) -> None:
-        self._handle = self._handle or nn.modules.module.register_module_forward_hook(self._measure)
+    def on_step(self, step: Step) -> None:
+        statistics, was_watching = self._statistics, self._handle is not None
+        self.close()
+        self._watch_for(step.number + 1)
+        if statistics and step.number % self._period == 0:
+            self.context.own.put(Scalars(step.number, step.wall_time, *read_metrics(statistics)))
+        elif was_watching and not statistics:
+            message = "no activation statistics: no layer ran in training mode outside torch.compile"
+            self.context.problems.warn("activations", message)
 
-    def take(self) -> dict[str, torch.Tensor] | None:
-        """Stop watching, if it was, and give the statistics of each layer's latest pass in training mode."""
-        if self._handle is None:
-            return None
-        self._handle.remove()
-        statistics, self._statistics, self._handle = self._statistics, {}, None
-        return statistics
+    def close(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+        self._statistics, self._handle = {}, None
+
+    def _watch_for(self, step: int) -> None:
+        if step % self._period == 0:
+            self._handle = nn.modules.module.register_module_forward_hook(self._measure)
 
     def _measure(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or not module.training or id(module) not in self._names:

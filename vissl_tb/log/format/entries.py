@@ -53,6 +53,10 @@ _float32_at = struct.Struct("<f").unpack_from
 _float64_at = struct.Struct("<d").unpack_from
 
 
+def new_points(step: int, wall_time: float, tags: tuple[str, ...], values: Sequence[float]) -> Points:
+    return _new_tuple(Points, (step, wall_time, tags, values, True))
+
+
 def version_event(wall_time: float) -> Event:
     return Event(
         wall_time=wall_time, file_version="brain.Event:2", source_metadata=SourceMetadata(writer=_WRITER)

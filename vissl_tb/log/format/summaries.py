@@ -1,33 +1,19 @@
 """Building the `Summary` messages that are not scalars."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from google.protobuf.struct_pb2 import ListValue
-from numpy.typing import NDArray
 from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 
+from vissl_tb.core.records import Hparam
+from vissl_tb.core.tally import Histogram
 from vissl_tb.log.format.scalars import varint
 
-Hparam = bool | float | str
-
 _BUCKET_LIMIT_KEY, _BUCKET_KEY = b"\x32", b"\x3a"  # fields 6 and 7 of HistogramProto
-
-
-class Histogram(Protocol):
-    """Bucket `i` holds `counts[i]` values up to `limits[i]`. `moments` is min, max, sum, sum of squares."""
-
-    @property
-    def limits(self) -> NDArray[Any]: ...
-    @property
-    def counts(self) -> NDArray[Any]: ...
-    @property
-    def moments(self) -> Sequence[float]: ...
-    @property
-    def non_finite(self) -> int: ...
 
 
 def histogram_summary(tag: str, histogram: Histogram) -> Summary:

@@ -2,60 +2,61 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from google.protobuf import text_format
 from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo, ProjectorConfig
 
 from vissl_tb.core.files import replacing
+from vissl_tb.core.records import Embedding
+from vissl_tb.log.storage.ownership import Claim
+from vissl_tb.log.timeline import Cut
 
 CONFIG_NAME = "projector_config.pbtxt"
 
 
-class Embedding(NamedTuple):
-    info: EmbeddingInfo  # its `tensor_name` is `<tag>:<step>`
-    files: dict[str, bytes]  # by path inside the log
-
-
 class Projector:
-    """Keeps the list across attempts, less the embeddings that the rewind supersedes."""
+    """Keeps the list across attempts, less the embeddings that `cut` supersedes."""
 
-    def __init__(self, directory: Path, start_step: int | None) -> None:
-        self._directory = directory
-        self._start_step = start_step
+    def __init__(self, directory: Path, cut: Cut | None) -> None:
+        self.directory = directory
+        self._cut = cut
         self._listed: dict[str, EmbeddingInfo] | None = None
-        self._unwritten: dict[str, bytes] = {}
+        self._is_list_stale = False
+        self._unwritten: list[Embedding] = []
 
     def add(self, embedding: Embedding) -> None:
-        assert self._listed is not None, "`store` runs before anything is added"
-        self._listed[embedding.info.tensor_name] = embedding.info
-        self._unwritten.update(embedding.files)
-        self._list(self._listed)
+        self._unwritten.append(embedding)
 
-    def store(self) -> None:
+    def store(self, claim: Claim, *, sync: bool) -> None:
         if self._listed is None:
             self._listed = self._rewound()
-        for name, content in list(self._unwritten.items()):
-            path = self._directory / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                file.write(content)
-            del self._unwritten[name]
+        if self._unwritten or self._is_list_stale:
+            claim.check()
+        while self._unwritten:
+            embedding = self._unwritten[0]
+            for name, content in embedding.files.items():
+                self._write(name, content)
+            self._listed[embedding.info.tensor_name], self._is_list_stale = embedding.info, True
+            del self._unwritten[0]
+        if self._is_list_stale:  # it goes last, after the files that it names
+            config = ProjectorConfig(embeddings=self._listed.values())
+            self._write(CONFIG_NAME, text_format.MessageToString(config).encode())
+            self._is_list_stale = False
 
-    def _list(self, listed: dict[str, EmbeddingInfo]) -> None:
-        self._unwritten.pop(CONFIG_NAME, None)  # it goes last, after the files that it names
-        config = ProjectorConfig(embeddings=listed.values())
-        self._unwritten[CONFIG_NAME] = text_format.MessageToString(config).encode()
+    def _write(self, name: str, content: bytes) -> None:
+        path = self.directory / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(content)
 
     def _rewound(self) -> dict[str, EmbeddingInfo]:
         config = ProjectorConfig()
         with suppress(FileNotFoundError, text_format.ParseError, UnicodeDecodeError):
-            text_format.Parse((self._directory / CONFIG_NAME).read_bytes(), config)
-        kept = {info.tensor_name: info for info in config.embeddings if not self._supersedes(info)}
-        if len(kept) < len(config.embeddings):
-            self._list(kept)
+            text_format.Parse((self.directory / CONFIG_NAME).read_bytes(), config)
+        kept = {info.tensor_name: info for info in config.embeddings if not self._is_superseded(info)}
+        self._is_list_stale = len(kept) < len(config.embeddings)
         return kept
 
-    def _supersedes(self, info: EmbeddingInfo) -> bool:
-        step = info.tensor_name.rpartition(":")[2]
-        return self._start_step is not None and step.isdecimal() and int(step) >= self._start_step
+    def _is_superseded(self, info: EmbeddingInfo) -> bool:
+        tag, _, step = info.tensor_name.rpartition(":")
+        return self._cut is not None and step.isdecimal() and self._cut.hides(tag, int(step))

@@ -5,12 +5,13 @@ from abc import abstractmethod
 from pathlib import Path
 
 from vissl_tb.core.problems import Problems
-from vissl_tb.core.worker import Goal, Item, Worker
+from vissl_tb.core.records import Record
+from vissl_tb.core.worker import Goal, Worker
 
 _PERIOD_SEC = 0.9
 _RETRY_SEC = 0.05
 _STUCK_WAIT_SEC = 0.1
-_BATCH_ITEMS = 4096
+_BATCH_RECORDS = 4096
 
 
 class StorageWorker(Worker):
@@ -41,8 +42,8 @@ class StorageWorker(Worker):
         return reached
 
     @abstractmethod
-    def _absorb(self, items: list[Item]) -> None:
-        """Prepare these items for `_store`. Must not raise: they have left the inbox."""
+    def _absorb(self, records: list[Record]) -> None:
+        """Prepare these records for `_store`. Must not raise: they have left the inbox."""
 
     @abstractmethod
     def _store(self, *, sync: bool) -> None:
@@ -53,23 +54,25 @@ class StorageWorker(Worker):
 
     def _cycle(self) -> None:
         goal = max((ticket.goal for ticket in self._tickets), default=Goal.WRITTEN)
-        waiting = len(self._inbox)
+        until = self._taken_count + len(self._inbox)
         self._store(sync=False)
-        while waiting:
+        while self._taken_count < until:
             self._stuck = False
-            batch = self._take(min(waiting, _BATCH_ITEMS))
-            waiting -= len(batch)
-            self._absorb(batch)
+            self._absorb(self._take(min(until - self._taken_count, _BATCH_RECORDS)))
             self._store(sync=False)
-        if goal is Goal.CLOSED:
+            if self._awaits_device:
+                break
+        due = self._due_tickets()
+        is_last = any(ticket.goal is Goal.CLOSED for ticket in due)
+        if is_last:
             self._finish()
         if goal >= Goal.SYNCED or time.monotonic() - self._synced_at >= self._sync_every_sec:
             self._store(sync=True)
             self._synced_at = time.monotonic()
-        if goal is Goal.CLOSED:
+        if is_last:
             self._release()
         self._failing = self._stuck = False
-        for ticket in self._tickets:
+        for ticket in due:
             ticket.settle()
 
     def _fail(self, error: Exception) -> None:

@@ -1,0 +1,88 @@
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from vissl_tb import read_scalars
+from vissl_tb.probes import speed
+from vissl_tb.testing import fake_job
+
+from support.logs import accumulator, curves
+
+
+def test_rates_and_eta_are_this_attempts(started, log_dir, monkeypatch):
+    class Clock:
+        now = 5000.0
+
+        def perf_counter(self):
+            return self.now
+
+    monkeypatch.setattr(speed, "time", clock := Clock())
+    with started(800, max_steps=1000, log_frequency=10) as hook:
+        for step in range(800, 811):
+            clock.now += 2.0
+            hook.on_step(step, batch_size=64, tokens=torch.tensor(1000))
+    last = {tag: curve[-1] for tag, curve in read_scalars(log_dir).items() if tag.startswith("Speed/")}
+    assert last == {
+        "Speed/Batch_processing_time_ms": (810, 2000),
+        "Speed/img_per_sec_per_gpu": (810, 32),
+        "Speed/tokens_per_sec": (810, 500),
+        "Speed/ETA_hours": (810, pytest.approx(189 * 2 / 3600)),
+    }
+
+
+def test_only_the_primary_rank_asks_for_gpu_memory(started, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda: asked.append(rank))
+    for rank in (1, 0):
+        with fake_job(rank=rank, world_size=2), started() as hook:
+            hook.on_step(0)
+    assert asked == [0]
+
+
+def test_the_built_in_tags_of_a_model(started, log_dir):
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(18, 1))
+    groups = [{"params": model[0].parameters(), "lr": 2**-20}, {"params": model[3].parameters()}]
+    optimizer = torch.optim.SGD(groups, lr=0.5)
+    images = torch.randn(4, 1, 3, 3)
+    with started(0, model, optimizer, log_params_every_n_iters=2, activations_every_n_iters=2) as hook:
+        for step in range(4):
+            model(images).sum().backward()
+            model.eval()(images + 100)
+            model.train()
+            pickle.dumps(model)
+            hook.on_step(step)
+    found, centre = curves(log_dir), model[0](images)[:, :, 1, 1].detach()
+    assert found["Training/Learning_rate"][0] == (0, 2**-20)
+    assert found["Training/Learning_rate_1"][3] == (3, 0.5)
+    assert found["activations/0/mean"] == [(step, pytest.approx(centre.mean().item())) for step in (0, 2)]
+    assert found["activations/0/spread"][0][1] == pytest.approx((centre - centre.mean()).abs().max().item())
+    assert "activations/1/mean" not in found
+    histograms = accumulator(log_dir)
+    names = [name for name, _ in model.named_parameters()]
+    assert set(histograms.Tags()["histograms"]) == {
+        f"{k}/{n}" for k in ("Parameters", "Gradients") for n in names
+    }
+    assert [(it.step, it.histogram_value.num) for it in histograms.Histograms("Gradients/3.weight")] == [
+        (0, 18),
+        (2, 18),
+    ]
+    assert not nn.modules.module._global_forward_hooks
+
+
+def test_names_lose_the_prefix_of_compile_but_not_a_users_own(started, log_dir):
+    model = torch.compile(nn.ModuleDict({"module": nn.Linear(1, 1, bias=False)}), backend="eager")
+    with started(0, model) as hook:
+        hook.on_step(0)
+    assert accumulator(log_dir).Tags()["histograms"] == ["Parameters/module.weight"]
+
+
+def test_activations_that_cannot_be_seen_warn(started, warned):
+    model = nn.Linear(1, 1).eval()
+    with started(0, model, activations_every_n_iters=1) as hook:
+        for step in range(2):
+            model(torch.ones(1))
+            hook.on_step(step)
+    assert len(warned("no activation statistics")) == 1

@@ -1,0 +1,164 @@
+"""What travels from the training loop to the disk."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from vissl_tb.core.tally import Tally
+
+Tags = tuple[str, ...]
+Hparam = bool | float | str
+UNIT_WEIGHT = (1.0,)
+_T = TypeVar("_T")
+
+
+class Arriving(list[_T], ABC):
+    """A list whose items are still on their way from a device. Read it once `fill` has said so."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def fill(self) -> bool:
+        """Whether they have arrived. Any thread may ask."""
+
+
+def has_arrived(items: Sequence[Any]) -> bool:
+    return type(items) in (list, tuple) or not isinstance(items, Arriving) or items.fill()
+
+
+class Record:
+    """Heavy records give way to the others when memory is short."""
+
+    __slots__ = ()
+    is_heavy: ClassVar[bool] = False
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        return 250
+
+    def arrive(self) -> bool:
+        """Whether all its numbers are on the host."""
+        return True
+
+
+@dataclass(slots=True)
+class Scalar(Record):
+    """One `add_scalar`, which programs call too often to build anything more for."""
+
+    step: int
+    wall_time: float
+    tag: str
+    value: float
+    size: ClassVar[int] = 160
+
+
+@dataclass(slots=True)
+class Scalars(Record):
+    """Those of one step that follow each other share an event, and the last one's time."""
+
+    step: int
+    wall_time: float
+    tags: Tags
+    values: Sequence[float]
+
+    @property
+    def size(self) -> int:
+        return 250 + 32 * len(self.values)
+
+    def arrive(self) -> bool:
+        return has_arrived(self.values)
+
+
+class Reduction(Enum):
+    MEAN = "mean"
+    SUM = "sum"
+    MIN = "min"
+    MAX = "max"
+
+
+class Lane(IntEnum):
+    """What tells that a rank will add nothing more to a step. It is also a field of `Reach`."""
+
+    LOG = 0  # it has moved on to a later step
+    STEP = 1  # it has called `on_step` there
+    LATE = 2  # its probes are done with that step
+
+
+class Reach(NamedTuple):
+    """How far a rank has come."""
+
+    position: int = -1  # its last `on_step`, or the highest step that it has logged since
+    stepped: int = -1
+    probed: int = -1
+
+
+@dataclass(slots=True)
+class Share(Scalars):
+    """One rank's part in scalars that describe the whole job. The exchange sets `before`."""
+
+    weight: Sequence[float] = UNIT_WEIGHT
+    reduction: Reduction = Reduction.MEAN
+    lane: Lane = Lane.STEP
+    before: Reach = Reach()  # noqa: RUF009
+
+    def arrive(self) -> bool:
+        return has_arrived(self.values) and has_arrived(self.weight)
+
+
+@dataclass(slots=True)
+class Histograms(Record):
+    step: int
+    wall_time: float
+    tags: Tags
+    tallies: Sequence["Tally"]
+    is_heavy: ClassVar[bool] = True
+
+    @property
+    def size(self) -> int:
+        return len(self.tags) << 13
+
+    def arrive(self) -> bool:
+        return has_arrived(self.tallies)
+
+
+@dataclass(slots=True)
+class Encoded(Record):
+    """An `Event` message that holds no scalar: an image, a text, a graph."""
+
+    event: Any
+    is_heavy: ClassVar[bool] = True
+
+    @property
+    def size(self) -> int:
+        return 1024 + int(self.event.ByteSize())
+
+
+@dataclass(slots=True)
+class Embedding(Record):
+    info: Any  # an `EmbeddingInfo`, whose `tensor_name` is `<tag>:<step>`
+    files: dict[str, bytes]  # by path inside the log
+    is_heavy: ClassVar[bool] = True
+
+    @property
+    def size(self) -> int:
+        return 1024 + sum(map(len, self.files.values()))
+
+
+@dataclass(slots=True)
+class Placed(Record):
+    """A record in an event of its own: in a sub-run, at its own time, or at the log's last step."""
+
+    record: Scalars | Encoded
+    sub_run: str = ""
+    at_last_step: bool = False
+
+    @property
+    def size(self) -> int:
+        return 250 + self.record.size
+
+    def arrive(self) -> bool:
+        return self.record.arrive()

@@ -1,0 +1,128 @@
+"""What a log keeps beside its own event files: sub-runs and embeddings. A fault in one stays there."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+from vissl_tb.core.problems import Problems
+from vissl_tb.core.records import Embedding, Encoded, Scalars
+from vissl_tb.log.csv_mirror import CsvMirror
+from vissl_tb.log.format.entries import Points
+from vissl_tb.log.notes import Stop
+from vissl_tb.log.run import Run, RunSettings
+from vissl_tb.log.storage.ownership import Claim
+from vissl_tb.log.storage.projector import Projector
+
+_ROOM_BYTES = 16 << 20  # for all that failing sides hold
+_RETRY_SEC = 1.0
+
+
+class _Side(Protocol):
+    directory: Path
+
+    def store(self, claim: Claim, *, sync: bool) -> None: ...
+
+
+class _SubRun:
+    """Holds its records until its folder can be opened."""
+
+    def __init__(
+        self, directory: Path, settings: RunSettings, csv: CsvMirror | None, problems: Problems
+    ) -> None:
+        self.directory = directory
+        self.run: Run | None = None
+        self.waiting: list[Scalars | Encoded | Stop] = []
+        self._settings = settings
+        self._csv = csv
+        self._problems = problems
+
+    def store(self, claim: Claim, *, sync: bool) -> None:
+        if self.run is None:
+            claim.check()
+            self.run = Run(self.directory, self._settings, self._problems, claim)
+            if self._csv is not None:
+                self._csv.hold_opening(self.run)
+        waiting, self.waiting = self.waiting, []
+        for record in waiting:
+            if isinstance(record, Stop):
+                self.run.check_for_damage()
+                self.run.add_note(record)
+            elif isinstance(record, Encoded):
+                self.run.add_event(record.event)
+            else:
+                added = self.run.add_scalars(
+                    Points(record.step, record.wall_time, record.tags, record.values)
+                )
+                if added is not None and self._csv is not None:
+                    self._csv.hold_points(self.directory, added)
+        self.run.store(sync=sync)
+
+
+class Sides:
+    def __init__(
+        self, directory: Path, settings: RunSettings, csv: CsvMirror | None, problems: Problems
+    ) -> None:
+        self._directory = directory
+        self._settings = settings
+        self._csv = csv
+        self._problems = problems
+        self._projector = Projector(directory, settings.cut)
+        self._sub_runs: dict[str, _SubRun] = {}
+        self._failed_at: dict[_Side, float] = {}
+        self._held: dict[_Side, int] = {}  # bytes that each has been given since it failed
+
+    def rewind(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._sub_run(name)
+
+    def add(self, name: str, record: Scalars | Encoded) -> None:
+        if self._has_room(sub_run := self._sub_run(name), record.size):
+            sub_run.waiting.append(record)
+
+    def add_embedding(self, embedding: Embedding) -> None:
+        if self._has_room(self._projector, embedding.size):
+            self._projector.add(embedding)
+
+    def stop(self, stop: Stop) -> None:
+        for sub_run in self._sub_runs.values():
+            sub_run.waiting.append(stop)
+
+    def store(self, claim: Claim, *, sync: bool) -> None:
+        sides: list[_Side] = [*self._sub_runs.values(), self._projector]
+        for side in sides:
+            if not sync and side in self._failed_at and time.monotonic() - self._failed_at[side] < _RETRY_SEC:
+                continue
+            try:
+                side.store(claim, sync=sync)
+            except OSError as error:
+                self._failed_at[side] = time.monotonic()
+                what = "the embeddings" if side is self._projector else "the sub-run"
+                message = f"cannot write {what} in {side.directory}: {error}. The rest of the log goes on."
+                self._problems.storage_fault((what, error.errno), message, error)
+            else:
+                self._failed_at.pop(side, None)
+                self._held.pop(side, None)
+
+    def stored_runs(self) -> list[Run]:
+        return [it.run for it in self._sub_runs.values() if it.run and it not in self._failed_at]
+
+    def close(self) -> None:
+        for sub_run in self._sub_runs.values():
+            if sub_run.run is not None:
+                sub_run.run.close()
+
+    def _sub_run(self, name: str) -> _SubRun:
+        if name not in self._sub_runs:
+            self._sub_runs[name] = _SubRun(self._directory / name, self._settings, self._csv, self._problems)
+        return self._sub_runs[name]
+
+    def _has_room(self, side: _Side, size: int) -> bool:
+        if side not in self._failed_at:
+            return True
+        if sum(self._held.values()) > _ROOM_BYTES:
+            message = f"new records for {side.directory} are being dropped, as it cannot be written"
+            self._problems.storage_fault("side full", message)
+            return False
+        self._held[side] = self._held.get(side, 0) + size
+        return True

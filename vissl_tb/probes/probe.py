@@ -1,0 +1,64 @@
+"""What a probe is, and what it is given."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from vissl_tb.config.options import Options
+from vissl_tb.core.problems import Problems
+from vissl_tb.core.sinks import Sink
+from vissl_tb.core.values import Number
+
+
+@dataclass(frozen=True)
+class Training:
+    """What `on_start` was told."""
+
+    start_step: int | None
+    model: nn.Module | None = None
+    optimizer: Any = None
+    max_steps: int | None = None
+
+
+@dataclass(frozen=True)
+class Context:
+    """`own` takes what the primary rank measures alone, and `merged` every rank's `Share`."""
+
+    options: Options
+    training: Training
+    is_primary: bool
+    own: Sink
+    merged: Sink
+    problems: Problems
+
+
+@dataclass(slots=True)
+class Step:
+    """One call of `on_step`. The amounts are this rank's."""
+
+    number: int
+    wall_time: float
+    images: Number | None
+    tokens: Number | None
+
+
+class Probe:
+    """Measures one thing, on the training thread. It must not wait for a device, a disk or a rank.
+
+    `on_step` is called at the multiples of `every`, which is 0 for a probe that has nothing to do here.
+    """
+
+    every = 0
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def on_step(self, step: Step) -> None:
+        pass
+
+    def on_epoch_end(self, step: int) -> None:
+        """Only frameworks know about epochs."""
+
+    def close(self) -> None:
+        pass
