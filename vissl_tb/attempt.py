@@ -9,11 +9,8 @@ from pathlib import Path
 from vissl_tb.cluster.guard import latest_signal
 from vissl_tb.cluster.ranks import detect_ranks
 from vissl_tb.config.options import Options
-from vissl_tb.core.distributed import group_store, process_group
 from vissl_tb.core.problems import Problems
-from vissl_tb.core.records import Scalars
 from vissl_tb.core.sinks import Nowhere, Sink
-from vissl_tb.core.text import short_hash
 from vissl_tb.core.worker import Goal
 from vissl_tb.health.job_tags import JobTags
 from vissl_tb.health.start_check import StartCheck
@@ -21,9 +18,7 @@ from vissl_tb.log.event_log import EventLog, Observer
 from vissl_tb.log.notes import Stop
 from vissl_tb.log.run import RunSettings
 from vissl_tb.log.storage.ownership import this_process
-from vissl_tb.merge.collector import Collector
-from vissl_tb.merge.exchange import Exchange, Place
-from vissl_tb.merge.sender import Sender
+from vissl_tb.merge.joining import open_exchange
 from vissl_tb.probes.panel import Panel
 from vissl_tb.probes.probe import Context, Training
 
@@ -101,7 +96,7 @@ class TrainingAttempt(WritingAttempt):
 
     def __init__(self, options: Options, directory: Path, training: Training, covered: int | None) -> None:
         super().__init__(options, directory, training.start_step, covered)
-        self.exchange = None if options.standalone else self._make_exchange()
+        self.exchange = open_exchange(options, training.start_step, self.log, self.problems)
         self.merged: Sink = self.exchange or self.own
         is_primary = self.log is not None
         self.panel = Panel(Context(options, training, is_primary, self.own, self.merged, self.problems))
@@ -113,29 +108,13 @@ class TrainingAttempt(WritingAttempt):
 
     def _settle(self) -> None:
         if self.exchange is not None:
-            self.exchange.settle(Goal.SYNCED, self._for_ranks(self.options.timeout_sec))
+            self.exchange.flush(self._for_ranks(self.options.timeout_sec))
 
     def _leave(self, error: BaseException | None, wait: float) -> None:
         self.panel.close()
         if self.exchange is not None:
             self.exchange.abandon_devices_in(wait / 2)
-            self.exchange.settle(Goal.CLOSED, self._for_ranks(wait))
+            self.exchange.close(self._for_ranks(wait), failed=error is not None)
 
     def _for_ranks(self, seconds: float) -> float:
         return seconds if self.log is None else _SHARE_FOR_RANKS * seconds
-
-    def _make_exchange(self) -> Exchange | None:
-        group, options, log = process_group(), self.options, self.log
-        if group is None or group.size() == 1:
-            return None
-        name = short_hash(repr((options.checkpoint_dir, options.run_name)))
-        place = Place(group_store(), name, group.rank(), group.size())
-        if log is None:
-            return Sender(place, self.problems)
-        return Collector(
-            place,
-            lambda *it: (log.put(Scalars(*it)) and None) or None,
-            lambda wait: log.flush(Goal.SYNCED, wait),
-            options.timeout_sec,
-            self.problems,
-        )

@@ -134,7 +134,7 @@ class TensorboardHook:
             check_metrics(metrics)
         attempt.panel.on_step(Step(step, now, images, tokens))
         if attempt.exchange is not None:
-            attempt.exchange.move_to(step, stepping=True)
+            attempt.exchange.stepped(step, step)
         attempt.last_step = step
 
     def log(
@@ -157,7 +157,7 @@ class TensorboardHook:
         elif tags:
             attempt.own.put(Scalars(step, time.time(), tags, values))
         if attempt.exchange is not None:
-            attempt.exchange.move_to(step, stepping=False)
+            attempt.exchange.logged(step)
         if tags and step > self._last_logged:
             self._last_logged = step
 

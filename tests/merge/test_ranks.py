@@ -1,7 +1,10 @@
 """Merging across real gloo processes."""
 
+import contextlib
 import math
+import shlex
 import signal
+import sys
 import time
 
 import pytest
@@ -18,7 +21,7 @@ from vissl_tb.merge import merger
 from support import children
 from support.children import die, on_ranks
 from support.logs import accumulator, csv_curve, curves, event_files
-from support.processes import wait_for
+from support.processes import PROGRAMS, free_port, isolated, run, wait_for
 
 
 def with_hooks(folder, world_size, body, codes=None, **options):
@@ -102,10 +105,10 @@ def test_scoring_old_steps_waits_for_every_rank(tmp_path, log_dir):
     assert vissl_tb.read_scalars(log_dir)["score"] == [(100, 0.5), (200, 0.5), (300, 0.5)]
 
 
-@pytest.mark.parametrize("room", [10**6, 50], ids=["at close", "overflow"])
+@pytest.mark.parametrize("room", [10**6, 5000], ids=["at close", "overflow"])
 def test_a_dead_rank_costs_a_warning_and_never_gives_a_partial_result(tmp_path, log_dir, room):
     def main(rank):
-        merger._BUFFER_VALUES, merger._VALUES_PER_RANK = room, 0
+        merger.ROOM_BYTES, merger.ROOM_BYTES_PER_RANK = room, 0
         with TensorboardHook(tmp_path, log_frequency=1, timeout_sec=3) as hook:
             hook.on_start(0)
             dist.barrier()
@@ -248,3 +251,134 @@ def test_gather_and_merge():
 
 def test_gather_and_merge_with_no_group():
     assert gather_and_merge({"a": {"b": torch.tensor(0.5)}}) == {"a": {"b": [0.5]}}
+
+
+def train(folder, rank, steps=5, tags=("loss",), **options):
+    with TensorboardHook(folder, **{"log_frequency": 1, "timeout_sec": 60, **options}) as hook:
+        hook.on_start(0)
+        for step in range(steps):
+            hook.on_step(step, dict.fromkeys(tags, float(rank + step)))
+
+
+def means(steps=5, world_size=2):
+    return [(step, step + (world_size - 1) / 2) for step in range(steps)]
+
+
+@pytest.mark.parametrize(("loner", "others_wait"), [(0, True), (0, False), (1, True)])
+def test_one_rank_starts_and_closes_a_hook_by_itself_first(tmp_path, log_dir, loner, others_wait):
+    def main(rank):
+        if rank == loner:
+            with TensorboardHook(tmp_path, timeout_sec=1) as hook:
+                hook.on_start(0)
+        if others_wait:
+            dist.barrier()
+        with TensorboardHook(tmp_path, log_frequency=1, timeout_sec=30) as hook:
+            hook.on_start(0)
+            for step in range(5):
+                hook.on_step(step, {"loss": rank + step})
+                dist.barrier()
+
+    on_ranks(2, main)
+    assert curves(log_dir) == {"loss": means()}
+
+
+def test_hooks_that_differ_only_in_job_id_are_kept_apart(tmp_path):
+    def main(rank):
+        hooks = {name: TensorboardHook(tmp_path, job_id=name) for name in "ab"}
+        for name in "ba" if rank else "ab":
+            hooks[name].on_start(0)
+        for name, scale in (("a", 1), ("b", 100)):
+            hooks[name].log(0, {"loss": scale * rank})
+            hooks[name].close()
+
+    on_ranks(2, main)
+    assert [curves(tmp_path / "tb_logs" / name)["loss"] for name in "ab"] == [[(0, 0.5)], [(0, 50)]]
+
+
+def test_a_hook_that_was_never_closed_gives_way_and_one_that_rewinds_nothing_does_not_take_over(
+    tmp_path, log_dir
+):
+    def main(rank):
+        forgotten = TensorboardHook(tmp_path)
+        forgotten.on_start(0)
+        forgotten.log(0, {"loss": -1})
+        forgotten.flush()
+        with TensorboardHook(tmp_path, log_frequency=1) as hook:
+            hook.on_start(0)
+            for step in range(5):
+                hook.on_step(step, {"loss": rank + step})
+                if step == 2:
+                    hook.flush()
+                    with TensorboardHook(tmp_path) as inner:
+                        inner.on_start(None)
+                        inner.log(2, {"score": rank})
+
+    on_ranks(2, main)
+    found = vissl_tb.read_scalars(log_dir)
+    assert (found["loss"], found["score"]) == (means(), [(2, 0.5)])
+
+
+@pytest.mark.parametrize(("late", "steps", "tag_count"), [(0, 1500, 300), (1, 30, 20_000)])
+def test_many_tags_and_a_late_rank(tmp_path, log_dir, late, steps, tag_count):
+    tags = [f"Training/metric_{index}" for index in range(tag_count)]
+
+    def main(rank):
+        merger.ROOM_BYTES, merger.ROOM_BYTES_PER_RANK = 4 << 20, 0  # as full as many more ranks would make it
+        time.sleep(2 * (rank == late))
+        train(tmp_path, rank, steps, tags)
+        return children.warnings
+
+    assert on_ranks(3, main) == [[]] * 3
+    found = vissl_tb.read_scalars(log_dir)
+    assert all(found[tag] == means(steps, 3) for tag in tags)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_broken_connection_to_the_store_is_made_again(tmp_path, log_dir, victim):
+    def body(hook, rank):
+        for step in range(5):
+            hook.on_step(step, {"loss": rank + step})
+            hook.flush()
+            if (rank, step) == (victim, 2):
+                with contextlib.suppress(RuntimeError):  # the store hangs up on a value of this size
+                    hook._attempt.exchange._channel._connection.set("key", bytes(9 << 20))
+
+    assert with_hooks(tmp_path, 2, body) == [[], []]
+    assert curves(log_dir) == {"loss": means()}
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_rank_that_raises_leaves_no_partial_step(tmp_path, log_dir, culprit):
+    def main(rank):
+        with contextlib.suppress(KeyError), TensorboardHook(tmp_path, log_frequency=1) as hook:
+            hook.on_start(0)
+            dist.barrier()
+            for step in range(10):
+                if (rank, step) == (culprit, 9):
+                    raise KeyError
+                hook.on_step(step, {"loss": rank + step})
+        return children.warnings
+
+    (warning,) = on_ranks(2, main)[0]
+    assert f"steps 9 to 9: rank 0 is closing, and rank {culprit} did not" in warning
+    assert curves(log_dir) == {"loss": means(9)}
+
+
+@pytest.mark.slow
+def test_two_torchrun_agents_log_the_mean_after_a_restart(tmp_path, log_dir):
+    port = free_port()
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--max-restarts=3",
+        "--rdzv-id=job",
+    ]
+    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
+    command += ["--monitor-interval=0.5", str(PROGRAMS / "elastic_job.py"), str(tmp_path)]
+    agent = shlex.join(command)
+    script = f"{agent} & first=$!; {agent} && wait $first"
+    run(*isolated(), "sh", "-c", script, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert sorted(path.name for path in tmp_path.glob("finished-*")) == ["finished-0", "finished-1"]
+    assert curves(log_dir) == {"loss": means(20)}

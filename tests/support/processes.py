@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import textwrap
 import time
 from contextlib import suppress
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests" / "programs"
@@ -49,3 +52,11 @@ def cli(*arguments, **options):
 
 def python(source, *arguments, **options):
     return run(sys.executable, "-c", textwrap.dedent(source), *arguments, **options)
+
+
+def isolated():
+    """A prefix that gives a command a network of its own, and ends all its processes with it."""
+    prefix = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or run(*prefix, "true", code=None).returncode:
+        pytest.skip("needs the right to make namespaces, as root has")
+    return [*prefix, "sh", "-c", 'hostname localhost && ip link set lo up && exec "$@"', "isolated"]

@@ -50,6 +50,11 @@ class Options:
         self.checkpoint_dir = absolute(self.checkpoint_dir)
         self.log_root = self.log_root and absolute(self.log_root)
 
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        """All that decides which log a job writes."""
+        return self.checkpoint_dir, self.log_root, self.job_id, self.job_resolver, self.run_name
+
     @classmethod
     def of(cls, **given: Any) -> "Options":
         """Unlike the constructor, it names the nearest option to a misspelt one."""

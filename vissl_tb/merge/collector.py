@@ -1,29 +1,42 @@
-"""The exchange on rank 0: it feeds all ranks' posts to the merger, and answers their flushes."""
+"""The exchange on rank 0: it feeds all ranks' messages to the merger, and answers their flushes."""
 
 import math
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vissl_tb.core.problems import Problems
+from vissl_tb.core.sinks import Sink
+from vissl_tb.core.text import name_ranks
 from vissl_tb.core.worker import Goal, Ticket
-from vissl_tb.merge.exchange import Exchange, Place
-from vissl_tb.merge.merger import Merger, Progress, Wait, Write
-from vissl_tb.merge.sender import GOODBYE
+from vissl_tb.merge.channel import GROUP_RANKS, Place
+from vissl_tb.merge.exchange import Exchange
+from vissl_tb.merge.merger import Merger
+from vissl_tb.merge.messages import SEAT, Awaited, Batch, Board, Progress, State, Unpacker
 
 _SHARE_FOR_WAITING = 0.8  # of a flush's time; the rest is for the disk and the reply
 _PATIENCE_SEC = 1.0  # for ranks that are unlikely to add anything
+_ROUNDS_AFTER_NEWS = 4  # enough for a rank to see that its packet was lost
+_OWN_RANK = np.zeros(1, np.intp)
 
 
-@dataclass
+class Log(Sink, Protocol):
+    def flush(self, goal: Goal, timeout: float) -> bool: ...
+
+
+@dataclass(eq=False)
 class _Request:
-    """A flush or a close, of any rank."""
+    """A flush or a close: rank 0's own, with `tickets`, or other ranks', by their messages' `serials`."""
 
-    rank: int
+    ranks: NDArray[np.intp]
     at: Progress
     seconds: float
-    answer_to: int | Ticket  # a sender's request number, or rank 0's own ticket
+    serials: NDArray[Any]
+    tickets: list[Ticket] = field(default_factory=list)
     since: float = field(default_factory=time.monotonic)
 
     @property
@@ -37,102 +50,169 @@ class _Request:
 
 class Collector(Exchange):
     def __init__(
-        self, place: Place, write: Write, sync: Callable[[float], bool], timeout: float, problems: Problems
+        self, place: Place, log: Log, start_step: int | None, timeout: float, problems: Problems
     ) -> None:
         super().__init__(place, problems)
-        self._merger = Merger(place.world_size, write, problems)
-        self._sync = sync
+        self._merger = Merger(place.world_size, log, problems)
+        self._log = log
         self._timeout = timeout
+        self._unpacker = Unpacker()
+        self._board = Board(0, start_step)
+        self._seats = np.zeros(place.world_size, SEAT)
+        self._troubles: dict[int, Awaited] = {}
+        self._rounds_to_show = 0
         self._requests: list[_Request] = []
-        self._flushed_at: dict[int, Progress] = {}  # of ranks that have posted nothing since
-        self._gone = {0}
+        self._resting = np.zeros(place.world_size, bool)
+        self._gone = np.zeros(place.world_size, bool)
+        self._answered_at = -math.inf
         self._first_pending: float | None = None
+        self._slowest, self._slowest_since = -math.inf, 0.0
 
     def _cycle(self) -> None:
         self._receive_own()
-        if not self._cut_off:
-            try:
-                self._receive_others()
-            except RuntimeError as error:
-                self._fail(error)
-        merger = self._merger
-        if merger.has_pending:
-            self._first_pending = self._first_pending or time.monotonic()
-        # The clock runs from the first value, as ranks may take very different times to get started.
-        waited = self._first_pending is not None and time.monotonic() - self._first_pending > self._timeout
-        if not self._cut_off and (waited or any(request.overdue for request in self._requests)):
-            merger.leave_out_unheard()
-        merger.write_complete()
+        try:
+            self._receive_others()
+        except (OSError, RuntimeError) as error:
+            self._fail(error)
+        self._merge()
         self._answer_requests()
+        self._show_board()
 
     def _receive_own(self) -> None:
-        progress = None
-        while progress is None:
-            posts, progress = self._next_batch()
-            self._merger.receive(0, posts, progress or self._progress_within(posts, self._merger.progress[0]))
-            if posts:
-                self._flushed_at.pop(0, None)
-        asked = [request.answer_to for request in self._requests]
-        for ticket in self._tickets:
-            if ticket not in asked:
-                self._add_request(_Request(0, progress, ticket.seconds_left, ticket))
+        while not self._must_wait(_OWN_RANK) and (composed := self._next_message()) is not None:
+            message, tickets = composed
+            self._accept(Batch(_OWN_RANK, message, np.frombuffer(message.numbers)[None]))
+            if message.flush_sec is not None:
+                seconds = min(ticket.seconds_left for ticket in tickets)
+                self._requests.append(_Request(_OWN_RANK, message.progress, seconds, _OWN_RANK, tickets))
+            if not self._unsent:
+                break
 
     def _receive_others(self) -> None:
-        for rank, message in self._connected().collect().items():
-            if message == GOODBYE:
-                self._gone.add(rank)
+        if self.is_retired:
+            return
+        if not self._board.attempt:
+            self._board.attempt, self._rounds_to_show = self._channel.name_attempt(), 1
+        inboxes = self._channel.collect(self._board.attempt)
+        self._failing_since = None
+        self.is_retired |= inboxes is None
+        if inboxes:
+            self._rounds_to_show = _ROUNDS_AFTER_NEWS
+        for headers, batch in self._unpacker.unpack(inboxes or ()):
+            rows = self._next_in_line(headers, batch)
+            if not len(rows):
                 continue
-            posts, fields, request = message
-            self._merger.receive(rank, posts, Progress(*fields))
-            if posts:
-                self._flushed_at.pop(rank, None)
-            if request is not None:
-                self._add_request(_Request(rank, Progress(*fields), request[1], request[0]))
+            ranks, serials, message = batch.ranks[rows], headers["serial"][rows], batch.message
+            self._seats["answered"][ranks[serials == 1]] = 0
+            self._seats["holder"][ranks], self._seats["taken"][ranks] = headers["seat"][rows], serials
+            self._gone[ranks] = message.is_goodbye
+            if not message.is_goodbye:
+                self._accept(Batch(ranks, message, batch.numbers[rows]))
+            if message.flush_sec is not None:
+                self._requests.append(_Request(ranks, message.progress, message.flush_sec, serials))
 
-    def _add_request(self, request: _Request) -> None:
-        self._requests.append(request)
-        self._flushed_at[request.rank] = request.at
+    def _next_in_line(self, headers: NDArray[Any], batch: Batch) -> NDArray[np.intp]:
+        """The rows that are neither repeats nor strays from another attempt."""
+        rows = ((headers["attempt"] == self._board.attempt) & (batch.ranks < self.world_size)).nonzero()[0]
+        ranks, headers = batch.ranks[rows], headers[rows]
+        seats = self._seats[ranks]
+        is_free = (seats["holder"] == 0) | ((self._merger.states[ranks] == State.LEFT) & self.is_open)
+        is_seated = seats["holder"] == headers["seat"]
+        due = np.where(is_seated, headers["serial"] == seats["taken"] + 1, is_free & (headers["serial"] == 1))
+        rows = rows[due & ~self._must_wait(ranks)] if batch.message.posts else rows[due]
+        first: NDArray[np.intp] = rows[np.unique(batch.ranks[rows], return_index=True)[1]]
+        return first
+
+    def _must_wait(self, ranks: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """While the merger is full, ranks that are ahead keep their messages."""
+        merger = self._merger
+        return (merger.reach[0, ranks] > merger.slowest) if merger.is_full else np.zeros(len(ranks), bool)
+
+    def _accept(self, batch: Batch) -> None:
+        self._merger.receive(batch)
+        self._resting[batch.ranks] = batch.message.progress.is_resting
+
+    def _merge(self) -> None:
+        merger, now = self._merger, time.monotonic()
+        if merger.has_pending:
+            self._first_pending = self._first_pending or now
+        # The clock runs from the first value, as ranks may take very different times to get started.
+        waited = self._first_pending is not None and now - self._first_pending > self._timeout
+        is_heard = self._failing_since is None and not self.is_retired
+        if is_heard and (waited or any(request.overdue for request in self._requests)):
+            merger.leave_out_unheard()
+        merger.write_complete()
+        if merger.slowest != self._slowest or not merger.is_full:
+            self._slowest, self._slowest_since = merger.slowest, now
+        elif now - self._slowest_since > self._timeout / 2:
+            merger.shed()
+            self._slowest_since = -math.inf
 
     def _answer_requests(self) -> None:
-        answers = [
-            (request, wait) for request in self._requests if (wait := self._outcome(request)) is not None
-        ]
-        self._requests = [request for request in self._requests if all(request is not r for r, _ in answers)]
-        remote = [(request, wait) for request, wait in answers if request.rank]
-        try:
-            if remote and not self._cut_off:
-                synced = self._sync(max(0.01, min(request.seconds - request.age for request, _ in remote)))
-                replies = {r.rank: [r.answer_to, synced, list(w.ranks), list(w.tags)] for r, w in remote}
-                self._connected().send_replies(replies)
-        finally:
-            for request, wait in answers:
-                if isinstance(request.answer_to, Ticket):
-                    self._answer_own(request.answer_to, wait)
+        answers = {it: awaited for it in self._requests if (awaited := self._outcome(it)) is not None}
+        self._requests = [request for request in self._requests if request not in answers]
+        if remote := [request for request in answers if not request.tickets]:
+            is_synced = self._log.flush(Goal.SYNCED, max(0.01, min(it.seconds - it.age for it in remote)))
+            self._rounds_to_show, self._answered_at = max(self._rounds_to_show, 1), time.monotonic()
+            for request in remote:
+                self._seats["answered"][request.ranks] = np.maximum(
+                    self._seats["answered"][request.ranks], request.serials
+                )
+                awaited = answers.pop(request)._replace(is_synced=is_synced)
+                for rank in request.ranks.tolist():
+                    self._troubles.pop(rank, None)
+                    if awaited != Awaited():
+                        self._troubles[rank] = awaited
+        for request, awaited in answers.items():
+            self._warn_of(awaited)
+            if request.at.state is not State.OPEN:
+                self._end()
+            for ticket in request.tickets:
+                ticket.settle()
 
-    def _outcome(self, request: _Request) -> Wait | None:
+    def _outcome(self, request: _Request) -> Awaited | None:
         """What is still awaited when the request should be answered, or None if it should wait on."""
-        merger = self._merger
-        if request.at.closed:
-            # Rank 0 stays for the others' last values, and since it may be the store's host.
-            stays = request.rank == 0 and not self._cut_off and not self._gone.issuperset(merger.progress)
-            return None if stays and not request.overdue else Wait(set(), set())
-        wait = merger.wait_of(request.rank, request.at)
-        if not wait.ranks or request.overdue or self._cut_off:
-            return wait
+        merger, is_alone = self._merger, self._is_cut_off or self.is_retired
+        if request.at.state is not State.OPEN:
+            stays = request.tickets and not is_alone and not request.overdue and self._is_needed()
+            return None if stays else Awaited()
+        ranks, tags = merger.wait_of(request.ranks, request.at.reach)
+        if not ranks.any():
+            return Awaited()
         # A flush does not end the step, so a tag that some ranks never log would cost a timeout each time.
-        all_flushed = all(self._flushed_at.get(rank) == merger.progress[rank] for rank in wait.ranks)
-        known_uneven = wait.tags and wait.tags <= merger.uneven_tags
-        return wait if request.age > _PATIENCE_SEC and (all_flushed or known_uneven) else None
+        is_unlikely = self._resting[ranks].all() or (tags and tags <= merger.uneven_tags)
+        is_hopeless = is_alone or (merger.states[ranks] == State.FAILED).all()
+        if is_hopeless or request.overdue or (is_unlikely and request.age > _PATIENCE_SEC):
+            return Awaited(name_ranks(ranks.nonzero()[0]), min(tags, default=""))
+        return None
 
-    def _answer_own(self, ticket: Ticket, wait: Wait) -> None:
-        if wait.ranks:
-            self._warn_of_wait(list(wait.ranks), list(wait.tags))
-        if ticket.goal is Goal.CLOSED:
-            self._merger.drop_until(math.inf, "rank 0 is closing")
-        ticket.settle()
+    def _is_needed(self) -> bool:
+        """Rank 0 stays for the others' last values, and while they read its answer: it may host the store."""
+        states = self._merger.states[1:]
+        if (states <= State.OPEN).any() or any(not it.tickets for it in self._requests):
+            return True
+        all_gone = (self._gone[1:] | (states == State.ABSENT)).all()
+        return not all_gone and time.monotonic() - self._answered_at < _PATIENCE_SEC + 2 * self._period
 
-    def _release(self) -> None:
-        if self._mailboxes is not None and not self._cut_off:
-            with suppress(RuntimeError):
-                self._mailboxes.close()
-        super()._release()
+    def _end(self) -> None:
+        self._merger.drop_until(math.inf, "rank 0 is closing")
+        self._board.is_closed, self._rounds_to_show = True, 1
+        with suppress(OSError, RuntimeError):
+            self._show_board()
+
+    def _show_board(self) -> None:
+        board = self._board
+        if not self._rounds_to_show or not board.attempt or self.is_retired or self._failing_since:
+            return
+        board.round, board.position = board.round + 1, int(self._merger.reach[0, 0])
+        boards = []
+        for first in range(0, self.world_size, GROUP_RANKS):
+            group = range(first, first + GROUP_RANKS) if self._troubles else ()
+            board.troubles = {str(rank): self._troubles[rank] for rank in group if rank in self._troubles}
+            boards.append(board.encode(self._seats[first : first + GROUP_RANKS]))
+        self._channel.show(boards)
+        self._rounds_to_show -= 1
+
+    def _fail(self, error: Exception) -> None:
+        super()._fail(error)
+        self._rounds_to_show = _ROUNDS_AFTER_NEWS  # packets may have been lost

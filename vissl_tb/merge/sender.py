@@ -1,71 +1,188 @@
-"""The exchange on ranks other than 0.
+"""The exchange on ranks other than 0."""
 
-A message is `[posts, progress, request]`. A request, `[number, seconds]`, asks for a sync, and is
-answered with `[number, synced, awaited ranks, awaited tags]`. `GOODBYE` is a rank's last message.
-"""
-
-import json
+import secrets
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from vissl_tb.core.problems import Problems
+from vissl_tb.core.records import Reach
 from vissl_tb.core.worker import Goal, Ticket
-from vissl_tb.merge.exchange import Exchange, Place
-from vissl_tb.merge.mailboxes import Mailboxes
-from vissl_tb.merge.merger import Progress
+from vissl_tb.merge.channel import GROUP_RANKS, Place
+from vissl_tb.merge.exchange import Exchange
+from vissl_tb.merge.messages import Awaited, Board, Message, Packer, Progress, State
 
-GOODBYE = "goodbye"
+_KEPT_BYTES = 16 << 20
+_ROUNDS_UNTIL_LOST = 3
+_IDLE_PERIODS = 10  # between looks for a new attempt, with nothing to send
+
+
+@dataclass
+class _Joined:
+    """This rank's part in one of rank 0's attempts."""
+
+    attempt: int
+    packer: Packer = field(default_factory=Packer)
+    taken: int = 0  # the serial number of the last message that rank 0 took
+    sent_in_round: int | None = None  # of the one after it
+    was_sent: bool = False
+    position: int = -1  # rank 0's
+    is_second: bool = False  # an earlier attempt had taken messages
 
 
 class Sender(Exchange):
+    """Sends one message at a time, again and again until rank 0 has taken it.
+
+    A message that was taken is kept until rank 0 has itself passed its steps. If rank 0 begins another
+    attempt before that, as when it had started and closed a hook by itself, that attempt gets it too.
+    """
+
     def __init__(self, place: Place, problems: Problems) -> None:
         super().__init__(place, problems)
-        self._unsent: bytes | None = None
-        self._told: Progress | None = None
-        self._requests = 0
-        self._asked: dict[Ticket, int] = {}
+        self._seat = 1 + secrets.randbelow((1 << 32) - 1)  # not `random`, which the program has seeded
+        self._joined: _Joined | None = None
+        self._outbox: deque[Message] = deque()
+        self._kept: deque[Message] = deque()
+        self._kept_bytes = 0
+        self._forgotten_until = -1
+        self._serials: dict[Ticket, int] = {}
+        self._has_waited_in_vain = False
+        self._look_at = 0.0
 
     def _cycle(self) -> None:
-        if not self._cut_off:
-            mailboxes = self._connected()
-            self._send(mailboxes)
-            if self._asked:
-                self._read_reply(mailboxes)
-            if (self._unsent or self._asked) and mailboxes.rank_0_closed():
-                self._cut_off = True
-        if self._cut_off:
-            if self._take(len(self._inbox)):
-                self._problems.warn(
-                    "store", f"rank 0 has closed, so rank {self._place.rank}'s metrics are dropped"
-                )
-            for ticket in self._tickets:
+        if self.is_retired:
+            self._give_up()
+            return
+        self._compose()
+        if self._outbox or self._serials or time.monotonic() > self._look_at:
+            self._look_at = time.monotonic() + _IDLE_PERIODS * self._period
+            found = self._channel.board()
+            self._failing_since = None
+            if found is not None:
+                self._follow(*Board.decode(found))
+
+    def _fail(self, error: Exception) -> None:
+        super()._fail(error)
+        if self._joined is not None:
+            self._joined.sent_in_round = None
+        if self._is_cut_off:
+            self._settle_all()
+
+    def _compose(self) -> None:
+        if not self._outbox and (composed := self._next_message()) is not None:
+            message, tickets = composed
+            self._outbox.append(message)
+            self._serials.update(dict.fromkeys(tickets, 1 + (self._joined.taken if self._joined else 0)))
+
+    def _follow(self, board: Board, seats: Any) -> None:
+        if self.rank % GROUP_RANKS >= len(seats):  # a dead attempt's, which had fewer ranks
+            return
+        if (self._joined is None or board.attempt != self._joined.attempt) and not self._join(board):
+            self.is_retired = True
+            self._give_up()
+            return
+        joined = self._joined
+        assert joined is not None
+        holder, taken, answered = seats[self.rank % GROUP_RANKS].tolist()
+        joined.position = board.position
+        if holder == self._seat:
+            if taken > joined.taken:
+                joined.taken, joined.sent_in_round, joined.was_sent = taken, None, False
+                self._keep(self._outbox.popleft(), board.position)
+            self._settle_answered(answered, board, joined)
+        if board.is_closed:
+            self._wait_for_next_attempt(joined)
+        elif self._thread_goes_on():
+            self._compose()
+            sent_in = joined.sent_in_round
+            if self._outbox and (sent_in is None or board.round >= sent_in + _ROUNDS_UNTIL_LOST):
+                self._send(self._outbox[0], joined)
+                joined.sent_in_round = board.round
+
+    def _thread_goes_on(self) -> bool:
+        return not any(ticket.goal is Goal.CLOSED and ticket.settled for ticket in self._tickets)
+
+    def _send(self, message: Message, joined: _Joined) -> None:
+        progress = message.progress
+        if progress.state is State.CLOSED and (joined.is_second or progress.reach == Reach()):
+            message = replace(message, progress=progress._replace(state=State.LEFT))
+        again, joined.was_sent = joined.was_sent, True
+        place = {"attempt": joined.attempt, "rank": self.rank, "seat": self._seat, "serial": joined.taken + 1}
+        self._channel.send(joined.packer.pack(message, **place, again=again))
+
+    def _join(self, board: Board) -> bool:
+        """False if this hook belongs to an attempt that has ended."""
+        earlier, self._joined = self._joined, _Joined(board.attempt)
+        self._has_waited_in_vain = False
+        if earlier is None or not (earlier.taken or earlier.is_second):
+            return True
+        first_step = earlier.position + 1 if board.start_step is None else board.start_step
+        is_over = self._closing and self._reach.position <= earlier.position
+        if is_over or self._forgotten_until >= first_step:
+            return False
+        self._joined.is_second = True
+        self._outbox = deque(_from_step(message, first_step) for message in (*self._kept, *self._outbox))
+        self._kept, self._kept_bytes, self._serials = deque(), 0, {}
+        self._asked, self._told = set(), Progress(state=State.UNHEARD)
+        return True
+
+    def _keep(self, message: Message, position: int) -> None:
+        if message.posts:
+            self._kept.append(message)
+            self._kept_bytes += _size_of(message)
+        while self._kept:
+            last_step = max(post.step for post in self._kept[0].posts)
+            if last_step >= position and self._kept_bytes <= _KEPT_BYTES:
+                break
+            self._kept_bytes -= _size_of(self._kept.popleft())
+            self._forgotten_until = max(self._forgotten_until, last_step)
+
+    def _settle_answered(self, answered: int, board: Board, joined: _Joined) -> None:
+        for ticket, serial in list(self._serials.items()):
+            if serial <= answered:
+                self._warn_of(Awaited(*board.troubles.get(str(self.rank), ())))
+                if ticket.goal is Goal.CLOSED and not board.is_closed:
+                    with suppress(OSError, RuntimeError):  # it only spares rank 0 a short wait
+                        self._send(Message(self._told, is_goodbye=True), joined)
                 ticket.settle()
+            if ticket.settled or not ticket.seconds_left:
+                del self._serials[ticket]
 
-    def _send(self, mailboxes: Mailboxes) -> None:
-        if self._unsent is None:
-            posts, progress = self._next_batch()
-            request = None
-            new = [ticket for ticket in self._tickets if ticket not in self._asked]
-            if new and progress is not None:
-                self._requests += 1
-                self._asked.update(dict.fromkeys(new, self._requests))
-                request = (self._requests, min(ticket.seconds_left for ticket in new))
-            progress = progress or self._progress_within(posts, self._told or Progress())
-            if posts or request or progress != self._told:
-                self._unsent, self._told = json.dumps([posts, progress, request]).encode(), progress
-        if self._unsent is not None and mailboxes.offer(self._unsent):
-            self._unsent = None
+    def _wait_for_next_attempt(self, joined: _Joined) -> None:
+        """Rank 0 may not have started this hook's attempt yet. If not, one timeout shows it."""
+        self._has_waited_in_vain |= any(not ticket.seconds_left for ticket in self._tickets)
+        if (joined.taken or self._has_waited_in_vain) and self._tickets:
+            if self._inbox or any(message.posts for message in self._outbox):
+                self._warn_of_dropping()
+            self._settle_all()
 
-    def _read_reply(self, mailboxes: Mailboxes) -> None:
-        number, synced, ranks, tags = mailboxes.reply() or (0, False, (), ())
-        for ticket in [ticket for ticket, asked in self._asked.items() if asked <= number]:
-            if ranks:
-                self._warn_of_wait(ranks, tags)
-            elif not synced:
-                self._problems.warn("unsynced", "rank 0 could not get the latest metrics onto its disk")
-            if ticket.goal is Goal.CLOSED:
-                mailboxes.offer(json.dumps(GOODBYE).encode())
+    def _give_up(self) -> None:
+        if self._take(len(self._inbox)) or any(message.posts for message in self._outbox):
+            self._warn_of_dropping()
+        self._outbox.clear()
+        self._settle_all()
+
+    def _warn_of_dropping(self) -> None:
+        self._problems.warn("store", f"rank 0 has closed, so rank {self.rank}'s metrics are dropped")
+
+    def _settle_all(self) -> None:
+        self._serials.clear()
+        for ticket in self._tickets:
             ticket.settle()
-        self._asked = {
-            ticket: asked
-            for ticket, asked in self._asked.items()
-            if ticket.seconds_left and not ticket.settled
-        }
+
+
+def _size_of(message: Message) -> int:
+    return 500 + 150 * len(message.posts) + 8 * len(message.numbers)
+
+
+def _from_step(message: Message, first_step: int) -> Message:
+    """Without its request, and without what is below the new attempt's start."""
+    kept, start = Message(message.progress), 0
+    for post in message.posts:
+        if post.step >= first_step:
+            kept.posts.append(post)
+            kept.numbers.extend(message.numbers[start : start + post.width])
+        start += post.width
+    return kept

@@ -1,0 +1,62 @@
+"""Exchanges with no threads, which a test turns by hand, on a store that can be made to fail."""
+
+from vissl_tb.core.problems import Problems
+from vissl_tb.core.worker import Ticket
+from vissl_tb.merge.channel import Place
+from vissl_tb.merge.collector import Collector
+from vissl_tb.merge.sender import Sender
+
+
+class Written(dict):
+    """A log that keeps `{(tag, step): value}`."""
+
+    def put(self, record):
+        for tag, value in zip(record.tags, record.values, strict=True):
+            assert (tag, record.step) not in self
+            self[tag, record.step] = value
+        return True
+
+    def flush(self, goal, timeout):
+        return True
+
+
+class FlakyStore:
+    """`fails()` is asked before and after each call, and `between()` runs between any two."""
+
+    def __init__(self, store, fails=bool, between=bool):
+        self._store, self.fails, self.between = store, fails, between
+        self.sent = []
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self.between()
+            if self.fails():
+                raise RuntimeError("the request was lost")
+            result = getattr(self._store, name)(*arguments)
+            if name == "append":
+                self.sent.append(arguments[1])
+            if self.fails():
+                raise RuntimeError("the reply was lost")
+            return result
+
+        return call
+
+
+def exchange(store, rank, world_size, log=None, start_step=0):
+    place = Place(store, "job", rank, world_size)
+    return Sender(place, Problems()) if rank else Collector(place, log, start_step, 1000, Problems())
+
+
+def turn(*exchanges, times=1):
+    for each in exchanges * times:
+        try:
+            each._cycle()
+        except RuntimeError as error:
+            each._fail(error)
+
+
+def ask(each, goal):
+    ticket = Ticket(goal, 1000)
+    each._wakeups.put(ticket)
+    each._await_work()
+    return ticket

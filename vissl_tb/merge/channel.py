@@ -1,0 +1,103 @@
+"""Packets to rank 0 and boards from it, through the job's c10d store.
+
+Each group of ranks appends to one inbox and reads one board, so rank 0 reads few keys, and the store
+holds the same few however long the run is. Emptying an inbox may lose a packet; its rank sends it again.
+"""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed
+
+GROUP_RANKS = 128
+_EMPTY = b"-"
+_LARGEST_COMPARED = 1 << 20
+_CONNECT_SEC = 10
+
+
+class Place(NamedTuple):
+    store: Any
+    name: str  # the same on all ranks, and different for hooks that run side by side
+    rank: int
+    world_size: int
+
+
+class Channel:
+    """Use it on a background thread: any call may block. After an error, the next call reconnects."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._connection: Any = None
+        self._has_failed = False
+        prefix = f"vissl_tb/{place.name}"
+        groups = range(-(-place.world_size // GROUP_RANKS))
+        self._counter = f"{prefix}/attempts"
+        self._inboxes = [f"{prefix}/inbox/{group}" for group in groups]
+        self._boards = [f"{prefix}/board/{group}" for group in groups]
+
+    def name_attempt(self) -> int:
+        """A number above that of any attempt whose keys the store still has."""
+        with self._connected() as store:
+            store.multi_set(self._inboxes, [_EMPTY] * len(self._inboxes))
+            return int(store.add(self._counter, 1))
+
+    def collect(self, attempt: int) -> list[bytes] | None:
+        """Empties the inboxes, unless a later attempt has them."""
+        with self._connected() as store:
+            latest, *inboxes = store.multi_get([self._counter, *self._inboxes])
+            if int(latest) != attempt:
+                return None
+            found = []
+            for key, inbox in zip(self._inboxes, inboxes, strict=True):
+                if inbox == _EMPTY:
+                    continue
+                now = store.compare_set(key, inbox, _EMPTY) if len(inbox) < _LARGEST_COMPARED else inbox
+                if now != _EMPTY:
+                    store.set(key, _EMPTY)
+                    inbox = now
+                found.append(inbox[len(_EMPTY) :])
+            return found
+
+    def show(self, boards: list[bytes]) -> None:
+        with self._connected() as store:
+            store.multi_set(self._boards, boards)
+
+    def board(self) -> bytes | None:
+        with self._connected() as store:  # `get` would wait for the key
+            found = store.compare_set(self._boards[self._place.rank // GROUP_RANKS], _EMPTY, _EMPTY)
+        return None if found in (_EMPTY, b"") else bytes(found)
+
+    def send(self, packet: bytes) -> None:
+        with self._connected() as store:
+            store.append(self._inboxes[self._place.rank // GROUP_RANKS], packet)
+
+    def close(self) -> None:
+        """Lets the store go, so that its port is free once the process group is destroyed."""
+        self._connection, self._place = None, self._place._replace(store=None)
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
+        try:
+            if self._connection is None:
+                self._connection = self._connect()
+            yield self._connection
+        except Exception:
+            self._connection, self._has_failed = None, True
+            raise
+
+    def _connect(self) -> Any:
+        """A connection of its own never waits behind the training thread's."""
+        dist: Any = torch.distributed  # its stubs lack half of a store's methods
+        store = self._place.store
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        if not isinstance(store, dist.TCPStore):
+            return self._place.store
+        if self._has_failed:  # torch would retry a dead host, with pages of C++ warnings
+            socket.create_connection((store.host, store.port), _CONNECT_SEC).close()
+        # Unlike `clone`, this has its own timeout, and works on every version of torch.
+        timeout = timedelta(seconds=_CONNECT_SEC)
+        return dist.TCPStore(store.host, store.port, is_master=False, timeout=timeout, wait_for_workers=False)
