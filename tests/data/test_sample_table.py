@@ -96,6 +96,7 @@ def test_no_path_turns_it_off(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_one_checkpoint_evaluates_alike_on_1_2_and_3_ranks(tmp_path):
     from vissl_tb.demo.digits import convnet, datasets
     from vissl_tb.demo.train import evaluate
@@ -111,3 +112,16 @@ def test_one_checkpoint_evaluates_alike_on_1_2_and_3_ranks(tmp_path):
     accuracy, (_, *rows) = results[0]
     assert accuracy == sum(label == predicted for _, label, predicted in rows) / 359
     assert results == [results[0]] * 6
+
+
+def test_on_a_full_disk_add_does_not_sort_everything_again_each_time(tmp_path, monkeypatch):
+    tries, real = [], spool.Spool.write_run
+    monkeypatch.setattr(spool, "_RUN_BYTES", 1000)
+    monkeypatch.setattr(spool.Spool, "write_run", lambda self: tries.append(1) or real(self))
+    (tmp_path / "folder").touch()
+    table = SampleTable(tmp_path / "folder" / "rows.csv")
+    for index in range(2000):
+        table.add([index], value=[index])
+    assert 0 < len(tries) < 12
+    (tmp_path / "folder").unlink()
+    table.merge(expected=2000)

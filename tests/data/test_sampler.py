@@ -65,6 +65,7 @@ def test_a_large_shuffle_is_well_mixed():
             assert 1e-4 < stats.chi2_contingency(table).pvalue < 1 - 1e-4
 
 
+@pytest.mark.slow
 def test_all_orders_of_a_small_set_are_equally_likely():
     _, counts = np.unique([order(4, epoch) for epoch in range(240)], axis=0, return_counts=True)
     assert len(counts) == 24

@@ -25,11 +25,13 @@ class Spool:
         self.runs: list[tuple[int, int]] = []
         self._rows: list[Row] = []
         self._bytes = 0
+        self._write_at = _RUN_BYTES
 
     def add(self, indices: list[int], rows: list[bytes]) -> None:
         self._rows += zip(indices, rows, strict=True)
         self._bytes += sum(map(len, rows)) + _ROW_OVERHEAD * len(rows)
-        if self._bytes > _RUN_BYTES:
+        if self._bytes > self._write_at:
+            self._write_at = 2 * self._bytes  # if this fails, so that retries cost a constant for each row
             self.write_run()
 
     def write_run(self) -> None:
@@ -49,7 +51,7 @@ class Spool:
                 )
             end = file.tell()
         self.runs.append((start, end))
-        self._rows, self._bytes = [], 0
+        self._rows, self._bytes, self._write_at = [], 0, _RUN_BYTES
 
 
 def read_run(path: Path, offset: int, end: int) -> Iterator[Row]:
