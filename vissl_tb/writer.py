@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from torch.utils.tensorboard import FileWriter, SummaryWriter
 from vissl_tb.attempt import WritingAttempt
 from vissl_tb.core.counting import count_values
 from vissl_tb.core.hparams import read_hparams
-from vissl_tb.core.records import Embedding, Encoded, Histograms, Hparam, Placed, Scalar, Scalars
+from vissl_tb.core.records import Embedding, Encoded, Histograms, Hparam, Placed, Scalars
 from vissl_tb.core.sinks import Sink
 from vissl_tb.core.text import path_component
 from vissl_tb.core.values import read_metrics, read_tag
@@ -93,7 +94,8 @@ class LogWriter(SummaryWriter):
         self.file_writer = self._router  # type: ignore[assignment]
 
     def attach(self, attempt: WritingAttempt) -> None:
-        self._attempt, self._put, self._problems = attempt, attempt.own.put, attempt.problems
+        assert attempt.log is not None
+        self._attempt, self._put_scalar, self._problems = attempt, attempt.log.put_scalar, attempt.problems
         self.log_dir = str(attempt.directory)
 
     def add_scalar(
@@ -116,7 +118,7 @@ class LogWriter(SummaryWriter):
             and not self._attempt.closed
             and self._problems.pending is None
         ):
-            self._put(Scalar(global_step, time.time(), tag, scalar_value))
+            self._put_scalar((global_step, time.time(), tag, scalar_value))
             return
         record = Scalars(_step_of(global_step), _time_of(walltime), *read_metrics({tag: scalar_value}))
         if type(tag) is str:
@@ -214,7 +216,8 @@ class LogWriter(SummaryWriter):
     def _sink(self) -> Sink:
         self._problems.raise_pending()
         if self._attempt.closed and self._owns_attempt:  # goes on in the same log, and supersedes nothing
-            self.attach(WritingAttempt(self._attempt.options, self._attempt.directory, None))
+            options = replace(self._attempt.options, standalone=True)  # the rank is decided once
+            self.attach(WritingAttempt(options, self._attempt.directory, None))
         return self._attempt.own
 
 

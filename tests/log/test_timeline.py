@@ -53,7 +53,8 @@ def test_writing_and_scanning_give_the_same_ledger(started, log_dir):
     (log_dir / INDEX_NAME).unlink()
     scanned = load_index(log_dir)
     for index in (saved, scanned):
-        del index.ledger.spans, index.ledger.latest["Job/goodput"]  # one has float32, and one float64
+        index.ledger.spans = None
+        del index.ledger.latest["Job/goodput"]  # one has float32, and one float64
     assert len(saved.ledger.attempts) == 3
     assert as_json(saved.ledger) == as_json(scanned.ledger)
     assert saved.extents == scanned.extents

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vissl_tb.core.problems import logger
-from vissl_tb.log.format.entries import Points
+from vissl_tb.log.format.entries import Decoder, Points
 from vissl_tb.log.storage.files import event_files, find_logs
 from vissl_tb.log.storage.index import load_index
 from vissl_tb.log.storage.ownership import is_alive
@@ -23,7 +23,7 @@ def read_scalars(log_dir: str | os.PathLike[str]) -> Curves:
     Superseded points are left out, and steps ascend. A damaged file gives its readable part and a
     warning. The log may be live.
     """
-    log, timeline = Path(log_dir), Timeline()
+    log, timeline = Path(log_dir), Timeline(decoder=Decoder(joins_scalars=True))
     if not event_files(log) and (nested := find_logs(log)):
         logger.warning("vissl_tb: %s has no event file of its own; did you mean %s?", log_dir, nested[0])
     curves: defaultdict[str, dict[int, float]] = defaultdict(dict)
@@ -38,11 +38,8 @@ def read_scalars(log_dir: str | os.PathLike[str]) -> Curves:
                 top = step
             else:
                 unsorted.update(tag for tag in tags if next(reversed(curves[tag]), step) > step)
-            if len(tags) == 1:  # as all of other writers' are; `zip` would double the time
-                curves[tags[0]][step] = values[0]
-            else:
-                for tag, value in zip(tags, values, strict=False):
-                    curves[tag][step] = value
+            for tag, value in zip(tags, values, strict=False):
+                curves[tag][step] = value
         elif isinstance(change, Cut):
             _sort(curves, unsorted)
             for tag in curves if change.tag is None else [change.tag]:

@@ -26,7 +26,7 @@ class Arriving(list[_T], ABC):
 
 
 def has_arrived(items: Sequence[Any]) -> bool:
-    return type(items) in (list, tuple) or not isinstance(items, Arriving) or items.fill()
+    return type(items) is tuple or not isinstance(items, Arriving) or items.fill()
 
 
 class Record:
@@ -45,15 +45,10 @@ class Record:
         return True
 
 
-@dataclass(slots=True)
-class Scalar(Record):
-    """One `add_scalar`, which programs call too often to build anything more for."""
-
-    step: int
-    wall_time: float
-    tag: str
-    value: float
-    size: ClassVar[int] = 160
+# One `add_scalar`: its step, wall time, tag and value. It is a bare tuple because the garbage collector
+# stops tracking those. With instances, its full collections made the call 2.5 times as slow.
+Scalar = tuple[int, float, str, float]
+SCALAR_BYTES = 160
 
 
 @dataclass(slots=True)
@@ -106,6 +101,8 @@ class Share(Scalars):
     before: Reach = Reach()  # noqa: RUF009
 
     def arrive(self) -> bool:
+        if type(self.values) is type(self.weight) is tuple:
+            return True
         return has_arrived(self.values) and has_arrived(self.weight)
 
 

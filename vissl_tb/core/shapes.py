@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Callable
 from functools import cache
+from inspect import get_annotations
 from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin
 
 _T = TypeVar("_T")
 _WRONG_SHAPE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -12,7 +13,13 @@ _WRONG_SHAPE = (ArithmeticError, AttributeError, LookupError, RecursionError, Ty
 
 def as_json(record: Any) -> Any:
     """For the `default` of `json.dumps`. A dataclass is an object, and a NamedTuple is a list."""
-    return vars(record)
+    return {name: getattr(record, name) for name in _names_of(type(record))}  # type: ignore[arg-type]
+
+
+@cache
+def _names_of(kind: Any) -> dict[str, str]:
+    """A field's name in JSON has no leading underscore, and is read through the property of that name."""
+    return {field.name.lstrip("_"): field.name for field in dataclasses.fields(kind)}
 
 
 def restored(saved: Any, kind: type[_T]) -> _T | None:
@@ -35,9 +42,13 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         return lambda saved: {key: parts[1](item) for key, item in saved.items()}
     if origin is tuple:
         return lambda saved: tuple([read(item) for read, item in zip(parts, saved, strict=True)])
-    fields = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+    hints = [get_annotations(base) for base in reversed(kind.__mro__)]
+    fields = {name: _reader(hint) for own in hints for name, hint in own.items()}
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        return lambda saved: kind(**{name: fields[name](it) for name, it in saved.items() if name in fields})
+        own = _names_of(kind)
+        return lambda saved: kind(
+            **{own[key]: fields[own[key]](it) for key, it in saved.items() if key in own}
+        )
     if fields:
         return lambda saved: kind(*[read(it) for read, it in zip(fields.values(), saved, strict=False)])
     return lambda saved: _checked(saved, kind)

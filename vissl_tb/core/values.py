@@ -63,7 +63,7 @@ def read_values(tags: Tags, values: list[Any]) -> Sequence[float]:
         if type(value) is not float:
             values[place] = value = read_number(tags[place], value)
             on_host = on_host and type(value) is float
-    return values if on_host else _Snapshot(values)
+    return tuple(values) if on_host else _Snapshot(values)
 
 
 def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

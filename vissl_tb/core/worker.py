@@ -16,7 +16,7 @@ from enum import IntEnum
 from queue import Empty, SimpleQueue
 
 from vissl_tb.core.problems import Problems
-from vissl_tb.core.records import Record, Scalar
+from vissl_tb.core.records import SCALAR_BYTES, Record, Scalar
 
 INBOX_BYTES = 48 << 20
 _BUSY_BYTES = 4 << 20
@@ -63,7 +63,7 @@ class Worker(ABC):
         self._period = period
         self._hurried_period = period
         self._problems = problems
-        self._inbox: deque[Record] = deque()
+        self._inbox: deque[Record | Scalar] = deque()
         self._offered = self._taken = self._heavy_offered = self._heavy_taken = 0  # in bytes
         self._taken_count = 0
         self._awaits_device = False
@@ -90,6 +90,11 @@ class Worker(ABC):
         self._offered += size
         self._inbox.append(record)
         return True
+
+    def put_scalar(self, scalar: Scalar) -> None:
+        if self._offered - self._taken <= self._easy_backlog or self._admits():
+            self._offered += SCALAR_BYTES
+            self._inbox.append(scalar)
 
     def abandon_devices_in(self, seconds: float) -> None:
         """From then on, values that have not arrived are skipped, so that what follows them can go on."""
@@ -124,29 +129,41 @@ class Worker(ABC):
     def _lose(self, record: Record) -> None:  # noqa: B027
         """Its values never came from their device."""
 
-    def _take(self, count: int) -> list[Record]:
+    def _take(self, count: int) -> list[Record | Scalar]:
         """Up to `count` records. It stops before one whose values are still on their way."""
         pop = self._inbox.popleft
         records = [pop() for _ in range(count)]
-        lost: set[int] = set()
+        others = [record for record in records if not isinstance(record, tuple)]
         self._awaits_device = False
-        for place in [place for place, record in enumerate(records) if type(record) is not Scalar]:
-            arrived = self._has_arrived(records[place])
-            if arrived is None:
-                lost.add(place)
-                self._lose(records[place])
-            elif not arrived:
-                self._inbox.extendleft(reversed(records[place:]))
-                del records[place:]
-                self._awaits_device = True
-                break
-            if records[place].is_heavy:
-                self._heavy_taken += records[place].size
-        self._taken += sum([record.size for record in records if not record.is_heavy])
+        try:
+            all_arrived = False not in [record.arrive() for record in others]
+        except Exception:
+            all_arrived = False
+        lost = () if all_arrived else self._hold_back(records, others)
+        self._taken += SCALAR_BYTES * (len(records) - len(others))
+        self._taken += sum([record.size for record in others if not record.is_heavy])
+        self._heavy_taken += sum([record.size for record in others if record.is_heavy])
         self._taken_count += len(records)
         if records:
             self._progressed_at = time.monotonic()
-        return [record for place, record in enumerate(records) if place not in lost] if lost else records
+        return [record for record in records if id(record) not in lost] if lost else records
+
+    def _hold_back(self, records: list[Record | Scalar], others: list[Record]) -> set[int]:
+        """Put back the first that has not arrived, and all after it. Returns the ids of lost ones."""
+        lost = set()
+        for place, record in enumerate(others):
+            arrived = self._has_arrived(record)
+            if arrived is None:
+                lost.add(id(record))
+                self._lose(record)
+            elif not arrived:
+                while (last := records.pop()) is not record:
+                    self._inbox.appendleft(last)
+                self._inbox.appendleft(record)
+                del others[place:]
+                self._awaits_device = True
+                break
+        return lost
 
     def _due_tickets(self) -> list[Ticket]:
         """Those for which everything that was put before them has been taken."""

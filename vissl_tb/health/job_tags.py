@@ -1,14 +1,13 @@
 """The `Job/` tags: restarts, steps redone, goodput and the table of attempts."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.analysis.history import ATTEMPTS_TAG, JOB_TAGS, attempts_table, history_of
 from vissl_tb.core.records import Encoded, Record, Scalars
 from vissl_tb.log.event_log import Observer
-from vissl_tb.log.format.entries import Points
 from vissl_tb.log.format.summaries import text_summary
 from vissl_tb.log.run import Run
 
@@ -20,7 +19,7 @@ class JobTags(Observer):
         self._step: int | None = None
         self._written_at = 0.0
 
-    def on_batch(self, run: Run, written: Sequence[Points]) -> Iterable[Record]:
+    def on_batch(self, run: Run) -> Iterable[Record]:
         if self._step is None:
             return self._report(run, with_table=True)
         return self._report(run, with_table=False) if time.monotonic() - self._written_at > _EVERY_SEC else ()

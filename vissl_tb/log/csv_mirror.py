@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vissl_tb.core.problems import Problems
-from vissl_tb.core.records import Record
+from vissl_tb.core.records import Record, Scalar
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.run import Run, RunSettings
 from vissl_tb.log.storage.csv_folder import CsvFolder
@@ -79,7 +79,7 @@ class CsvMirror(StorageWorker):
                 self._told[run.directory] = run.written
                 self.put(_Reached(run.directory, run.written))
 
-    def _absorb(self, records: list[Record]) -> None:
+    def _absorb(self, records: list[Record | Scalar]) -> None:
         for record in records:
             if isinstance(record, _Rows):
                 rows, (step, _, tags, values, _) = self._mirrors[record.run].folder.rows, record.points

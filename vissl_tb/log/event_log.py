@@ -30,7 +30,7 @@ class Observer:
     def on_open(self, run: Run) -> Iterable[Record]:
         return ()
 
-    def on_batch(self, run: Run, written: Sequence[Points]) -> Iterable[Record]:
+    def on_batch(self, run: Run) -> Iterable[Record]:
         return ()
 
     def on_close(self, run: Run) -> Iterable[Record]:
@@ -49,7 +49,6 @@ class EventLog(StorageWorker):
         self._csv = CsvMirror(directory, settings, problems) if settings.start.csv else None
         self._sides = Sides(directory, settings, self._csv, problems)
         self._opened: Run | None = None
-        self._written: list[Points] = []  # since the observers last looked
         self._check_at = time.monotonic() + _DAMAGE_CHECK_AFTER_SEC
         self._stop: Stop | None = None
         self._superseded = False
@@ -76,26 +75,25 @@ class EventLog(StorageWorker):
         assert self._opened is not None, "`_store` opens it before anything is absorbed"
         return self._opened
 
-    def _absorb(self, records: list[Record]) -> None:
+    def _absorb(self, records: list[Record | Scalar]) -> None:
         self._add_all(records)
-        written, self._written = self._written, []
         for observer in self._observers:
             with self._problems.shield(type(observer).__name__):
-                self._add_all(observer.on_batch(self._main, written))
+                self._add_all(observer.on_batch(self._main))
 
-    def _add_all(self, records: Iterable[Record]) -> None:
+    def _add_all(self, records: Iterable[Record | Scalar]) -> None:
         """Scalars of one step that follow each other go into one event."""
         step, wall_time = 0, 0.0
         tags: list[str] = []
         values: list[float] = []
         for record in records:
-            if type(record) is Scalar:
-                if record.step != step and tags:
+            if isinstance(record, tuple):
+                if record[0] != step and tags:
                     self._add_points(new_points(step, wall_time, tuple(tags), values))
                     tags, values = [], []
-                step, wall_time = record.step, record.wall_time
-                tags.append(record.tag)
-                values.append(record.value)
+                step, wall_time, tag, value = record
+                tags.append(tag)
+                values.append(value)
                 continue
             if tags and not (isinstance(record, Scalars) and record.step == step):
                 self._add_points(new_points(step, wall_time, tuple(tags), values))
@@ -141,10 +139,8 @@ class EventLog(StorageWorker):
 
     def _add_points(self, points: Points) -> None:
         added = self._main.add_scalars(points)
-        if added is not None:
-            self._written.append(added)
-            if self._csv is not None:
-                self._csv.hold_points(self.directory, added)
+        if added is not None and self._csv is not None:
+            self._csv.hold_points(self.directory, added)
 
     def _cycle(self) -> None:
         if not self._superseded:

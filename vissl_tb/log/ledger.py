@@ -34,7 +34,7 @@ class Ledger:
     """
 
     attempts: list[Attempt] = field(default_factory=list)
-    latest: dict[str, tuple[int, float] | None] = field(default_factory=dict)
+    _latest: dict[str, tuple[int, float] | None] = field(default_factory=dict)
     ceilings: dict[str, int] = field(default_factory=dict)  # of tags whose newest point is not their highest
     unordered: list[str] = field(default_factory=list)  # tags whose steps have gone backwards
     sub_runs: list[str] = field(default_factory=list)
@@ -43,6 +43,15 @@ class Ledger:
     stride: int = 1  # the longest pause between two steps of one attempt
     has_rewind: bool = False
     sound_tags: int | None = None  # after damage: how many of `latest` TensorBoard has certainly read
+
+    def __post_init__(self) -> None:
+        self._newest: Points | None = None  # not yet in `_latest`: the next step mostly has the same tags
+
+    @property
+    def latest(self) -> dict[str, tuple[int, float] | None]:
+        if self._newest is not None:
+            self._fold_newest()
+        return self._latest
 
     def timeline(self) -> Timeline:
         """One that goes on from here."""
@@ -63,10 +72,12 @@ class Ledger:
             self._rewind(change)
 
     def add_points(self, points: Points) -> None:
-        step, wall_time, tags, values, _ = points
+        step, wall_time, tags, _, _ = points
         if self.end is not None and step < self.end:
             self._note_disorder(step, tags)
-        self.latest.update(zip(tags, zip(repeat(step), values, strict=False), strict=True))
+        if self._newest is not None and self._newest.tags != tags:
+            self._fold_newest()
+        self._newest = points
         if not tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
             self.spans.cover(step)
             self._advance(step, wall_time)
@@ -76,6 +87,12 @@ class Ledger:
         latest = self.latest.get(tag)
         steps = (latest[0] if latest else None, self.ceilings.get(tag))
         return max((step for step in steps if step is not None), default=None)
+
+    def _fold_newest(self) -> None:
+        assert self._newest is not None
+        step, _, tags, values, _ = self._newest
+        self._newest = None
+        self._latest.update(zip(tags, zip(repeat(step), values, strict=False), strict=True))
 
     def _note_disorder(self, step: int, tags: tuple[str, ...]) -> None:
         for tag in tags:

@@ -47,9 +47,11 @@ class Timeline:
     To go on from a position in one of our own attempts, give that attempt's number and start time.
     """
 
-    def __init__(self, attempt: int = 0, started: float | None = None) -> None:
+    def __init__(
+        self, attempt: int = 0, started: float | None = None, decoder: Decoder | None = None
+    ) -> None:
         self.attempt = attempt
-        self.decoder = Decoder()
+        self.decoder = decoder or Decoder()
         self._started = started
         self._is_between_attempts = not attempt
         self._file_began: float | None = None
@@ -66,22 +68,20 @@ class Timeline:
                 yield from self.interpret(self.decoder.decode(part.payloads))
                 yield part.end
 
-    def interpret(self, entries: Iterable[Entry]) -> list[Change]:
-        changes: list[Change] = []
+    def interpret(self, entries: Iterable[Entry]) -> Iterator[Change]:
         for entry in entries:
             if type(entry) is Points:
                 if self._is_between_attempts:
-                    changes.append(self._begin(self._file_began or entry.wall_time, None, {}))
+                    yield self._begin(self._file_began or entry.wall_time, None, {})
                 seen = self._foreign_tags
                 if seen is not None and not seen.issuperset(entry.tags):
-                    changes += [Cut(entry.step, tag) for tag in entry.tags if tag not in seen]
+                    yield from [Cut(entry.step, tag) for tag in entry.tags if tag not in seen]
                     seen.update(entry.tags)
-                changes.append(entry)
+                yield entry
             elif isinstance(entry, ForeignFile):
                 self._file_began, self._foreign_tags, self._is_between_attempts = entry.wall_time, set(), True
             elif isinstance(entry, Note):
-                changes += self._changes_of(entry)
-        return changes
+                yield from self._changes_of(entry)
 
     def _changes_of(self, note: Note) -> Iterator[Change]:
         facts, start_step = note.facts, note.step if note.rewinds else None

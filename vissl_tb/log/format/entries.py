@@ -85,35 +85,50 @@ def checksum_of(value: Summary.Value) -> float:
 
 
 class Decoder:
-    """Turns one log's payloads, in order, into entries. `unreadable` counts those that are no event."""
+    """Turns one log's payloads, in order, into entries. `unreadable` counts those that are no event.
 
-    def __init__(self) -> None:
+    Other writers give each scalar an event. With `joins_scalars`, those of one step that follow each
+    other become one `Points` with the first one's time, which is much faster to read.
+    """
+
+    def __init__(self, *, joins_scalars: bool = False) -> None:
         self.unreadable = 0
-        self._layouts: Cache[bytes | int, Layout] = Cache()
+        self._joins_scalars = joins_scalars
+        self._lone_tags: Cache[bytes, str] = Cache()  # a lone scalar is known by all but its value
+        self._layouts: Cache[int, Layout] = Cache()  # for several, the length is the first guess
         self._scalar_tags: set[str] = set()  # writers may give a tag's metadata only once
 
-    def decode(self, payloads: Iterable[bytes]) -> list[Entry]:
-        entries: list[Entry] = []
-        keep, layout_for = entries.append, self._layouts.get
+    def decode(self, payloads: Iterable[bytes]) -> Iterator[Entry]:
+        lone_tag_of = self._lone_tags.get
         step = start = 0
         step_field: bytes | None = None
+        wall_time, tags, values = 0.0, list[str](), list[bytes]()
         for payload in payloads:
-            # Other writers give each scalar an event, so the step is mostly that of the event before.
-            if payload[STEP_OFFSET:start] != step_field or payload[0] != 0x09:
+            is_same_step = payload[STEP_OFFSET:start] == step_field and payload[0] == 0x09
+            if is_same_step and tags and (tag := lone_tag_of(payload[start:-4])) is not None:
+                tags.append(tag)
+                values.append(payload[-4:])
+                continue
+            if tags:
+                yield _joined(step, wall_time, tags, values)
+                tags, values = [], []
+            if not is_same_step:
                 step, start = read_step(payload) or (0, len(payload))
                 step_field = payload[STEP_OFFSET:start] if STEP_OFFSET < start < len(payload) else None
-            # A lone scalar is known by all but its value; for several, the length is the first guess.
-            layout = layout_for(payload[start:-4])
-            if layout is not None:
-                values = _float32_at(payload, -4)
+            if (tag := lone_tag_of(payload[start:-4])) is None:
+                yield from self._several(payload, step, start)
+            elif self._joins_scalars:
+                wall_time, tags, values = _float64_at(payload, 1)[0], [tag], [payload[-4:]]
             else:
-                layout = layout_for(len(payload) - start)
-                values = layout.decode(payload[start:]) or () if layout else ()
-            if layout is not None and values:
-                keep(_new_tuple(Points, (step, _float64_at(payload, 1)[0], layout.tags, values, True)))
-            else:
-                entries += self._parse(payload, start)
-        return entries
+                yield new_points(step, _float64_at(payload, 1)[0], (tag,), _float32_at(payload, -4))
+        if tags:
+            yield _joined(step, wall_time, tags, values)
+
+    def _several(self, payload: bytes, step: int, start: int) -> list[Entry]:
+        layout = self._layouts.get(len(payload) - start)
+        if layout is not None and (values := layout.decode(payload[start:])):
+            return [new_points(step, _float64_at(payload, 1)[0], layout.tags, values)]
+        return self._parse(payload, start)
 
     def _parse(self, payload: bytes, start: int) -> list[Entry]:
         try:
@@ -126,9 +141,11 @@ class Decoder:
         return entries
 
     def _learn(self, tags: tuple[str, ...], summary: bytes) -> None:
-        key = summary[:-4] if len(tags) == 1 else len(summary)
-        if key not in self._layouts and (layout := Layout(tags)).decode(summary) is not None:
-            self._layouts.keep(key, layout, 3 * size_of_tags(tags))
+        if (len(tags) == 1 or len(summary) not in self._layouts) and (layout := Layout(tags)).decode(summary):
+            if len(tags) == 1:
+                self._lone_tags.keep(summary[:-4], tags[0], size_of_tags(tags))
+            else:
+                self._layouts.keep(len(summary), layout, 3 * size_of_tags(tags))
 
     def _interpret(self, event: Event) -> Iterator[Entry]:
         kind = event.WhichOneof("what")
@@ -168,6 +185,10 @@ class Decoder:
             return float(make_ndarray(value.tensor).item())
         except (ArithmeticError, LookupError, TypeError, ValueError, struct.error):
             return None
+
+
+def _joined(step: int, wall_time: float, tags: list[str], values: list[bytes]) -> Points:
+    return new_points(step, wall_time, tuple(tags), struct.unpack(f"<{len(tags)}f", b"".join(values)))
 
 
 def _facts(message: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from pathlib import Path
 
 from vissl_tb.core.problems import Problems
-from vissl_tb.core.records import Record
+from vissl_tb.core.records import Record, Scalar
 from vissl_tb.core.worker import Goal, Worker
 
 _PERIOD_SEC = 0.9
@@ -42,7 +42,7 @@ class StorageWorker(Worker):
         return reached
 
     @abstractmethod
-    def _absorb(self, records: list[Record]) -> None:
+    def _absorb(self, records: list[Record | Scalar]) -> None:
         """Prepare these records for `_store`. Must not raise: they have left the inbox."""
 
     @abstractmethod
