@@ -1,30 +1,48 @@
-import sys
+"""python -m benchmarks [--against REVISION] [GROUP ...]"""
+
+import argparse
+import importlib
 import tempfile
 from pathlib import Path
 
 import torch
 
-from benchmarks import data, long_logs, ranks, writers
+from benchmarks.revisions import side_by_side
 
 GROUPS = {
-    "scalars": writers.scalars,
-    "histograms": writers.histograms,
-    "loop": writers.training_loop,
-    "resume": long_logs.resume,
-    "memory": long_logs.memory,
-    "read": long_logs.read,
-    "ranks": ranks.training_thread,
-    "merge": ranks.merge,
-    "sampler": data.sampler,
-    "table": data.table,
+    "scalars": "writers.scalars",
+    "histograms": "writers.histograms",
+    "loop": "writers.training_loop",
+    "resume": "long_logs.resume",
+    "memory": "long_logs.memory",
+    "read": "long_logs.read",
+    "attempts": "long_logs.attempts",
+    "ranks": "ranks.training_thread",
+    "merge": "merging.merge",
+    "sampler": "data.sampler",
+    "table": "data.table",
 }
 
+
+def rows_of(group):
+    module, _, function = GROUPS[group].partition(".")
+    with tempfile.TemporaryDirectory() as scratch:
+        yield from getattr(importlib.import_module(f"benchmarks.{module}"), function)(Path(scratch))
+
+
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - GROUPS.keys():
-        sys.exit(f"there is no benchmark {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("groups", nargs="*", help=", ".join(GROUPS))
+    parser.add_argument("--against", metavar="REVISION", help="also run this git revision, in turns")
+    parser.add_argument("--turns", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - GROUPS.keys():
+        parser.error(f"there is no benchmark {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
     torch.set_num_threads(1)
-    print("| Work | vissl_tb | Compared with | Result | Target |\n|---|---|---|---|---|")
-    for name in sys.argv[1:] or GROUPS:
-        with tempfile.TemporaryDirectory() as scratch:
-            for row in GROUPS[name](Path(scratch)):
-                print("| " + " | ".join(row) + " |", flush=True)
+    titles = ["Work", "vissl_tb", "Compared with", "Result", "Target", *filter(None, [arguments.against])]
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    for name in arguments.groups or GROUPS:
+        for row in (
+            side_by_side(name, arguments.against, arguments.turns) if arguments.against else rows_of(name)
+        ):
+            print(f"| {' | '.join(row)} |", flush=True)

@@ -1,5 +1,6 @@
 """What must not grow with the length of a run, and reading back."""
 
+from functools import partial
 from statistics import median
 
 import vissl_tb
@@ -82,4 +83,18 @@ def read(scratch, steps=5000):
             for reader in (vissl_tb.read_scalars, accumulator)
         )
         work = f"`read_scalars` of 100,000 points in {name}"
-        yield work, duration(ours), f"`EventAccumulator`: {duration(theirs)}", f"{theirs / ours:.3g}x", "10x"
+        yield work, duration(ours), f"`EventAccumulator`: {duration(theirs)}", f"{theirs / ours:.3g}x", "15x"
+
+
+def attempts(scratch, count=500, steps=200):
+    for name, length in (("many", steps), ("one", count * steps)):
+        with vissl_tb.TensorboardHook(scratch, job_id=name) as hook:
+            for step in range(count * steps):
+                if step % length == 0:
+                    hook.on_start(step)
+                hook.log(step, METRICS)
+    logs = [scratch / "tb_logs" / name for name in ("many", "one")]
+    many, one = (min(seconds_of(partial(vissl_tb.read_scalars, log)) for _ in range(3)) for log in logs)
+    assert vissl_tb.read_scalars(logs[0])[TAGS[0]] == [(step, 0.5) for step in range(count * steps)]
+    work = "`read_scalars` of 2 M points in 500 attempts"
+    yield work, duration(many), f"in one: {duration(one)}", f"{many / one:.3g}x the time", "1.5x"
