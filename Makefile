@@ -4,13 +4,16 @@ VENV ?= .venv
 HEAVY := .venv-heavy
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-heavy lint bench
+.PHONY: demo test test-fast test-heavy lint bench storm
 
 demo: $(VENV)/.demo
 	$(BIN)/vissl-tb demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-fast: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses=2 -m "not slow" $(ARGS)
 
 test-heavy: $(HEAVY)/.installed
 	PATH="$(abspath $(HEAVY))/bin:$$PATH" pytest tests/heavy/test_heavy_frameworks.py $(ARGS)
@@ -19,9 +22,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict vissl_tb
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
+
+storm: $(VENV)/.dev
+	$(BIN)/python tests/storm.py $(ARGS)
 
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -12,6 +12,7 @@ from support.processes import ROOT
 @pytest.mark.parametrize(
     "page", [it for it in PAGES if "```python" in it.read_text()], ids=lambda it: it.name
 )
+@pytest.mark.slow
 def test_the_code_runs_with_no_warning(page, tmp_path):
     assert run_page(page, tmp_path)
 

@@ -160,6 +160,7 @@ def test_what_runs_on_a_login_node_imports_no_torch(tmp_path):
     assert python(source, DEMO_CONFIG, tmp_path).stdout.endswith("False\n")
 
 
+@pytest.mark.slow
 def test_diff_streams(tmp_path):
     with vissl_tb.TensorboardHook(tmp_path) as hook:
         hook.on_start(0)

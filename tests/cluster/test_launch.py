@@ -16,6 +16,8 @@ from vissl_tb.testing import fake_job
 from support.logs import curves
 from support.processes import PROGRAMS, cli, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ from support.logs import csv_curve, curves, event_files
 from support.processes import DEMO_CONFIG, PROGRAMS, ROOT, cli, wait_for
 from support.slurm import Slurm, missing_programs
 
+pytestmark = pytest.mark.slow
+
 CONFIG = ROOT / "configs" / "demo_slurm.yaml"
 VISSL_TB = (sys.executable, "-m", "vissl_tb")
 STEPS = "DEMO.STEPS=200"

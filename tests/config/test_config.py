@@ -144,6 +144,7 @@ def test_the_command_exits_with_2_and_submits_nothing(tmp_path, name):
     assert [path.name for path in tmp_path.iterdir()] == ["train.yaml"]
 
 
+@pytest.mark.slow
 def test_non_ascii_paths_in_the_c_locale(tmp_path):
     (tmp_path / "é.yaml").write_text(CLEAN, encoding="utf-8")
     source = """

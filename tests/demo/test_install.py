@@ -9,6 +9,8 @@ import pytest
 from support.logs import csv_rows, curves, event_files
 from support.processes import ROOT, run
 
+pytestmark = pytest.mark.slow
+
 PIP = (sys.executable, "-m", "pip")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
 

@@ -2,6 +2,8 @@ import pytest
 
 from support.processes import DEMO_CONFIG, PROGRAMS, cli
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def drill(tmp_path):

@@ -8,6 +8,8 @@ from support.logs import accumulator, curves, event_files, histogram_steps, raw_
 from support.processes import python
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_lightning(tmp_path, world_size):

@@ -61,6 +61,7 @@ def test_tags_stay_in_the_folder_and_keep_their_files_across_attempts(started, t
     assert csv_rows(log_dir / "csv" / "=cmd().csv")[0] == ["step", "'=cmd()"]
 
 
+@pytest.mark.slow
 def test_5000_tags_need_few_descriptors(tmp_path, log_dir):
     def main():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -95,6 +96,7 @@ def test_a_kill_while_rewinding_is_harmless(started, tmp_path, log_dir):
     assert die_at > 4
 
 
+@pytest.mark.slow
 def test_a_blocked_csv_file_does_not_hold_up_the_event_file(tmp_path, log_dir):
     (log_dir / "csv").mkdir(parents=True)
     os.mkfifo(log_dir / "csv" / "loss.csv")  # opening it to write never returns

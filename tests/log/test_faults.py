@@ -108,6 +108,7 @@ def test_strict_mode_raises_at_the_next_call(started, tmp_path):
         wait_for(lambda: hook.log(0, {"loss": 1}))
 
 
+@pytest.mark.slow
 def test_a_write_that_never_returns(tmp_path):
     def main():
         worker.INBOX_BYTES = 5 << 20
@@ -179,6 +180,7 @@ def test_the_training_thread_does_no_io_and_writes_do_not_grow_with_the_tags(tmp
 
 
 @pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("1 / 0", 1), ("raise SystemExit(3)", 3)])
+@pytest.mark.slow
 def test_a_program_that_ends_without_close(tmp_path, log_dir, ending, code):
     source = f"""
         import sys, vissl_tb
@@ -298,6 +300,7 @@ def test_a_fork_inherits_no_file_of_the_log(started, tmp_path):
     assert [file.path for file in psutil.Process().open_files() if str(tmp_path) in file.path] == []
 
 
+@pytest.mark.slow
 def test_tag_sets_that_never_repeat_fill_no_cache(tmp_path):
     def main():
         tags, rng, process = [f"tag{index}" for index in range(20_000)], random.Random(0), psutil.Process()

@@ -19,6 +19,8 @@ from vissl_tb.log.storage import index
 
 from support.logs import event_files
 
+pytestmark = pytest.mark.slow
+
 fuzz = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 edits = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 9), st.binary(max_size=9)), min_size=1, max_size=4)
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)

@@ -17,6 +17,8 @@ from support.children import Child, die, until_killed
 from support.logs import csv_curve, curves, event_files
 from support.processes import wait_for
 
+pytestmark = pytest.mark.slow
+
 _job_ids = itertools.count(100)
 
 

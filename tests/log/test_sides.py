@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 
+import pytest
 import torch
 
 import vissl_tb
@@ -15,6 +16,7 @@ from support.processes import wait_for
 from support.ramps import ramp
 
 
+@pytest.mark.slow
 def test_300_sub_runs_need_few_descriptors(tmp_path, log_dir):
     def main():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))

@@ -59,6 +59,7 @@ def test_four_ranks_merge_into_one_file(tmp_path, log_dir):
 
 
 @pytest.mark.parametrize("saver", [0, 1])
+@pytest.mark.slow
 def test_a_flush_on_any_one_rank_covers_the_last_stages_loss(tmp_path, log_dir, saver):
     def body(hook, rank):
         for step in range(5):
@@ -75,6 +76,7 @@ def test_a_flush_on_any_one_rank_covers_the_last_stages_loss(tmp_path, log_dir, 
     assert curves(log_dir) == {"loss": [(s, s) for s in range(5)], "all": [(s, 1) for s in range(5)]}
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_merely_late_and_a_flush_does_not_end_the_step(tmp_path, log_dir):
     def body(hook, rank):
         hook.on_step(0)
@@ -106,6 +108,7 @@ def test_scoring_old_steps_waits_for_every_rank(tmp_path, log_dir):
 
 
 @pytest.mark.parametrize("room", [10**6, 5000], ids=["at close", "overflow"])
+@pytest.mark.slow
 def test_a_dead_rank_costs_a_warning_and_never_gives_a_partial_result(tmp_path, log_dir, room):
     def main(rank):
         merger.ROOM_BYTES, merger.ROOM_BYTES_PER_RANK = room, 0
@@ -319,6 +322,7 @@ def test_a_hook_that_was_never_closed_gives_way_and_one_that_rewinds_nothing_doe
 
 
 @pytest.mark.parametrize(("late", "steps", "tag_count"), [(0, 1500, 300), (1, 30, 20_000)])
+@pytest.mark.slow
 def test_many_tags_and_a_late_rank(tmp_path, log_dir, late, steps, tag_count):
     tags = [f"Training/metric_{index}" for index in range(tag_count)]
 

@@ -1,0 +1,141 @@
+"""`make storm`: random kills in every phase, judged by TensorBoard's readers and the CSV mirror."""
+
+import argparse
+import itertools
+import json
+import logging
+import os
+import random
+import shutil
+import tempfile
+import threading
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import vissl_tb
+from vissl_tb.core.files import replacing
+
+from support.boards import boards
+from support.children import Child, die, on_ranks
+from support.logs import csv_curve, curves
+
+PERIODS = {"every": 1, "third": 3, "rare/tag": 17}
+KILLS_PER_JOB, JOBS_PER_SERVER = 25, 40
+
+
+def values_at(attempt, step, rank):
+    return {
+        tag: 1000.0 * attempt + step + rank for tag, every in PERIODS.items() if (step + attempt) % every == 0
+    }
+
+
+def arm(rng, verdict):
+    """Kill at a random file operation, perhaps halfway through a write, or else at a random time."""
+    calls, fatal = itertools.count(), int(rng.random() ** 2 * 120)
+
+    def end(phase):
+        verdict.write_text(phase)
+        die()
+
+    def mortal(name, real, *arguments, **keywords):
+        if threading.current_thread().name.startswith("vissl_tb") and next(calls) == fatal:
+            if name == "write":
+                real(arguments[0], bytes(arguments[1])[: rng.randrange(len(arguments[1]))])
+            end("torn write" if name == "write" else name)
+        return real(*arguments, **keywords)
+
+    for name in ("open", "write", "fsync", "close", "replace", "truncate", "unlink", "listdir", "scandir"):
+        setattr(os, name, partial(mortal, name, getattr(os, name)))
+    timer = threading.Timer(rng.random() * 0.1, end, ["a random time"])
+    timer.daemon = True
+    timer.start()
+    return end
+
+
+def attempt(folder, number, owners, seed, victim, rank):
+    """`owners[step]` is the attempt whose points the checkpoint covers at that step."""
+    logging.disable(logging.WARNING)
+    rng, start = random.Random(seed), len(owners)
+    end = arm(random.Random(seed + 1), folder / "verdict") if rank == victim else None
+    if victim is not None and rank != victim:  # a scheduler ends the others a moment later
+        threading.Thread(
+            target=_die_after, args=(folder / "verdict", rng.random() * 0.05), daemon=True
+        ).start()
+    rng = random.Random(seed)
+    with vissl_tb.TensorboardHook(folder, job_id="job", csv=True, log_frequency=1, timeout_sec=100) as hook:
+        hook.on_start(start)
+        for step in range(start, start + (20 if victim is None else rng.randrange(60))):
+            hook.on_step(step, values_at(number, step, rank))
+            if rng.random() < 0.1:
+                hook.writer.flush()
+            if rng.random() < 0.06:
+                hook.state_dict()
+                if rank == 0:
+                    with replacing(folder / "checkpoint", durable=False) as file:
+                        file.write(json.dumps(owners + [number] * (step + 1 - start)).encode())
+    if victim is not None:
+        end("after close") if end else time.sleep(100)
+
+
+def _die_after(verdict, seconds):
+    while not verdict.exists():
+        time.sleep(0.005)
+    time.sleep(seconds)
+    die()
+
+
+def run_job(folder, world_size, rng, phases):
+    """Returns the curves that the log must have."""
+    folder.mkdir()
+    owners = []
+    for number in range(KILLS_PER_JOB + 1):
+        victim = None if number == KILLS_PER_JOB else rng.choice([0, rng.randrange(world_size)])
+        work, code = (
+            partial(attempt, folder, number, owners, rng.getrandbits(32), victim),
+            -9 * (victim is not None),
+        )
+        (folder / "checkpoint").write_text(json.dumps(owners))
+        Child(work, 0).result(code) if world_size == 1 else on_ranks(world_size, work, [code] * world_size)
+        if victim is None:
+            owners += [number] * 20
+            break
+        phases[(folder / "verdict").read_text() or "a random time"] += 1
+        (folder / "verdict").unlink()
+        owners = json.loads((folder / "checkpoint").read_text())
+        if rng.random() < 0.1:  # a fall back to an older checkpoint
+            del owners[rng.randint(0, len(owners)) :]
+    means = [values_at(owner, step, (world_size - 1) / 2) for step, owner in enumerate(owners)]
+    return {tag: [(step, it[tag]) for step, it in enumerate(means) if tag in it] for tag in PERIODS}
+
+
+def storm(kills, seed, root):
+    rng, phases, jobs = random.Random(seed), Counter(), -(-kills // KILLS_PER_JOB)
+    for first in range(0, jobs, JOBS_PER_SERVER):
+        served, expectations = root / str(first), {}
+        served.mkdir()
+        for job in range(first, min(jobs, first + JOBS_PER_SERVER)):
+            expected = run_job(served / str(job), 3 if job % 5 == 1 else 1, rng, phases)
+            log = served / str(job) / "tb_logs" / "job"
+            assert all(expected.values())
+            assert curves(log) == expected, log
+            assert {tag: vissl_tb.read_scalars(log)[tag] for tag in PERIODS} == expected, log
+            assert {tag: csv_curve(log, tag) for tag in PERIODS} == expected, log
+            expectations[str(log.relative_to(served))] = expected
+        with boards(served) as servers:
+            for board, (run, expected), tag in itertools.product(servers, expectations.items(), PERIODS):
+                board.expect(lambda it: it.scalars(run, tag), expected[tag])  # noqa: B023
+        shutil.rmtree(served)
+        print(f"{phases.total()} kills, all exact: {dict(phases.most_common())}", flush=True)
+    return phases
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--kills", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # each rank would report the store's death
+    storm(arguments.kills, arguments.seed, Path(tempfile.mkdtemp(prefix="storm-")))
