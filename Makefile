@@ -16,7 +16,7 @@ test-fast: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses=2 -m "not slow" $(ARGS)
 
 test-heavy: $(HEAVY)/.installed
-	PATH="$(abspath $(HEAVY))/bin:$$PATH" pytest tests/heavy/test_heavy_frameworks.py $(ARGS)
+	PATH="$(abspath $(HEAVY))/bin:$$PATH" pytest $(wildcard tests/heavy/test_*.py) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

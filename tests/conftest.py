@@ -5,6 +5,9 @@ import pytest
 import vissl_tb
 from vissl_tb.cluster.guard import PreemptionGuard
 from vissl_tb.cluster.launcher import job_environment
+from vissl_tb.core import device
+
+from support import stand_in
 
 
 @pytest.fixture(autouse=True)
@@ -41,3 +44,11 @@ def warned(caplog):
     return lambda text="": [
         r.getMessage() for r in caplog.records if r.name == "vissl_tb" and text in r.getMessage()
     ]
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    """A stand-in GPU, which fails the test if any thread but the caller's touches it."""
+    yield stand_in.plug_in(monkeypatch.setattr)
+    device._the_ring.cache_clear()
+    assert not stand_in.stream.strangers

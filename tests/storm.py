@@ -35,7 +35,10 @@ def arm(rng, verdict):
     """Kill at a random file operation, perhaps halfway through a write, or else at a random time."""
     calls, fatal = itertools.count(), int(rng.random() ** 2 * 120)
 
+    once = threading.Lock()
+
     def end(phase):
+        once.acquire()
         verdict.write_text(phase)
         die()
 

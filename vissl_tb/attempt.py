@@ -1,6 +1,7 @@
 """One attempt in one process: it wires the probes, the merge and the log. The rank is decided here, once."""
 
 import multiprocessing.util
+import os
 import sys
 import time
 from dataclasses import replace
@@ -19,11 +20,13 @@ from vissl_tb.log.notes import Stop
 from vissl_tb.log.run import RunSettings
 from vissl_tb.log.storage.ownership import this_process
 from vissl_tb.merge.joining import open_exchange
+from vissl_tb.probes.clock import Clock
 from vissl_tb.probes.panel import Panel
 from vissl_tb.probes.probe import Context, Training
 
 _OPEN_WAIT_SEC = 0.05  # on a healthy disk, the log exists and has warned by the time `on_start` returns
 _SHARE_FOR_RANKS = 0.9  # of a timeout; the rest is for the disk
+_SHARE_FOR_DEVICE = 0.4
 _WAIT_AFTER_ERROR_SEC = 2.0  # the others may be stuck in a collective until this process exits
 
 
@@ -96,25 +99,51 @@ class TrainingAttempt(WritingAttempt):
 
     def __init__(self, options: Options, directory: Path, training: Training, covered: int | None) -> None:
         super().__init__(options, directory, training.start_step, covered)
+        self._pid = os.getpid()
         self.exchange = open_exchange(options, training.start_step, self.log, self.problems)
         self.merged: Sink = self.exchange or self.own
-        is_primary = self.log is not None
-        self.panel = Panel(Context(options, training, is_primary, self.own, self.merged, self.problems))
+        context = Context(
+            options,
+            training,
+            is_primary=self.log is not None,
+            own=self.own,
+            merged=self.merged,
+            problems=self.problems,
+            clock=Clock(training.model, training.optimizer),
+            exchange=self.exchange,
+        )
+        self.panel = Panel(context)
         if self.exchange is not None:
             self.exchange.start()
 
     def _observers(self, start_step: int | None, covered: int | None) -> list[Observer]:
         return [*super()._observers(start_step, covered), *([] if start_step is None else [JobTags()])]
 
+    def on_epoch_end(self, step: int) -> None:
+        self.panel.on_epoch_end(step)
+        self._catch_up(0)
+
     def _settle(self) -> None:
+        left = self._catch_up(self.options.timeout_sec)
         if self.exchange is not None:
-            self.exchange.flush(self._for_ranks(self.options.timeout_sec))
+            self.exchange.flush(self._for_ranks(left))
 
     def _leave(self, error: BaseException | None, wait: float) -> None:
-        self.panel.close()
         if self.exchange is not None:
             self.exchange.abandon_devices_in(wait / 2)
-            self.exchange.close(self._for_ranks(wait), failed=error is not None)
+        left = self._catch_up(wait)
+        self.panel.close()
+        if self.exchange is not None:
+            self.exchange.close(self._for_ranks(left), failed=error is not None)
+
+    def _catch_up(self, seconds: float) -> float:
+        """Gives the probes a part of these seconds, and returns what is left."""
+        deadline = time.monotonic() + seconds
+        if os.getpid() == self._pid:  # a forked child must not touch the device
+            self.panel.catch_up(_SHARE_FOR_DEVICE * seconds)
+        if self.exchange is not None and self.last_step is not None:
+            self.exchange.probed(self.panel.probed(self.last_step))
+        return deadline - time.monotonic()
 
     def _for_ranks(self, seconds: float) -> float:
         return seconds if self.log is None else _SHARE_FOR_RANKS * seconds

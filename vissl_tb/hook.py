@@ -14,6 +14,7 @@ from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.paths import log_directory
 from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options
+from vissl_tb.core.accelerator import gpu, refuses_capture
 from vissl_tb.core.hparams import read_hparams
 from vissl_tb.core.records import UNIT_WEIGHT, Hparam, Lane, Reduction, Scalars, Share
 from vissl_tb.core.values import check_metrics, read_amount, read_metrics, read_step, read_tag, read_weight
@@ -111,17 +112,21 @@ class TensorboardHook:
         *,
         batch_size: Any = None,
         tokens: Any = None,
+        flops: Any = None,
     ) -> None:
         """Call once per optimizer step, before the gradients are cleared.
 
         Every `log_frequency` steps this writes the built-in tags, and `metrics` as a mean over the
-        ranks that is weighted by `batch_size`. `batch_size` and `tokens` are this rank's, in this step.
+        ranks that is weighted by `batch_size`. The amounts are this rank's, in this step.
         """
         if not self._options.enabled:
             return
         attempt, step, now = self._open_attempt(), read_step(step), time.time()
+        if gpu.is_built and refuses_capture(attempt.problems):
+            return
         images = None if batch_size is None else read_amount("batch_size", batch_size)
         tokens = None if tokens is None else read_amount("tokens", tokens)
+        flops = None if flops is None else read_amount("flops", flops)
         if step % self._options.log_frequency == 0:
             if metrics is not None:
                 tags, values = read_metrics(metrics)
@@ -132,9 +137,9 @@ class TensorboardHook:
                 self._last_logged = step
         elif metrics is not None:
             check_metrics(metrics)
-        attempt.panel.on_step(Step(step, now, images, tokens))
+        attempt.panel.on_step(Step(step, now, images, tokens, flops))
         if attempt.exchange is not None:
-            attempt.exchange.stepped(step, step)
+            attempt.exchange.stepped(step, attempt.panel.probed(step))
         attempt.last_step = step
 
     def log(
@@ -149,6 +154,8 @@ class TensorboardHook:
         attempt, step = self._open_attempt(), read_step(step)
         if reduce is not None and reduce not in _REDUCTIONS:
             raise ValueError(f"reduce must be one of {', '.join(_REDUCTIONS)} or None; it is {reduce!r}")
+        if gpu.is_built and refuses_capture(attempt.problems):
+            return
         is_unit = type(weight) is float and weight == 1.0
         weight = UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
         tags, values = read_metrics(metrics)
@@ -243,7 +250,7 @@ class FrameworkHook(TensorboardHook):
 
     def on_epoch_end(self, step: int) -> None:
         if self._attempt is not None:
-            self._attempt.panel.on_epoch_end(step)
+            self._attempt.on_epoch_end(step)
 
 
 def open_writer(

@@ -13,7 +13,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 from vissl_tb.attempt import WritingAttempt
+from vissl_tb.core.accelerator import refuses_capture
 from vissl_tb.core.counting import count_values
+from vissl_tb.core.device import is_flattened_shard, whole_tensor
 from vissl_tb.core.hparams import read_hparams
 from vissl_tb.core.records import Embedding, Encoded, Histograms, Hparam, Placed, Scalars
 from vissl_tb.core.sinks import Sink
@@ -120,6 +122,8 @@ class LogWriter(SummaryWriter):
         ):
             self._put_scalar((global_step, time.time(), tag, scalar_value))
             return
+        if refuses_capture(self._problems):
+            return
         record = Scalars(_step_of(global_step), _time_of(walltime), *read_metrics({tag: scalar_value}))
         if type(tag) is str:
             self._known_tags.add(tag)
@@ -130,6 +134,8 @@ class LogWriter(SummaryWriter):
         self, main_tag: str, tag_scalar_dict: Any, global_step: Any = None, walltime: float | None = None
     ) -> None:
         """One sub-run for each key, named as by torch, and rewound along with this log."""
+        if refuses_capture(self._problems):
+            return
         sink, step, wall_time = self._sink(), _step_of(global_step), _time_of(walltime)
         for key, value in tag_scalar_dict.items():
             record = Scalars(step, wall_time, *read_metrics({main_tag: value}))
@@ -162,6 +168,14 @@ class LogWriter(SummaryWriter):
     ) -> None:
         """Counts on the tensor's own device, unless the buckets are given."""
         tag, step, wall_time = read_tag(tag), _step_of(global_step), _time_of(walltime)
+        if refuses_capture(self._problems):
+            return
+        if is_flattened_shard(values) or (
+            isinstance(values, torch.Tensor) and (values := whole_tensor(values)) is None
+        ):
+            message = f"skipping the histogram {tag!r} of a shard; give the model to on_start instead"
+            self._problems.warn("shard", message)
+            return
         if isinstance(bins, str) and bins == "tensorflow" and max_bins is None:
             self._sink().put(Histograms(step, wall_time, (tag,), count_values([values])))
             return

@@ -6,6 +6,8 @@ import torch
 
 from vissl_tb.core import counting
 
+from support import stand_in
+
 generator = torch.Generator().manual_seed(0)
 NORMAL = torch.randn(600_001, generator=generator)
 TENSORS = {
@@ -42,19 +44,23 @@ def test_counts_are_exact_and_buckets_are_fine(name):
         left, start = right, start + count
 
 
-@pytest.mark.parametrize("name", TENSORS)
-def test_the_device_algorithm_agrees(name, monkeypatch):
-    monkeypatch.setattr(counting, "_DEVICE_CHUNK", 50_000)
-    tensor = TENSORS[name]
-    form = counting._DOUBLE if name in ("float64", "integers") else counting._SINGLE
-    counts, moments = counting._count_on_device(tensor, form)
-    expected_counts, expected_moments = counting._count_on_cpu(tensor, form)
-    assert counts.tolist() == expected_counts.tolist()
-    assert moments.tolist()[:2] == expected_moments[:2]
+@pytest.mark.parametrize("is_gpu", [True, False])
+def test_the_device_algorithms_agree(monkeypatch, request, is_gpu):
+    request.getfixturevalue("stream") if is_gpu else stand_in.stream.__init__()
+    monkeypatch.setattr(counting.device, "CHUNK_BYTES", 200_000)
+    monkeypatch.setattr(counting.device, "_MOST_ROW_BYTES", 300_000)
+    found = counting.count_values(map(stand_in.Remote, TENSORS.values()))
+    assert found.fill()
+    for ours, expected in zip(found, counting.count_values(TENSORS.values()), strict=True):
+        assert (ours.buckets.tolist(), ours.counts.tolist()) == (
+            expected.buckets.tolist(),
+            expected.counts.tolist(),
+        )
+        assert ours.moments[:2] == expected.moments[:2]
 
 
 def test_dense_tensors_are_not_copied():
     tensor = TENSORS["channels_last"]
-    assert {chunk.untyped_storage().data_ptr() for chunk in counting._chunks(tensor, 1000)} == {
+    assert {chunk.untyped_storage().data_ptr() for chunk in counting.bits.chunks(tensor, 1000)} == {
         tensor.data_ptr()
     }

@@ -7,7 +7,15 @@ import yaml
 
 from vissl_tb import ConfigError, TensorboardHook, load_config
 
-from support.logs import csv_curve, csv_rows, curves, event_files, histogram_steps, raw_points
+from support.logs import (
+    csv_curve,
+    csv_rows,
+    curves,
+    event_files,
+    histogram_steps,
+    histograms,
+    raw_points,
+)
 from support.pages import run_page
 from support.processes import ROOT, free_port
 from support.ranks import run_ranks
@@ -74,6 +82,13 @@ def test_deepspeed(tmp_path, monkeypatch, engine, world_size):
         header, *rows = csv_rows(tmp_path / "unbroken" / "theirs" / f"{tag.replace('/', '_')}.csv")
         assert header == ["step", tag.rpartition("/")[2]]
         assert [value for _, value in csv_curve(resumed, tag)] == [float(value) for _, value in rows]
+
+
+def test_zero_3_has_the_plain_models_histograms_and_norms(tmp_path):
+    assert "vissl_tb:" not in run_ranks(2, "zero3_job.py", tmp_path)
+    plain, sharded = (tmp_path / "tb_logs" / name for name in ("plain", "sharded"))
+    assert len(curves(plain)) == 5 and curves(sharded) == curves(plain)
+    assert len(histograms(plain)) == 4 and histograms(sharded) == histograms(plain)
 
 
 def test_the_manuals_code_for_these_frameworks_runs(tmp_path):

@@ -10,7 +10,6 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 import vissl_tb
 from vissl_tb import TensorboardHook, gather_and_merge
@@ -20,7 +19,7 @@ from vissl_tb.merge import merger
 
 from support import children
 from support.children import die, on_ranks
-from support.logs import accumulator, csv_curve, curves, event_files
+from support.logs import csv_curve, curves, event_files
 from support.processes import PROGRAMS, free_port, isolated, run, wait_for
 
 
@@ -204,34 +203,6 @@ def test_ranks_that_end_without_close_after_destroying_the_group(tmp_path, log_d
 
     on_ranks(2, main)
     assert curves(log_dir) == {"loss": [(0, 0.5)]}
-
-
-def test_ddp_names_and_a_model_under_fsdp2(tmp_path, log_dir):
-    def main(rank):
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-        from torch.distributed.tensor import DTensor, Partial, Replicate
-
-        mesh = init_device_mesh("cpu", (2,))
-        sharded = fully_shard(nn.Linear(4, 1), mesh=mesh)
-        model = nn.ModuleDict(
-            {"whole": nn.parallel.DistributedDataParallel(nn.Linear(4, 4)), "sharded": sharded}
-        )
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-        with TensorboardHook(tmp_path, log_frequency=1, log_params_every_n_iters=1) as hook:
-            hook.on_start(0, model=model, optimizer=optimizer)
-            for step in range(2):
-                sharded(model["whole"](torch.ones(2, 4))).sum().backward()
-                hook.on_step(step, {"replicated": DTensor.from_local(torch.ones(1), mesh, [Replicate()])})
-            with pytest.raises(ValueError, match="not replicated"):
-                hook.log(1, {"partial": DTensor.from_local(torch.ones(1), mesh, [Partial()])})
-        return children.warnings
-
-    (warning,), others = on_ranks(2, main)
-    assert "sharded.weight" in warning and not others
-    tags = {f"{kind}/whole.{name}" for kind in ("Parameters", "Gradients") for name in ("weight", "bias")}
-    assert set(accumulator(log_dir).Tags()["histograms"]) == tags
-    assert curves(log_dir)["replicated"] == [(0, 1), (1, 1)]
 
 
 def test_gather_and_merge():

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from vissl_tb import read_scalars
-from vissl_tb.probes import speed
-from vissl_tb.testing import fake_job
+from vissl_tb import probes, read_scalars
+from vissl_tb.probes.peaks import peak_tflops
 
 from support.logs import accumulator, curves
 
@@ -18,7 +17,7 @@ def test_rates_and_eta_are_this_attempts(started, log_dir, monkeypatch):
         def perf_counter(self):
             return self.now
 
-    monkeypatch.setattr(speed, "time", clock := Clock())
+    monkeypatch.setattr(probes.clock, "time", clock := Clock())
     with started(800, max_steps=1000, log_frequency=10) as hook:
         for step in range(800, 811):
             clock.now += 2.0
@@ -32,14 +31,22 @@ def test_rates_and_eta_are_this_attempts(started, log_dir, monkeypatch):
     }
 
 
-def test_only_the_primary_rank_asks_for_gpu_memory(started, monkeypatch):
-    asked = []
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda: asked.append(rank))
-    for rank in (1, 0):
-        with fake_job(rank=rank, world_size=2), started() as hook:
-            hook.on_step(0)
-    assert asked == [0]
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA H100 NVL", 835),
+        ("NVIDIA H200", 989),
+        ("NVIDIA H20", None),
+        ("NVIDIA GB200", 2500),
+        ("NVIDIA B200", 2250),
+    ],
+)
+def test_peaks(name, peak):
+    assert peak_tflops(name) == peak
 
 
 def test_the_built_in_tags_of_a_model(started, log_dir):

@@ -45,3 +45,9 @@ def csv_curve(log_dir, tag):
     header, *rows = csv_rows(log_dir / "csv" / f"{tag.replace('/', '_')}.csv")
     assert header == ["step", tag.rpartition("/")[2]]
     return [(int(step), float(value)) for step, value in rows]
+
+
+def histograms(log_dir):
+    found = accumulator(log_dir)
+    tags = found.Tags()["histograms"]
+    return {tag: [(it.step, it.histogram_value) for it in found.Histograms(tag)] for tag in tags}

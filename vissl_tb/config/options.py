@@ -5,7 +5,18 @@ from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
-from vissl_tb.config.keys import Key, KeyPath, flag, folder, folder_or_default, name, number, text, whole
+from vissl_tb.config.keys import (
+    Key,
+    KeyPath,
+    flag,
+    folder,
+    folder_or_default,
+    name,
+    number,
+    or_auto,
+    text,
+    whole,
+)
 from vissl_tb.core.text import nearest
 
 TENSORBOARD_SETUP = ("HOOKS", "TENSORBOARD_SETUP")
@@ -30,6 +41,8 @@ class Options:
     log_params: bool = _option(True, flag)
     log_params_gradients: bool = _option(True, flag)
     log_params_every_n_iters: int = _option(310, whole(-1))
+    log_norms_every_n_iters: int = _option(0, whole(0))
+    peak_tflops: float | None = _option(None, or_auto(number(1e-9)), in_config="auto")
     activations_every_n_iters: int = _option(0, whole(0), at=("MONITORING", "MONITOR_ACTIVATION_STATISTICS"))
     flush_every_n_min: float = _option(5, number(0))
     log_root: str | None = _option(None, folder_or_default, at=(*TENSORBOARD_SETUP, "LOG_DIR"), in_config=".")

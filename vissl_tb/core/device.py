@@ -1,23 +1,37 @@
 """Bringing tensors to the host without making the training thread wait for their device."""
 
+from functools import cache
+from typing import NamedTuple, Protocol
+
 import torch
 
-_WITH_EVENTS = ("cuda", "xpu")
+from vissl_tb.core.accelerator import gpu
+from vissl_tb.core.ring import Ring
 
 
-class Transfer:
-    """The copy of a tensor that nobody else will change. Any thread may ask for the `result`."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, self._copied = tensor, None
-        if tensor.device.type in _WITH_EVENTS:
-            backend = torch.get_device_module(tensor.device)
-            self._tensor, self._copied = tensor.to("cpu", non_blocking=True), backend.Event()
-            self._copied.record(backend.current_stream(tensor.device))
-
+class Transfer(Protocol):
     def result(self) -> torch.Tensor | None:
-        """None until it has arrived."""
-        return self._tensor.cpu() if self._copied is None or self._copied.query() else None
+        """The values on the host, flat, or None until they have arrived. Any thread may ask."""
+
+
+class _PlainTransfer(NamedTuple):
+    """The thread that asks does the copy, and waits for it."""
+
+    flat: torch.Tensor
+
+    def result(self) -> torch.Tensor:
+        return self.flat.cpu()
+
+
+_the_ring = cache(Ring)
+
+
+def transfer(tensor: torch.Tensor) -> Transfer:
+    """Of a contiguous tensor that is not empty, and that nobody else will change."""
+    flat = tensor if tensor.dim() == 1 else tensor.view(-1)
+    if flat.device.type != gpu.device_type:
+        return _PlainTransfer(flat)
+    return _the_ring().send(flat) or _PlainTransfer(flat.cpu())  # a full ring costs a wait, and no point
 
 
 def whole_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -28,3 +42,8 @@ def whole_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
     if all(placement.is_replicate() for placement in placements):
         return tensor.detach().to_local()  # type: ignore[attr-defined, no-any-return]
     return None
+
+
+def is_flattened_shard(tensor: object) -> bool:
+    """As a parameter is under FSDP1 and DeepSpeed's ZeRO-3."""
+    return any(hasattr(tensor, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))

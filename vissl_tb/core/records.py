@@ -1,7 +1,7 @@
 """What travels from the training loop to the disk."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
@@ -27,6 +27,24 @@ class Arriving(list[_T], ABC):
 
 def has_arrived(items: Sequence[Any]) -> bool:
     return type(items) is tuple or not isinstance(items, Arriving) or items.fill()
+
+
+class Derived(Arriving[float]):
+    """Numbers that are worked out from others, once those have arrived."""
+
+    __slots__ = ("_source", "_work_out")
+
+    def __init__(
+        self, source: Sequence[_T], work_out: Callable[[Sequence[_T]], Iterable[float]], length: int = 0
+    ):
+        super().__init__([0.0] * length)
+        self._source: Sequence[Any] | None = source
+        self._work_out = work_out
+
+    def fill(self) -> bool:
+        if self._source is not None and has_arrived(self._source):
+            self[:], self._source = self._work_out(self._source), None
+        return self._source is None
 
 
 class Record:
@@ -73,6 +91,8 @@ class Reduction(Enum):
     SUM = "sum"
     MIN = "min"
     MAX = "max"
+    COUNTS = "counts"  # these two are of a `Piece`
+    NORMS = "norms"
 
 
 class Lane(IntEnum):
@@ -104,6 +124,15 @@ class Share(Scalars):
         if type(self.values) is type(self.weight) is tuple:
             return True
         return has_arrived(self.values) and has_arrived(self.weight)
+
+
+@dataclass(slots=True)
+class Piece(Share):
+    """A statistic of this rank's shards of some tensors, in several numbers for each: see `pieces.py`."""
+
+    @property
+    def size(self) -> int:
+        return 4096 + 100 * len(self.tags)
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-SINGLE_BUCKETS, DOUBLE_BUCKETS = 1 << 12, 1 << 15  # of float32, and of float64
+SINGLE_BUCKETS = 1 << 12  # of float32; float64 has 8 times as many
 
 
 class Histogram(NamedTuple):
@@ -32,12 +32,20 @@ class Tally(NamedTuple):
     moments: Sequence[float]  # min, max, sum and sum of squares of the finite values
 
     @classmethod
-    def of(cls, by_bits: NDArray[Any], moments: Sequence[float], more_zeros: int = 0) -> "Tally":
-        if more_zeros:
-            by_bits[0] += more_zeros
-            moments = (min(moments[0], 0.0), max(moments[1], 0.0), *moments[2:])
+    def of(cls, by_bits: NDArray[np.int64], moments: Sequence[float]) -> "Tally":
         buckets = (by_bits != 0).nonzero()[0]
-        return cls(len(by_bits), buckets, by_bits[buckets].astype(np.int64, copy=False), tuple(moments))
+        return cls(len(by_bits), buckets, by_bits[buckets], tuple(moments))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tally"]) -> "Tally":
+        """Buckets need no agreed range, so the counts of a tensor's shards add up exactly."""
+        by_bits = np.zeros(max(part.width for part in parts), np.int64)
+        for part in parts:
+            by_bits[part.buckets] += part.counts
+        return cls.of(by_bits, joined_moments(np.array([part.moments for part in parts])))
+
+    def with_zeros(self, count: int) -> "Tally":
+        return Tally.joined([self, Tally(self.width, np.zeros(1, np.intp), np.array([count]), (0.0,) * 4)])
 
     def histogram(self) -> Histogram:
         order, limits = _finite_buckets(self.width)
@@ -52,6 +60,18 @@ class Tally(NamedTuple):
         counts = counts[kept]
         non_finite = int(self.counts.sum() - counts.sum())
         return Histogram(np.minimum(limits[kept], self.moments[1]), counts, self.moments, non_finite)
+
+
+NO_VALUES = Tally.of(np.zeros(SINGLE_BUCKETS, np.int64), (np.inf, -np.inf, 0.0, 0.0))
+
+
+def joined_moments(rows: NDArray[Any]) -> list[float]:
+    with np.errstate(all="ignore"):
+        return [
+            float(rows[:, 0].min()),
+            float(rows[:, 1].max()),
+            *rows[:, 2:].sum(axis=0, dtype="f8").tolist(),
+        ]
 
 
 @cache

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from vissl_tb.core.cache import Cache, size_of_tags
-from vissl_tb.core.device import Transfer, whole_tensor
+from vissl_tb.core.device import transfer, whole_tensor
 from vissl_tb.core.records import Arriving, Tags
 
 Number = float | torch.Tensor  # a tensor is on a device, and has no dimensions
@@ -102,11 +102,14 @@ def read_step(step: Any) -> int:
 
 
 def read_number(name: str, value: Any) -> Number:
-    if type(value) is torch.Tensor and value.is_cpu:
-        try:
-            return float(value.item())
-        except (RuntimeError, TypeError):
-            pass  # the checks below say what is wrong
+    if type(value) is torch.Tensor:
+        if value.is_cpu:
+            try:
+                return float(value.item())
+            except (RuntimeError, TypeError):
+                pass  # the checks below say what is wrong
+        elif not value.ndim and not value.dtype.is_complex:
+            return value  # a view of each would take three times as long as stacking them all
     if type(value) is float or (type(value) is int and -_INT64_LIMIT < value < _INT64_LIMIT):
         return float(value)
     if isinstance(value, torch.Tensor):
@@ -135,13 +138,20 @@ def read_amount(name: str, value: Any) -> Number:
     if type(value) is int and 0 <= value < _INT64_LIMIT:
         return float(value)
     amount = read_number(name, value)
-    if isinstance(amount, float) and not 0 <= amount < math.inf:
+    if not isinstance(amount, float):
+        return amount.detach()
+    if not 0 <= amount < math.inf:
         raise ValueError(f"{name} must be finite and not negative; it is {amount}")
     return amount
 
 
 def read_weight(amount: Number) -> Sequence[float]:
     return (amount,) if isinstance(amount, float) else _Snapshot([amount])
+
+
+def read_all(numbers: list[Any]) -> Sequence[float]:
+    """Of floats and tensors with no dimensions, which this library has made itself."""
+    return _Snapshot(numbers)
 
 
 class _Snapshot(Arriving[float]):
@@ -154,7 +164,7 @@ class _Snapshot(Arriving[float]):
             if type(number) is not float:
                 groups[number.device, number.dtype].append(place)
         self._transfers = [
-            (places, Transfer(torch.stack([numbers[place] for place in places])))
+            (places, transfer(torch.stack([numbers[place] for place in places]).detach()))
             for places in groups.values()
         ]
         # A view would keep the whole of a large tensor alive.
@@ -162,8 +172,8 @@ class _Snapshot(Arriving[float]):
 
     def fill(self) -> bool:
         while self._transfers:
-            places, transfer = self._transfers[-1]
-            if (copy := transfer.result()) is None:
+            places, last = self._transfers[-1]
+            if (copy := last.result()) is None:
                 return False
             for place, number in zip(places, copy.tolist(), strict=True):
                 self[place] = float(number)

@@ -205,7 +205,7 @@ class Collector(Exchange):
         if not self._rounds_to_show or not board.attempt or self.is_retired or self._failing_since:
             return
         board.round, board.position = board.round + 1, int(self._merger.reach[0, 0])
-        boards = []
+        board.model, boards = self.model_of_rank_0, []
         for first in range(0, self.world_size, GROUP_RANKS):
             group = range(first, first + GROUP_RANKS) if self._troubles else ()
             board.troubles = {str(rank): self._troubles[rank] for rank in group if rank in self._troubles}

@@ -27,6 +27,7 @@ class Exchange(Worker):
         self._hurried_period = self._period / 10
         self.rank, self.world_size = place.rank, place.world_size
         self.is_retired = False  # a later hook of this process has its place
+        self.model_of_rank_0 = ""  # a hash, by which a rank learns that its model is a replica
         self._channel = Channel(place)
         self._reach = Reach()
         self._lost: tuple[int, ...] = ()
@@ -51,6 +52,9 @@ class Exchange(Worker):
     def stepped(self, step: int, probed: int) -> None:
         """Call this or `logged` after putting."""
         self._reach = _new_tuple(Reach, (step, step, probed))
+
+    def probed(self, step: int) -> None:
+        self._reach = self._reach._replace(probed=step)
 
     def logged(self, step: int) -> None:
         position, stepped, probed = self._reach
@@ -111,7 +115,7 @@ class Exchange(Worker):
 
     def _in_parts(self, share: Share) -> Iterator[Share]:
         count = len(share.tags)
-        if 8 * len(share.values) + size_of_tags(share.tags) < MESSAGE_BYTES // 4:
+        if 8 * len(share.values) + size_of_tags(share.tags) < MESSAGE_BYTES // (4 if count > 1 else 1):
             yield share
         elif count > 1:
             tags, values = count // 2, count // 2 * (len(share.values) // count)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vissl_tb.core.pieces import Given, assembled
 from vissl_tb.core.problems import Problems
 from vissl_tb.core.records import Lane, Reach
 from vissl_tb.core.reductions import Gathered, reduced
@@ -153,13 +154,22 @@ class Merger:
         may_step = may_log | (owing & (self.reach[Lane.STEP] >= 0))  # or it never calls `on_step`
         for group in table.groups.values():
             awaited = may_log.copy() if group.lane is Lane.LOG else may_step & (self.reach[group.lane] < step)
-            awaited[group.ranks()] = False
+            if not group.piece_tags:
+                awaited[group.ranks()] = False
             yield group, awaited
 
     def _write(self, step: int, table: Table, group: Group) -> None:
         if group.reduction is None:
             message = f"the ranks reduce {group.tags[0]!r} in different ways, so it is left out"
             self._problems.warn("reduce", message)
+            return
+        if group.piece_tags:
+            pieces = [
+                Given(rank, tags, row)
+                for tags, block in zip(group.piece_tags, group.blocks, strict=True)
+                for rank, row in zip(block.ranks.tolist(), block.values, strict=True)
+            ]
+            self._sink.put(assembled(group.reduction, step, table.wall_time, pieces, self._problems))
             return
         ranks, weights, values = map(np.concatenate, zip(*group.blocks, strict=True))
         order = np.argsort(ranks, kind="stable")

@@ -92,6 +92,7 @@ class Board:
     round: int = 0
     position: int = -1
     is_closed: bool = False
+    model: str = ""  # a hash of its parameters' names and shapes
     troubles: dict[str, Awaited] = field(default_factory=dict)  # by rank
 
     def encode(self, seats: NDArray[Any]) -> bytes:

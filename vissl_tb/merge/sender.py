@@ -87,6 +87,8 @@ class Sender(Exchange):
         assert joined is not None
         holder, taken, answered = seats[self.rank % GROUP_RANKS].tolist()
         joined.position = board.position
+        if not board.is_closed:
+            self.model_of_rank_0 = board.model
         if holder == self._seat:
             if taken > joined.taken:
                 joined.taken, joined.sent_in_round, joined.was_sent = taken, None, False

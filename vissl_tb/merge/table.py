@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vissl_tb.core.pieces import PIECEWISE
 from vissl_tb.core.records import Lane, Reduction, Tags
 from vissl_tb.merge.messages import Post
 
@@ -33,6 +34,7 @@ class Group:
     lane: Lane
     reduction: Reduction | None  # None if the ranks disagree
     blocks: list[Block] = field(default_factory=list)
+    piece_tags: list[Tags] = field(default_factory=list)  # of each block, where the blocks are pieces
 
     def ranks(self) -> NDArray[np.intp]:
         return np.concatenate([block.ranks for block in self.blocks])
@@ -51,6 +53,12 @@ class Table:
     def add(self, post: Post, block: Block) -> None:
         self.horizon = max(self.horizon, post.horizon)
         self.size += block.values.nbytes + _BYTES_PER_BLOCK
+        if post.reduction in PIECEWISE:  # all of a step's go together, as nobody knows whose are to come
+            name = (f"the model's {post.reduction.value}", post.lane.name)
+            pieces = self.groups.setdefault(name, Group(name, post.lane, post.reduction))
+            pieces.blocks.append(block)
+            pieces.piece_tags.append(post.tags)
+            return
         if post.tags in self.groups or self._homes.keys().isdisjoint(post.tags):
             self._extend(self.groups.get(post.tags), post.tags, post, block)
             return
@@ -63,7 +71,7 @@ class Table:
 
     def remove(self, group: Group) -> None:
         del self.groups[group.tags]
-        if self.groups:
+        if self.groups and not group.piece_tags:
             for tag in group.tags:
                 del self._homes[tag]
 

@@ -6,10 +6,11 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from vissl_tb.core.accelerator import gpu
 from vissl_tb.core.device import whole_tensor
 from vissl_tb.core.records import Scalars
 from vissl_tb.core.values import read_metrics
-from vissl_tb.probes.parameters import named_modules
+from vissl_tb.probes.modules import named_modules
 from vissl_tb.probes.probe import Context, Probe, Step
 
 
@@ -55,7 +56,12 @@ class Activations(Probe):
             self._handle = nn.modules.module.register_module_forward_hook(self._measure)
 
     def _measure(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not module.training or id(module) not in self._names:
+        if (
+            torch.compiler.is_compiling()
+            or not module.training
+            or id(module) not in self._names
+            or gpu.is_capturing()
+        ):
             return
         output = output[0] if isinstance(output, tuple | list) and output else output
         output = whole_tensor(output) if isinstance(output, torch.Tensor) else None

@@ -1,33 +1,70 @@
 """Histograms of the model's parameters and gradients."""
 
 import time
+from functools import partial
 
 from vissl_tb.core.counting import count_values
-from vissl_tb.core.records import Histograms
-from vissl_tb.probes.parameters import tensors_to_count
-from vissl_tb.probes.probe import Context, Probe, Step
+from vissl_tb.core.pieces import packed_tally
+from vissl_tb.core.records import Derived, Histograms, Lane, Piece, Reduction
+from vissl_tb.probes.model_probe import ModelProbe
+from vissl_tb.probes.probe import Context, Step
+from vissl_tb.probes.shards import Shard
+
+_AT_EPOCH_ENDS = -1
 
 
-class ParameterHistograms(Probe):
+class ParameterHistograms(ModelProbe):
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
+        options = context.options
+        self._wanted = {False: options.log_params, True: options.log_params_gradients}
+        super().__init__(context, options.log_params_every_n_iters * any(self._wanted.values()))
         self._counted_at: int | None = None
-        if context.is_primary and context.training.model is not None:
-            self.every = context.options.log_params_every_n_iters
 
     def on_step(self, step: Step) -> None:
-        self._count(step.number)
+        self._count(step.number, Lane.STEP)
 
     def on_epoch_end(self, step: int) -> None:
-        if self.every == -1:
-            self._count(step)
+        if self.every == _AT_EPOCH_ENDS:
+            self._count(step, Lane.LATE)
 
-    def _count(self, step: int) -> None:
-        model, options, problems = self.context.training.model, self.context.options, self.context.problems
-        if step == self._counted_at or model is None:
+    def owes(self, step: int) -> int | None:
+        return step if self.every == _AT_EPOCH_ENDS and step != self._counted_at else None
+
+    def _count(self, step: int, lane: Lane) -> None:
+        if step == self._counted_at:
             return
         self._counted_at = step
-        wanted = {"parameters": options.log_params, "gradients": options.log_params_gradients}
-        for tag, tensor in tensors_to_count(model, problems, **wanted):
-            with problems.shield("a histogram"):  # a device out of memory, or an exotic tensor
-                self.context.own.put(Histograms(step, time.time(), (tag,), count_values([tensor])))
+        shards = [shard for shard in self.shards() if self._wanted[shard.is_gradient]]
+        # Rank 0's whole tensors need no other rank, so they do not wait for one.
+        own = [shard for shard in shards if shard.is_whole and self.context.is_primary]
+        self._write(step, own)
+        if self.is_alone:
+            return
+        if own:
+            self._share(Piece(step, time.time(), tuple(map(_tag_of, own)), ()), lane)
+        shards = [shard for shard in shards if not (shard.is_whole and self.context.is_primary)]
+        tallies = count_values([shard.tensor for shard in shards])
+        for place, shard in enumerate(shards):
+            values = Derived(tallies, partial(packed_tally, shard.part, place=place))
+            self._share(Piece(step, time.time(), (_tag_of(shard),), values), lane)
+
+    def _write(self, step: int, shards: list[Shard]) -> None:
+        try:
+            tallies = count_values([shard.tensor for shard in shards])
+        except (RuntimeError, TypeError) as error:  # a device out of memory, or an exotic tensor
+            if len(shards) == 1:
+                self.context.problems.warn(
+                    ("histogram", type(error)), f"skipping {_tag_of(shards[0])}: {error}"
+                )
+            for shard in shards if len(shards) > 1 else ():
+                self._write(step, [shard])
+        else:
+            self.context.own.put(Histograms(step, time.time(), tuple(map(_tag_of, shards)), tallies))
+
+    def _share(self, piece: Piece, lane: Lane) -> None:
+        piece.reduction, piece.lane = Reduction.COUNTS, lane
+        self.context.merged.put(piece)
+
+
+def _tag_of(shard: Shard) -> str:
+    return f"{'Gradients' if shard.is_gradient else 'Parameters'}/{shard.name}"

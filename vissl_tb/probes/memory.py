@@ -1,25 +1,28 @@
 """The `Memory/` tags, from the allocator's own counters, which take no sync."""
 
-import torch
-
-from vissl_tb.core.records import Scalars
+from vissl_tb.core.accelerator import gpu
+from vissl_tb.core.records import Reduction, Share
 from vissl_tb.probes.probe import Context, Probe, Step
 
-_TAGS = (
+_OF_THE_FULLEST = (
     "Memory/Peak_GPU_Memory_allocated_MiB",
     "Memory/Peak_GPU_Memory_reserved_MiB",
     "Memory/Current_GPU_Memory_reserved_MiB",
 )
+_RETRIES = ("Memory/Allocator_retries",)
 _MIB = 1 << 20
 
 
 class Memory(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.every = context.options.log_frequency * context.is_primary
+        if gpu.is_built and context.is_heard:
+            self.every = context.options.log_frequency
 
     def on_step(self, step: Step) -> None:
-        if torch.cuda.is_initialized() and (stats := torch.cuda.memory_stats_as_nested_dict()):
+        if (device := self.context.clock.device) is not None and (stats := gpu.memory_stats(device)):
             allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-            values = [allocated["peak"] / _MIB, reserved["peak"] / _MIB, reserved["current"] / _MIB]
-            self.context.own.put(Scalars(step.number, step.wall_time, _TAGS, values))
+            sizes = (allocated["peak"] / _MIB, reserved["peak"] / _MIB, reserved["current"] / _MIB)
+            put, retries = self.context.merged.put, (float(stats["num_alloc_retries"]),)
+            put(Share(step.number, step.wall_time, _OF_THE_FULLEST, sizes, reduction=Reduction.MAX))
+            put(Share(step.number, step.wall_time, _RETRIES, retries, reduction=Reduction.SUM))

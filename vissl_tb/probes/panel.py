@@ -1,23 +1,29 @@
 """All probes of one attempt. A fault in one stays there."""
 
+import time
+
+from vissl_tb.core.accelerator import gpu
 from vissl_tb.probes.activations import Activations
 from vissl_tb.probes.histograms import ParameterHistograms
 from vissl_tb.probes.learning_rates import LearningRates
 from vissl_tb.probes.memory import Memory
+from vissl_tb.probes.norms import Norms
 from vissl_tb.probes.probe import Context, Probe, Step
 from vissl_tb.probes.speed import Speed
 
-PROBES: tuple[type[Probe], ...] = (Speed, LearningRates, Memory, ParameterHistograms, Activations)
+PROBES: tuple[type[Probe], ...] = (Speed, LearningRates, Memory, Norms, ParameterHistograms, Activations)
+_POLL_SEC = 0.001
 
 
 class Panel:
     def __init__(self, context: Context) -> None:
-        self._problems = context.problems
+        self._problems, self._clock = context.problems, context.clock
         self._probes: list[Probe] = []
         for kind in PROBES:
             with self._problems.shield(f"the probe {kind.__name__}"):
                 self._probes.append(kind(context))
         self._stepping = [probe for probe in self._probes if probe.every > 0]
+        self._late = [probe for probe in self._probes if type(probe).owes is not Probe.owes]
 
     def on_step(self, step: Step) -> None:
         for probe in self._stepping:
@@ -32,12 +38,29 @@ class Panel:
             with self._problems.shield(_name_of(probe)):
                 probe.on_epoch_end(step)
 
+    def probed(self, step: int) -> int:
+        """After this step: the last one to which no probe will add."""
+        done = step
+        for probe in self._late:
+            if (owed := probe.owes(step)) is not None and owed <= done:
+                done = owed - 1
+        return done
+
+    def catch_up(self, seconds: float) -> None:
+        """It only ever asks whether the device has passed a mark, so a stuck one costs just the `seconds`."""
+        deadline = time.monotonic() + seconds
+        for probe in self._late:
+            with self._problems.shield(_name_of(probe)):
+                while not gpu.is_capturing() and not probe.catch_up() and time.monotonic() < deadline:
+                    time.sleep(_POLL_SEC)
+
     def close(self) -> None:
         """Lets the model go."""
         for probe in self._probes:
             with self._problems.shield(_name_of(probe)):
                 probe.close()
-        self._probes, self._stepping = [], []
+        self._probes, self._stepping, self._late = [], [], []
+        self._clock.close()
 
 
 def _name_of(probe: Probe) -> str:

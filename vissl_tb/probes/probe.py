@@ -9,6 +9,8 @@ from vissl_tb.config.options import Options
 from vissl_tb.core.problems import Problems
 from vissl_tb.core.sinks import Sink
 from vissl_tb.core.values import Number
+from vissl_tb.merge.exchange import Exchange
+from vissl_tb.probes.clock import Clock
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ class Context:
     own: Sink
     merged: Sink
     problems: Problems
+    clock: Clock
+    exchange: Exchange | None = None
+
+    @property
+    def is_heard(self) -> bool:
+        """Whether this rank's shares go anywhere."""
+        return self.is_primary or self.exchange is not None
 
 
 @dataclass(slots=True)
@@ -41,6 +50,7 @@ class Step:
     wall_time: float
     images: Number | None
     tokens: Number | None
+    flops: Number | None
 
 
 class Probe:
@@ -59,6 +69,14 @@ class Probe:
 
     def on_epoch_end(self, step: int) -> None:
         """Only frameworks know about epochs."""
+
+    def owes(self, step: int) -> int | None:
+        """After this step: the first one for which it may still put a share, in the lane `LATE`."""
+        return None
+
+    def catch_up(self) -> bool:
+        """Put what has become known since, and say whether that was all. A flush asks until it is."""
+        return True
 
     def close(self) -> None:
         pass

@@ -1,54 +1,112 @@
-"""The `Speed/` tags."""
+"""The `Speed/` tags of whole steps."""
 
-import time
+from collections import deque
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from vissl_tb.core.records import Reduction, Scalars, Share, Tags
+from vissl_tb.core.accelerator import gpu
+from vissl_tb.core.records import Lane, Reduction, Scalars, Share, Tags
 from vissl_tb.core.values import Number, read_values
+from vissl_tb.probes.clock import Mark, has_passed, seconds_between
+from vissl_tb.probes.peaks import peak_tflops
 from vissl_tb.probes.probe import Context, Probe, Step
 
-_TOKEN_RATE = ("Speed/tokens_per_sec",)
+
+@dataclass(slots=True)
+class _Interval:
+    """From one logged step to the next."""
+
+    begin: Mark
+    end: Mark = None
+    last: Step | None = None
+    steps: int = 0
+    images: Number | None = None
+    tokens: Number | None = None
+    flops: Number | None = None
 
 
 class Speed(Probe):
-    """Rates are since the last reading, and the time left is at this attempt's pace."""
-
-    every = 1
+    """An interval's tags are put once the device has passed its end, which is mostly in a later call."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._started = self._read_at = time.perf_counter()
-        self._steps = self._steps_read = 0
-        self._images: Number | None = None
-        self._tokens: Number | None = None
+        self.every = int(context.is_heard)
+        self._frequency = context.options.log_frequency
+        self._open = _Interval(context.clock.mark())
+        self._ended: deque[_Interval] = deque()
+        self._timed_steps, self._timed_seconds = 0, 0.0
 
     def on_step(self, step: Step) -> None:
-        self._steps += 1
+        it = self._open
+        it.steps += 1
         # Adding to a float makes a new tensor, of floats, so the caller may change its own.
         if step.images is not None:
-            self._images = step.images + (0.0 if self._images is None else self._images)
+            it.images = step.images + (0.0 if it.images is None else it.images)
         if step.tokens is not None:
-            self._tokens = step.tokens + (0.0 if self._tokens is None else self._tokens)
-        if step.number % self.context.options.log_frequency:
-            return
-        now = time.perf_counter()
-        seconds = now - self._read_at or 1e-9
-        if self.context.is_primary:
-            self._log_own(step, now, seconds)
-        if self._tokens is not None:
-            rate = read_values(_TOKEN_RATE, [self._tokens / seconds])
-            self.context.merged.put(
-                Share(step.number, step.wall_time, _TOKEN_RATE, rate, reduction=Reduction.SUM)
-            )
-        self._read_at, self._steps_read, self._images, self._tokens = now, self._steps, None, None
+            it.tokens = step.tokens + (0.0 if it.tokens is None else it.tokens)
+        if step.flops is not None:
+            it.flops = step.flops + (0.0 if it.flops is None else it.flops)
+        if step.number % self._frequency == 0:
+            it.end, it.last = self.context.clock.mark(), step
+            self._ended.append(it)
+            self._open = _Interval(it.end)
+        if self._ended:
+            self.catch_up()
 
-    def _log_own(self, step: Step, now: float, seconds: float) -> None:
+    def owes(self, step: int) -> int | None:
+        return self._ended[0].last.number if self._ended and self._ended[0].last else None
+
+    def catch_up(self) -> bool:
+        ended = self._ended
+        while ended and has_passed(ended[0].end) and has_passed(ended[0].begin):
+            it = ended.popleft()
+            if (seconds := seconds_between(it.begin, it.end)) is not None and it.last is not None:
+                self._put(it, it.last, seconds or 1e-9)
+        return not ended
+
+    def close(self) -> None:
+        self._ended.clear()
+
+    def _put(self, it: _Interval, step: Step, seconds: float) -> None:
+        if self.context.is_primary:
+            self._put_own(it, step, seconds)
+        if it.tokens is not None:
+            self._share(step, {"Speed/tokens_per_sec": it.tokens / seconds}, Reduction.SUM)
+        if it.flops is not None:
+            rates = {"Speed/TFLOPS_per_gpu": (tflops := it.flops / seconds / 1e12)}
+            self._share(
+                step, {**rates, "Speed/MFU": tflops / self._peak} if self._peak else rates, Reduction.MEAN
+            )
+
+    def _put_own(self, it: _Interval, step: Step, seconds: float) -> None:
+        self._timed_steps += it.steps
+        self._timed_seconds += seconds
         tags: Tags = ("Speed/Batch_processing_time_ms",)
-        values: list[Any] = [1000 * seconds / (self._steps - self._steps_read or 1)]
-        if self._images is not None:
+        values: list[Any] = [1000 * seconds / it.steps]
+        if it.images is not None:
             tags += ("Speed/img_per_sec_per_gpu",)
-            values.append(self._images / seconds)
+            values.append(it.images / seconds)
         if (max_steps := self.context.training.max_steps) is not None:
             tags += ("Speed/ETA_hours",)
-            values.append(max(0, max_steps - step.number - 1) * (now - self._started) / self._steps / 3600)
+            values.append(
+                max(0, max_steps - step.number - 1) * self._timed_seconds / self._timed_steps / 3600
+            )
         self.context.own.put(Scalars(step.number, step.wall_time, tags, read_values(tags, values)))
+
+    def _share(self, step: Step, rates: dict[str, Number], reduction: Reduction) -> None:
+        values = read_values(tags := tuple(rates), list(rates.values()))
+        self.context.merged.put(
+            Share(step.number, step.wall_time, tags, values, reduction=reduction, lane=Lane.LATE)
+        )
+
+    @cached_property
+    def _peak(self) -> float | None:
+        given, device = self.context.options.peak_tflops, self.context.clock.device
+        if given is not None or device is None:
+            return given
+        if (peak := peak_tflops(name := gpu.name(device))) is None and self.context.is_primary:
+            self.context.problems.warn(
+                "peak", f"no Speed/MFU, as the peak of {name} is unknown; set PEAK_TFLOPS"
+            )
+        return peak

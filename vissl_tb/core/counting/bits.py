@@ -1,0 +1,41 @@
+"""Seeing a tensor as flat pieces of floats, whose top bits are their buckets."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+
+class Format(NamedTuple):
+    dtype: torch.dtype
+    integer: torch.dtype
+    width: int
+    top_bits: int
+
+
+_SINGLE = Format(torch.float32, torch.int32, 32, 12)
+_DOUBLE = Format(torch.float64, torch.int64, 64, 15)
+
+
+def format_of(tensor: torch.Tensor) -> Format:
+    is_narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
+    return _SINGLE if is_narrow or tensor.is_mps else _DOUBLE  # MPS has no float64
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous, unless the tensor's memory has gaps."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def chunks(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
+    """Flat pieces, in any order. They are views, unless the tensor's memory has gaps."""
+    tensor = in_memory_order(tensor)
+    if tensor.numel() <= size:
+        yield from [tensor.reshape(-1)] if tensor.numel() else ()
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).split(size)
+    else:
+        for rows in tensor.split(max(1, size * len(tensor) // tensor.numel())):
+            yield from chunks(rows.squeeze(0), size)

@@ -1,0 +1,46 @@
+"""Counting on the CPU."""
+
+import math
+import threading
+
+import numpy as np
+import torch
+
+from vissl_tb.core.counting.bits import chunks, format_of
+from vissl_tb.core.tally import Tally
+
+_CPU_CHUNK = 1 << 18  # stays in the cache over several passes
+_ONES = torch.from_numpy(np.ones(_CPU_CHUNK, np.int64))  # expanding one would double the time
+
+
+class _Scratch(threading.local):
+    """Kept between calls, as fresh memory costs more in page faults than the counting does."""
+
+    def __init__(self) -> None:
+        self.buckets = np.empty(_CPU_CHUNK, np.int64)
+
+
+_scratch = _Scratch()
+
+
+def count_on_host(tensor: torch.Tensor) -> Tally:
+    form = format_of(tensor)
+    counts = torch.from_numpy(np.zeros(1 << form.top_bits, np.int64))
+    room = _scratch.buckets
+    low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
+    with np.errstate(all="ignore"):
+        for piece in chunks(tensor, _CPU_CHUNK):
+            chunk = (piece if piece.dtype is form.dtype else piece.to(form.dtype)).numpy(force=True)
+            chunk_squares = float(chunk @ chunk)  # first, as it is the fastest at filling the cache
+            bits = chunk.view(f"u{form.width // 8}")
+            buckets = np.right_shift(
+                bits, form.width - form.top_bits, out=room[: len(bits)], casting="unsafe"
+            )
+            counts.scatter_add_(0, torch.from_numpy(buckets), _ONES)  # `bincount` takes two passes
+            if not math.isfinite(chunk_squares):
+                chunk = chunk[np.isfinite(chunk)].astype(np.float64)
+                chunk_squares = float(chunk @ chunk)
+            if len(chunk):
+                low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
+                total, squares = total + float(np.einsum("i->", chunk)), squares + chunk_squares
+    return Tally.of(counts.numpy(), [low, high, total, squares])

@@ -1,0 +1,35 @@
+"""What the probes of a model's tensors share: which rank measures what."""
+
+from vissl_tb.probes.modules import fingerprint, is_replicated_everywhere
+from vissl_tb.probes.probe import Context, Probe
+from vissl_tb.probes.shards import Shard, shards_of
+
+
+class ModelProbe(Probe):
+    """If `is_alone`, rank 0 has all there is. Otherwise each rank gives pieces of what it alone may have."""
+
+    def __init__(self, context: Context, every: int) -> None:
+        super().__init__(context)
+        model, exchange = context.training.model, context.exchange
+        self.is_alone = True
+        if model is None or not every:
+            return
+        if exchange is not None and not is_replicated_everywhere(model, exchange.world_size):
+            self.is_alone, self._fingerprint = False, fingerprint(model)
+            if context.is_primary:
+                exchange.model_of_rank_0 = self._fingerprint
+        if context.is_primary or not self.is_alone:
+            self.every = every
+
+    def shards(self) -> list[Shard]:
+        context = self.context
+        assert context.training.model is not None
+        shards = list(shards_of(context.training.model, context.problems))
+        if self.is_alone or context.exchange is None:
+            if partial := next((shard for shard in shards if not shard.is_whole), None):
+                context.problems.warn(
+                    "shards", f"skipping {partial.name} and its like: this rank has only a shard"
+                )
+            return shards
+        is_replica = not context.is_primary and context.exchange.model_of_rank_0 == self._fingerprint
+        return [shard for shard in shards if not shard.is_plain] if is_replica else shards

@@ -1,0 +1,102 @@
+"""This rank's part of each parameter and gradient, found with no collective."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from vissl_tb.core.device import is_flattened_shard
+from vissl_tb.core.pieces import Part
+from vissl_tb.core.problems import Problems
+from vissl_tb.probes.modules import joined, named_modules
+
+
+class Shard(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    part: Part
+    is_gradient: bool = False
+    is_plain: bool = False  # an ordinary tensor, which other ranks with the same model have too
+
+    @property
+    def is_whole(self) -> bool:
+        return self.part.elements == self.part.size
+
+
+def shards_of(model: nn.Module, problems: Problems) -> Iterator[Shard]:
+    """Empty ones are left out, and so are replicas that another rank is known to have."""
+    modules = list(named_modules(model))
+    prefixes = {id(module): prefix for prefix, module in reversed(modules)}
+    seen: set[int] = set()
+    for prefix, module in modules:
+        if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None:
+            seen.update(map(id, [flat, *(flat._params or ()), *(flat._shared_params or ())]))
+            yield from _of_fsdp1(flat, prefixes)
+        for own_name, parameter in module._parameters.items():
+            if parameter is None or id(parameter) in seen or nn.parameter.is_lazy(parameter):
+                continue
+            seen.add(id(parameter))
+            name = joined(prefix, own_name)
+            if type(parameter) is nn.Parameter and not is_flattened_shard(parameter) and parameter.is_meta:
+                continue
+            if hasattr(parameter, "ds_id"):
+                yield from _of_zero3(name, parameter)
+            elif is_flattened_shard(parameter):
+                problems.warn(
+                    "fsdp root", f"skipping {name} and its like: give on_start FSDP's outermost module"
+                )
+            else:
+                yield from _of_tensor(name, parameter, problems, is_gradient=False)
+                if parameter.grad is not None:
+                    yield from _of_tensor(name, parameter.grad, problems, is_gradient=True)
+
+
+def _of_tensor(name: str, tensor: Any, problems: Problems, *, is_gradient: bool) -> Iterator[Shard]:
+    size, placements = tensor.numel(), getattr(tensor, "placements", None)
+    if placements is None:
+        if size:
+            yield Shard(name, tensor, Part(0, size, size), is_gradient, is_plain=True)
+        return
+    mesh, key = tensor.device_mesh, 0
+    if (coordinates := mesh.get_coordinate()) is None:
+        return
+    for placement, coordinate, length in zip(placements, coordinates, mesh.shape, strict=True):
+        if placement.is_replicate() and coordinate:
+            return
+        key = key * length + coordinate
+    local = tensor._local_tensor
+    if any(placement.is_partial() for placement in placements):
+        problems.warn("partial", f"skipping {name} and its like, whose ranks have not summed them yet")
+        yield Shard(name, local.new_zeros(1), Part(key, 0, size), is_gradient)  # so that no total omits it
+    elif local.numel():
+        yield Shard(name, local, Part(key, local.numel(), size), is_gradient)
+
+
+def _of_fsdp1(flat: Any, prefixes: dict[int, str]) -> Iterator[Shard]:
+    """A flat parameter is its modules' parameters end to end, and a rank has one stretch of that."""
+    local = flat._local_shard if hasattr(flat, "_local_shard") else flat.data  # before the first forward
+    for index, (info, place) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+        if not place.in_shard:
+            continue
+        name = joined(prefixes[id(info.module)], info.param_name)
+        stretch = slice(place.offset_in_shard, place.offset_in_shard + place.numel_in_shard)
+        part = Part(place.intra_param_start_idx, place.numel_in_shard, flat._numels[index])
+        yield Shard(name, local[stretch], part)
+        if flat._params is not None:  # `use_orig_params`
+            gradient = flat._params[index].grad
+        else:
+            gradient = (
+                flat.grad[stretch] if flat.grad is not None and flat.grad.shape == local.shape else None
+            )
+        if gradient is not None and gradient.numel() == part.elements:
+            yield Shard(name, gradient, part, is_gradient=True)
+
+
+def _of_zero3(name: str, parameter: Any) -> Iterator[Shard]:
+    """Its gradients are in the optimizer, which gives them only after a sync."""
+    local = parameter.ds_tensor
+    start = local.ds_numel * torch.distributed.get_rank(parameter.ds_process_group)
+    local = local[: max(0, parameter.ds_numel - start)]  # the last ones are padded
+    if local.numel():
+        yield Shard(name, local, Part(start, local.numel(), parameter.ds_numel))
