@@ -1,0 +1,44 @@
+import runpy
+import signal
+
+import pytest
+import torch
+
+import vissl_tb
+
+from support.children import die, on_ranks
+from support.logs import curves, event_files, histograms, raw_points
+from support.processes import ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from torch 2.6")
+def test_the_fsdp2_gpt_resumes_exactly(tmp_path):
+    def train(name, kill_at=None):
+        def main(rank):
+            def on_step(hook, step, *arguments, **keywords):
+                real(hook, step, *arguments, **keywords)
+                if step == kill_at:
+                    hook.flush()  # so that the abandoned steps are on disk
+                    torch.distributed.barrier()
+                    die()
+
+            real, vissl_tb.TensorboardHook.on_step = vissl_tb.TensorboardHook.on_step, on_step
+            runpy.run_path(ROOT / "examples" / "fsdp2_gpt.py")["train"](
+                tmp_path / name, 30, torch.device("cpu")
+            )
+
+        on_ranks(2, main, [-signal.SIGKILL if kill_at else 0] * 2)
+        return tmp_path / name / "tb_logs" / "local"
+
+    unbroken = train("unbroken")
+    train("resumed", 17)
+    resumed = train("resumed")
+    found = curves(resumed)
+    assert len(found["Training/Gradient_norm"]) == 30 and len(raw_points(resumed, "Training/Loss")) == 38
+    assert found["Training/Loss"][-1][1] < found["Training/Loss"][0][1] - 0.5
+    assert found["Training/Gradient_norm"][0][1] <= 1.000001
+    assert found == curves(unbroken)
+    assert [(step, it.num) for step, it in histograms(resumed)["Gradients/head.weight"]][-1] == (25, 64 * 64)
+    assert histograms(resumed) == histograms(unbroken)
+    assert len(event_files(resumed)) == 1
