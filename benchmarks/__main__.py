@@ -19,6 +19,7 @@ GROUPS = {
     "attempts": "long_logs.attempts",
     "ranks": "ranks.training_thread",
     "merge": "merging.merge",
+    "gpu": "gpu.gpu",
     "sampler": "data.sampler",
     "table": "data.table",
 }

@@ -1,0 +1,63 @@
+"""On a GPU. Times run through the device's last kernel. `--against` gives the ratios to a revision."""
+
+import sys
+from statistics import median
+
+import torch
+
+import vissl_tb
+from benchmarks.measuring import duration, seconds_of
+from benchmarks.writers import TAGS
+
+from support.logs import curves
+
+
+def _gpt2():
+    """The shapes of GPT-2 124 M, with gradients."""
+    block = [768 * rows for rows in (3 * 768, 3, 768, 1, 4 * 768, 4, 4 * 768, 1, 1, 1, 1, 1)]
+    sizes = [50257 * 768, 1024 * 768, *block * 12, 768, 768]
+    model = torch.nn.ParameterList(0.02 * torch.randn(size, device="cuda") for size in sizes)
+    for parameter in model:
+        parameter.grad = 1e-4 * torch.randn_like(parameter)
+    return model
+
+
+def _on_device(work, between=bool):
+    times = []
+    for step in range(9):
+        torch.cuda.synchronize()
+        times.append(seconds_of(lambda: (work(step), torch.cuda.synchronize())))  # noqa: B023
+        between()
+    return median(times[2:])
+
+
+def _model_row(scratch, work, target, **options):
+    model = _gpt2()
+    tensors = [it.detach() for parameter in model for it in (parameter, parameter.grad)]
+    limit = _on_device(lambda _: torch._foreach_norm(tensors))
+    with vissl_tb.TensorboardHook(scratch, job_id=work, **options) as hook:
+        hook.on_start(0, model=model)
+        ours = _on_device(hook.on_step, hook.flush)
+    return (
+        work,
+        duration(ours),
+        f"`_foreach_norm`: {duration(limit)}",
+        f"{ours / limit:.3g}x the time",
+        target,
+    )
+
+
+def gpu(scratch, steps=2000):
+    if not torch.cuda.is_available():
+        return
+    metrics = dict(zip(TAGS, torch.rand(len(TAGS), device="cuda"), strict=True))
+    with vissl_tb.TensorboardHook(scratch, job_id="job", log_frequency=1) as hook:
+        hook.on_start(0)
+        took = median(seconds_of(lambda: hook.on_step(step, metrics)) for step in range(steps))  # noqa: B023
+    assert len(curves(hook.log_dir)[TAGS[0]]) == steps
+    yield "`on_step` with 20 CUDA scalars", duration(took), "", duration(took), "half of dd948e8"
+    work = "All histograms of GPT-2 124 M"
+    yield _model_row(scratch, work, "5x; 25x faster than dd948e8", log_params_every_n_iters=1)
+    sys.modules["vissl_tb.core.counting.kernel"] = None
+    yield _model_row(scratch, "The same without Triton", "4x faster than dd948e8", log_params_every_n_iters=1)
+    yield _model_row(scratch, "All its norms", "1.5x", log_params_every_n_iters=0, log_norms_every_n_iters=1)
