@@ -67,7 +67,9 @@ def die_at_call(number, *functions):
     calls = itertools.count()
 
     def mortal(function):
-        return lambda *arguments: die() if next(calls) == number else function(*arguments)
+        return lambda *arguments, **keywords: (
+            die() if next(calls) == number else function(*arguments, **keywords)
+        )
 
     for module, name in functions:
         setattr(module, name, mortal(getattr(module, name)))

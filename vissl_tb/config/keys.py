@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 KeyPath = tuple[Any, ...]
 
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # a `Path` keeps one slash of the two
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -72,9 +73,14 @@ def name(value: Any) -> str:
 
 
 def folder(value: Any) -> str:
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", name(value)):
+    if _URL.match(name(value)):
         raise ValueError("a folder on a mounted file system, not a URL")
     return name(value)
+
+
+def refuse_url(argument: str, path: str | os.PathLike[str]) -> None:
+    if _URL.match(os.fspath(path)):
+        raise ValueError(f"{argument} must be on a mounted file system, not a URL; it is {path!r}")
 
 
 def folder_or_default(value: Any) -> str:

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.config.keys import refuse_url
+from vissl_tb.core.collectives import gather_results
 from vissl_tb.core.distributed import process_group
 from vissl_tb.core.files import replacing
 from vissl_tb.core.text import csv_cell
 from vissl_tb.data.rows import csv_rows, read_indices
 from vissl_tb.data.spool import Row, Spool, read_run
-from vissl_tb.merge.collectives import gather_results
 
 
 class SampleTable:
@@ -26,6 +27,7 @@ class SampleTable:
     """
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        refuse_url("path", path or "")
         self._path = None if path is None else Path(os.path.abspath(path))
         self._columns: list[str] | None = None
         self._spool: Spool | None = None
