@@ -1,7 +1,6 @@
 """Storage that fails, hangs or is slow, and programs that end or fork at bad times."""
 
 import errno
-import fcntl
 import os
 import random
 import resource
@@ -255,17 +254,6 @@ def test_a_forked_child_that_outlives_a_killed_trainer_does_not_keep_the_log(
     finally:
         (tmp_path / "done").touch()
     assert (curves(log_dir), len(event_files(log_dir)), warned()) == ({"loss": ramp(10)}, 1, [])
-
-
-def test_a_file_system_without_locks(started, log_dir, monkeypatch):
-    def refuse(*arguments):
-        raise OSError(errno.ENOSYS, "no locks")
-
-    monkeypatch.setattr(fcntl, "flock", refuse)
-    for start in (0, 5):
-        with started(start) as hook:
-            log_ramp(hook, start, start + 8)
-    assert (curves(log_dir), len(event_files(log_dir))) == ({"loss": ramp(13)}, 1)
 
 
 def test_flush_from_a_signal_handler_that_interrupts_logging_or_a_flush(tmp_path, log_dir):

@@ -1,5 +1,6 @@
 """One folder of event files as one attempt writes it: taking it over, rewinding, adding points."""
 
+import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ from vissl_tb.log.timeline import Cut
 # Bounds both the records kept for a retry and the tail that the next attempt must scan.
 _SYNC_EVERY_BYTES = 1 << 20
 _CHECKED_BYTES = 64 << 20
+_WHOLE_EVERY_SEC = 60
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,9 @@ class Run:
         found = take_over(directory, problems, fenced=rewinds, patient=claim is None)
         self._index = found.index
         append_at = found.append_at if settings.append else BEGINNING
-        self._appender = Appender(directory, append_at)
+        self._appender = Appender(directory, append_at, is_write_once=not settings.append and claim is None)
+        self._may_stay_open = claim is None
+        self._stored_at = -math.inf
         self._unchecked = append_at if append_at.offset > CHECKED_AT_ONCE_BYTES else None
         self._is_index_stale = False
         self.ledger = self._index.ledger
@@ -107,18 +111,25 @@ class Run:
 
     def store(self, *, sync: bool = False) -> None:
         appender = self._appender
-        sync = sync or len(appender.unsynced) >= _SYNC_EVERY_BYTES
+        # Sub-runs are many, so where a file is written once they wait, and then write it whole.
+        writes_whole = appender.is_write_once and not self._may_stay_open
+        is_full = len(appender.unsynced) >= _SYNC_EVERY_BYTES
+        if writes_whole and not (sync or is_full or time.monotonic() - self._stored_at > _WHOLE_EVERY_SEC):
+            return
+        seal = sync or not self._may_stay_open
+        sync = sync or is_full or writes_whole
         if not appender.has_work(sync=sync):
             return
         self.claim.check()
         file_before = appender.written.file
         try:
-            appender.write(sync=sync)
+            appender.write(sync=sync, seal=seal)
         except Intruded:
             self._start_over(f"another process has written to {self.directory / file_before}")
-            appender.write(sync=sync)
+            appender.write(sync=sync, seal=seal)
         finally:
             self._is_index_stale |= file_before not in ("", appender.written.file)
+        self._stored_at = time.monotonic()
         if sync:
             with suppress(OSError):  # a stale index costs time, not points
                 self._save_index()

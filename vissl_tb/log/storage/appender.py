@@ -14,6 +14,7 @@ from vissl_tb.log.storage.reader import Position
 
 _SMALLEST_FULL_FILE = 1 << 20  # under a lower size limit, wait instead of making countless files
 _MOST_REPEATED_BYTES = 64 << 20
+_CANNOT_APPEND = (errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.ESPIPE)
 
 
 class Intruded(Exception):
@@ -29,13 +30,16 @@ class Appender:
     record that differs begins a new file.
 
     The file is open only during a write. A forked child would inherit an open one, and closing that
-    waits for the mount.
+    waits for the mount. But mounts of object stores write a file once, and publish it when it is closed.
+    If `is_write_once`, which an append that fails also shows, the file stays open until it is sealed.
     """
 
-    def __init__(self, directory: Path, at: Position) -> None:
+    def __init__(self, directory: Path, at: Position, *, is_write_once: bool) -> None:
         """Go on at the end of a file, or with the log's beginning in a new one."""
         self.directory = directory
+        self.is_write_once = is_write_once
         self.unsynced = bytearray()
+        self._is_sealed = False
         self._name = at.file
         self._is_made = bool(at.file)
         self._size = at.offset
@@ -55,14 +59,16 @@ class Appender:
         return Position(self._name, self._size + self._written)
 
     def has_work(self, *, sync: bool) -> bool:
+        if sync and self._descriptor is not None:
+            return True
         return bool(self.unsynced) and (sync or self._written < len(self.unsynced) or self._error is not None)
 
-    def write(self, *, sync: bool) -> None:
+    def write(self, *, sync: bool, seal: bool) -> None:
         """Hand all records to the OS. After an `OSError`, call again to retry."""
         try:
             if self._error is not None and self._is_made:
                 self._recover(self._error)
-            self._write(sync=sync)
+            self._write(sync=sync, seal=seal)
         except OSError as error:
             self._error = error
             with suppress(OSError):
@@ -94,13 +100,29 @@ class Appender:
     def _path(self) -> Path:
         return self.directory / self._name
 
-    def _write(self, *, sync: bool) -> None:
-        descriptor = self._descriptor = self._opened()
-        write_all(descriptor, bytes(self.unsynced[self._written :]))
+    def _write(self, *, sync: bool, seal: bool) -> None:
+        if self._is_sealed:
+            self._leave_file(intact=0)
+        is_reopened = self._is_made and self._descriptor is None
+        try:
+            descriptor = self._descriptor = self._opened() if self._descriptor is None else self._descriptor
+            write_all(descriptor, bytes(self.unsynced[self._written :]))
+        except OSError as error:
+            if not is_reopened or error.errno not in _CANNOT_APPEND:
+                raise
+            with suppress(OSError):
+                self.close()
+            # An earlier attempt's file may just be another user's.
+            self.is_write_once |= self._own_from <= 0 or error.errno != errno.EACCES
+            self._leave_file(intact=last_boundary(self.unsynced, self._written))
+            self._write(sync=sync, seal=seal)
+            return
         self._written = len(self.unsynced)
         if sync:
             os.fsync(descriptor)
-        self.close()
+        if seal or not self.is_write_once:
+            self.close()
+            self._is_sealed = self.is_write_once and sync
         if sync:
             if not self._size:
                 sync_directory(self.directory)
@@ -119,9 +141,6 @@ class Appender:
         except FileNotFoundError:
             self._leave_file(intact=0)
             raise FileNotFoundError(errno.ENOENT, "The event file was deleted", str(self._path)) from None
-        except PermissionError:  # another user's file
-            self._leave_file(intact=last_boundary(self.unsynced, self._written))
-            return self._opened()
         if os.fstat(self._descriptor).st_size > self._size + self._written:
             raise Intruded
         return self._descriptor
@@ -147,7 +166,7 @@ class Appender:
     def _leave_file(self, intact: int) -> None:
         del self.unsynced[:intact]
         self._insert_version()
-        self._is_made, self._own_from = False, -1
+        self._is_made, self._is_sealed, self._own_from = False, False, -1
         self._size = self._written = 0
 
     def _insert_version(self) -> None:
