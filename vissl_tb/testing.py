@@ -14,34 +14,6 @@ from vissl_tb.core.text import nearest
 
 __all__ = ["fake_job"]
 
-_TORCH_RANKS = {
-    "RANK": "{rank}",
-    "LOCAL_RANK": "{rank}",
-    "WORLD_SIZE": "{size}",
-    "LOCAL_WORLD_SIZE": "{size}",
-}
-# What each scheduler sets beside its id. The others leave ranks to a launcher, such as torchrun.
-_VARIABLES = {
-    "slurm": {
-        "SLURM_PROCID": "{rank}",
-        "SLURM_LOCALID": "{rank}",
-        "SLURM_NTASKS": "{size}",
-        "SLURM_STEP_NUM_TASKS": "{size}",
-        "SLURM_NODEID": "0",
-        "SLURM_JOB_NUM_NODES": "1",
-    },
-    "flux": {"FLUX_TASK_RANK": "{rank}", "FLUX_TASK_LOCAL_ID": "{rank}", "FLUX_JOB_SIZE": "{size}"},
-    "submitit_local": {
-        "SUBMITIT_LOCAL_GLOBALID": "{rank}",
-        "SUBMITIT_LOCAL_LOCALID": "{rank}",
-        "SUBMITIT_LOCAL_NTASKS": "{size}",
-        "SUBMITIT_LOCAL_NODEID": "0",
-        "SUBMITIT_LOCAL_JOB_NUM_NODES": "1",
-    },
-    "lsf": {**_TORCH_RANKS, "LSB_JOBINDEX": "0"},
-    "grid_engine": {**_TORCH_RANKS, "SGE_TASK_ID": "undefined"},
-}
-
 
 @contextmanager
 def fake_job(
@@ -63,8 +35,8 @@ def fake_job(
         [*real, *JOB_VARIABLES, *INNER_RANK_VARIABLES, EXPLICIT_ID]
     )
     changes.update(dict.fromkeys(row.ids, str(job_id)))
-    for name, template in _VARIABLES.get(scheduler, _TORCH_RANKS).items():
-        changes[name] = template.format(rank=rank, size=world_size)
+    for name, template in row.sets.items():
+        changes[name] = template.format(rank=rank, size=world_size, id=str(job_id).lstrip("/"))
     if row.attempts and restart_count + row.first_attempt:
         changes[row.attempts] = str(restart_count + row.first_attempt)
     if row.restarted and restart_count:

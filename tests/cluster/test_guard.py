@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 import time
@@ -7,9 +8,13 @@ import submitit
 import torch
 from torch.utils.data import DataLoader
 
+import vissl_tb
 from vissl_tb import PreemptionGuard, TensorboardHook
+from vissl_tb.cluster import slurm
 from vissl_tb.log.storage.index import load_index
+from vissl_tb.testing import fake_job
 
+from support import children
 from support.children import Child, on_ranks
 
 
@@ -87,3 +92,96 @@ def test_under_submitit_used_directly_a_warning_requeues(tmp_path):
         return start
 
     assert submitit.LocalExecutor(tmp_path).submit(task).result() == 5
+
+
+@pytest.fixture
+def scontrol(tmp_path, monkeypatch):
+    """Puts a script in its place, and gives the arguments of its calls."""
+
+    def install(script):
+        (tmp_path / "scontrol").write_text(
+            f'#!/bin/sh\necho "$*" >> "$0.calls"; calls=$(wc -l < "$0.calls")\n{script}'
+        )
+        (tmp_path / "scontrol").chmod(0o755)
+        return lambda: (tmp_path / "scontrol.calls").read_text().splitlines()
+
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(slurm, "_POLL_SEC", 0)
+    return install
+
+
+def exit_code_after(number, scheduler):
+    with fake_job(scheduler, 7), pytest.raises(SystemExit) as leaving, PreemptionGuard() as guard:
+        signal.raise_signal(number)
+        assert guard.should_stop()
+    return leaving.value.code
+
+
+BUSY = "{ echo 'Socket timed out on send/recv operation' >&2; exit 1; }"
+
+
+def test_a_requeue_is_asked_for_again_if_the_controller_is_busy(scontrol, monkeypatch):
+    calls = scontrol(f"[ $calls = 3 ] || {BUSY}")
+    monkeypatch.setenv("VISSL_TB_JOB_ID", "named")
+    exit_code_after(signal.SIGUSR2, "slurm")
+    assert calls() == ["requeue 7"] * 3
+
+
+@pytest.mark.parametrize(
+    ("version", "looks"), [("22.05.8", 3), ("23.11.4", 3), ("24.05.0", 0), ("25.05.1", 0)]
+)
+def test_only_an_old_slurms_grace_time_is_waited_out(scontrol, version, looks):
+    answers = f"1) echo slurm-wlm {version};; 2) {BUSY};; 3) echo JobState=RUNNING PreemptTime=2026;;"
+    calls = scontrol(f"case $calls in {answers} esac")
+    exit_code_after(signal.SIGTERM, "slurm")
+    assert calls() == ["--version", *["show job 7"] * looks]
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "name", "code"),
+    [
+        ("flux", "SIGALRM", 142),
+        ("grid_engine", "SIGUSR1", 99),
+        ("grid_engine", "SIGUSR2", 140),
+        ("lsf", "SIGINT", 130),
+    ],
+)
+def test_each_schedulers_own_signals(scheduler, name, code, warned):
+    assert Child(lambda: (exit_code_after(signal.Signals[name], scheduler), children.warnings)).result() == (
+        code,
+        [f"vissl_tb: stopping after {name}"],
+    )
+
+
+def test_a_users_resolver_says_the_same():
+    def main():
+        @vissl_tb.register_job_resolver(warning_signals=[signal.SIGXCPU], requeue=75)
+        def own(env):
+            return vissl_tb.Job("1", "own")
+
+        return exit_code_after(signal.SIGXCPU, "slurm")
+
+    assert Child(main).result() == 75
+
+
+def test_without_gloo_the_ranks_agree_through_the_store():
+    def main(rank):
+        def refuse(*arguments, **keywords):
+            raise RuntimeError("gloo cannot connect")
+
+        torch.distributed.get_backend_config, torch.distributed.new_group = lambda group: "cpu:nccl", refuse
+        stops, requeued = [], []
+        for _ in range(2):  # the second must not meet the first one's keys
+            with pytest.raises(SystemExit), PreemptionGuard(requeue=lambda: requeued.append(rank)) as guard:
+                for step in itertools.count():
+                    time.sleep(0.002 * (rank + 1))  # so that the signal reaches the one that is behind
+                    if (rank, step) == (2, 20):
+                        signal.raise_signal(signal.SIGUSR2)
+                    if guard.should_stop():
+                        break
+            stops.append(step)
+        return stops, requeued
+
+    stops, requeued = zip(*on_ranks(3, main), strict=True)
+    assert stops[0] == stops[1] == stops[2] and min(stops[0]) >= 20
+    assert requeued == ([0, 0], [], [])

@@ -8,9 +8,12 @@ import sys
 
 import psutil
 import pytest
+from torch.utils.data import DataLoader
 
 import vissl_tb
+from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.cluster.launcher import job_environment
+from vissl_tb.cluster.task import choose_devices
 from vissl_tb.testing import fake_job
 
 from support.logs import curves
@@ -135,3 +138,28 @@ def test_what_cannot_run_is_refused_before_submission(config, tmp_path, override
     (line,) = cli("launch", config, override, code=2, env={"PATH": ""}).stderr.splitlines()
     assert text in line
     assert os.listdir(tmp_path) == [config]
+
+
+@pytest.mark.parametrize("name", ["SIGUSR2", "SIGTERM"])
+def test_workers_that_were_forked_before_the_guard_leave_a_signal_to_the_trainer(config, tmp_path, name):
+    def train(cfg):
+        batches = iter(DataLoader(range(20), num_workers=2, multiprocessing_context="fork"))
+        seen = [next(batches), next(batches)]
+        with vissl_tb.PreemptionGuard(requeue=False) as guard:
+            pids = [os.getpid(), *(worker.pid for worker in batches._workers)]
+            subprocess.run(["sh", "-c", f"kill -{name[3:]} {' '.join(map(str, pids))}; sleep 1"])
+            (tmp_path / "seen").write_text(f"{guard.should_stop()} {len([*seen, *batches])}")
+
+    job = vissl_tb.launch(train, vissl_tb.load_config(config, ["DISTRIBUTED.NUM_PROC_PER_NODE=1"]))
+    wait_for(job.done, 200)
+    assert (tmp_path / "seen").read_text() == "True 20"
+    assert not list(tmp_path.rglob("*_requeues"))
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible", "chosen"),
+    [({}, 4, ("nccl", 3)), ({}, 1, ("gloo", 3)), ({"SLURM_GPUS_PER_TASK": "1"}, 1, ("nccl", 0))],
+)
+def test_a_rank_that_sees_only_its_own_gpu_uses_it(variables, visible, chosen):
+    with changed_environment(variables):
+        assert choose_devices("auto", visible, local_rank=3, per_node=4) == chosen

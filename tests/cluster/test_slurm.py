@@ -101,7 +101,8 @@ def test_wait_shows_the_traceback_of_a_failed_job(slurm, tmp_path):
     (tmp_path / "job.yaml").write_text(f"_BASE_: {CONFIG}\nMODE: raise\nENTRYPOINT: jobs:greet")
     comment = 'it\'s "a" $test #1'
     arguments = ["job.yaml", "CHECKPOINT.DIR=a b", f"SLURM.COMMENT={comment}"]
-    done = slurm.run(*VISSL_TB, "launch", "--wait", *arguments, cwd=tmp_path, code=1)
+    hiding = {"SQUEUE_PARTITION": "high"}
+    done = slurm.run(*VISSL_TB, "launch", "--wait", *arguments, cwd=tmp_path, code=1, env=hiding)
     assert "rank 1 raised" in done.stderr and "the culprit" in done.stderr
     assert slurm.run("squeue", "-h", "-tall", "-o%k", f"-j{done.stdout.split()[2]}").stdout.strip() == comment
     refused = slurm.run(*VISSL_TB, "launch", *arguments, "SLURM.PARTITION=none", cwd=tmp_path, code=1).stderr

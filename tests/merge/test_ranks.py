@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -357,3 +358,15 @@ def test_two_torchrun_agents_log_the_mean_after_a_restart(tmp_path, log_dir):
     run(*isolated(), "sh", "-c", script, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert sorted(path.name for path in tmp_path.glob("finished-*")) == ["finished-0", "finished-1"]
     assert curves(log_dir) == {"loss": means(20)}
+
+
+def test_a_gather_uses_the_device_that_its_group_is_bound_to(monkeypatch):
+    def note(parts, tensor):
+        raise KeyError(tensor.device.type)
+
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
+    monkeypatch.setattr(dist, "all_gather", note)
+    group = SimpleNamespace(bound_device_id=torch.device("meta"), size=lambda: 2)
+    monkeypatch.setattr("vissl_tb.core.collectives.process_group", lambda: group)
+    with pytest.raises(KeyError, match="meta"):
+        gather_and_merge({"a": 1})

@@ -2,7 +2,6 @@
 
 import pickle
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -11,6 +10,8 @@ from typing import Any
 import psutil
 import submitit
 from submitit.core.utils import JobPaths
+
+from vissl_tb.cluster.slurm import squeue
 
 _POLL_SEC = 0.1
 _INTERRUPT_GRACE_SEC = 3
@@ -75,11 +76,7 @@ def follow_slurm(job: "submitit.Job[Any]", on_state: Callable[[str], None]) -> s
 
 def _slurm_state(job_id: str) -> str | None:
     """Empty if SLURM has forgotten the job, and None if it does not answer."""
-    command = ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    except subprocess.TimeoutExpired:
-        return None
+    done = squeue("--states=all", f"--jobs={job_id}", "--format=%T", timeout=60)
     return done.stdout.strip() if done.returncode == 0 or "Invalid job id" in done.stderr else None
 
 

@@ -1,12 +1,16 @@
 """Finding the job's id, by asking resolvers in turn."""
 
 import os
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
+from signal import Signals
+from typing import Any, overload
 
 from fvcore.common.registry import Registry
 
+from vissl_tb.cluster.preemption import LOCAL_EXECUTOR, Preemption, under_local_executor
 from vissl_tb.cluster.schedulers import SCHEDULERS, Job, Scheduler
 from vissl_tb.cluster.variables import Env, WatchedEnv
 from vissl_tb.core.problems import InputError, logger
@@ -18,14 +22,49 @@ ENTRY_POINT_GROUP = "vissl_tb.job_resolvers"
 Resolver = Callable[[Env], Job | None]
 
 _registered = Registry("job resolvers")
+_preemptions: dict[Resolver, Preemption] = {}
 
 
-def register_job_resolver(resolver: Resolver) -> Resolver:
-    """Decorate a function from an environment to a `Job` or None. Its name is the function's."""
+@overload
+def register_job_resolver(resolver: Resolver) -> Resolver: ...
+@overload
+def register_job_resolver(
+    *,
+    final_signals: Iterable[int] = (),
+    warning_signals: Iterable[int] = (),
+    requeue: Callable[[], object] | int | None = None,
+) -> Callable[[Resolver], Resolver]: ...
+def register_job_resolver(resolver: Resolver | None = None, **preemption: Any) -> Any:
+    """Decorate a function from an environment to a `Job` or None. Its name is the function's.
+
+    The options tell `PreemptionGuard` which other signals end a job for good, which ask it to requeue
+    itself, and how: by a function that rank 0 calls, or by an exit code.
+    """
+    if resolver is None:
+        return partial(register_job_resolver, **preemption)
     if resolver.__name__ in _registered:
         raise InputError(f"a job resolver named {resolver.__name__!r} is already registered")
+    if preemption:
+        signals = {
+            name: tuple(map(Signals, preemption[name])) for name in preemption if name.endswith("signals")
+        }
+        _preemptions[resolver] = Preemption(**{**preemption, **signals})
     _registered.register(resolver)
     return resolver
+
+
+def detect_preemption() -> Preemption:
+    """That of the first scheduler found that has one, whatever names the log."""
+    if under_local_executor():
+        return LOCAL_EXECUTOR
+    for name, resolver in _resolvers().items():
+        with suppress(InputError):  # the hook reports it
+            if _ask(name, resolver, os.environ) is not None:
+                loaded = resolver.load() if isinstance(resolver, EntryPoint) else resolver
+                found = loaded.preemption if isinstance(loaded, Scheduler) else _preemptions.get(loaded)
+                if found is not None and found != Preemption():
+                    return found
+    return Preemption()
 
 
 def detect_job(env: Env | None = None) -> Job:

@@ -50,6 +50,7 @@ _SLURM = Launcher(
     "SLURM_NODEID",
     "SLURM_STEP_NUM_NODES SLURM_JOB_NUM_NODES SLURM_NNODES",
 )
+_FLUX = _prefixed("FLUX_", "TASK_RANK", "JOB_SIZE", "TASK_LOCAL_ID", "", "", "JOB_NNODES")
 # Innermost first: workers inherit the variables of whatever started their launcher.
 _INNER = (
     _TORCH,
@@ -60,8 +61,9 @@ _INNER = (
     Launcher("PMI_RANK PMI_ID", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     Launcher("PALS_RANKID", "", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_NODEID"),
     _prefixed("JSM_NAMESPACE_", "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"),
-    _prefixed("FLUX_", "TASK_RANK", "JOB_SIZE", "TASK_LOCAL_ID", "", "", "JOB_NNODES"),
+    _FLUX,
     Launcher("PMIX_RANK"),
+    _prefixed("_CONDOR_", "PROCNO", "NPROCS", "", "", "PROCNO", "NPROCS"),
 )
 
 INNER_RANK_VARIABLES = frozenset(name for launcher in _INNER for name in " ".join(launcher).split())
@@ -125,8 +127,8 @@ def _from_innermost(env: Env) -> _Fields:
         if launcher is _SUBMITIT and env.get("SUBMITIT_EXECUTOR") == "slurm":
             continue  # inherited from the local job that submitted this one
         fields = _read(env, launcher)
-        if "world_size" not in fields or "local_rank" not in fields:  # srun sets PMI's rank too
-            outer = _from_slurm(env)
+        if "world_size" not in fields or "local_rank" not in fields:  # srun and Flux set PMI's too
+            outer = _read(env, _FLUX) if _FLUX.rank in env else _from_slurm(env)
             if outer.get("rank") == fields["rank"] and outer.items() >= fields.items():
                 return outer
         return fields

@@ -1,11 +1,14 @@
-"""The built-in job-id resolvers. An id is the same on all nodes and in all attempts of a job."""
+"""The built-in schedulers. An id is the same on all nodes and in all attempts of a job."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from signal import SIGALRM, SIGINT, SIGUSR1, SIGUSR2
 from typing import NamedTuple
 
+from vissl_tb.cluster import slurm
+from vissl_tb.cluster.preemption import Preemption
 from vissl_tb.cluster.variables import Env, checked, count
 from vissl_tb.core.problems import InputError
 
@@ -18,9 +21,18 @@ class Job(NamedTuple):
     restart_count: int = 0
 
 
+# Most schedulers leave ranks to a launcher, such as torchrun.
+_TORCH_RANKS = {
+    "RANK": "{rank}",
+    "LOCAL_RANK": "{rank}",
+    "WORLD_SIZE": "{size}",
+    "LOCAL_WORLD_SIZE": "{size}",
+}
+
+
 @dataclass(frozen=True)
 class Scheduler:
-    """A resolver, as a row of a table."""
+    """All that is known of a scheduler, as a row of a table. Calling it resolves the job id."""
 
     name: str
     ids: tuple[str, ...]  # the first that is set counts
@@ -31,6 +43,10 @@ class Scheduler:
     attempts: str = ""  # counts up from `first_attempt`
     first_attempt: int = 0
     restarted: str = ""  # says only whether there was a restart
+    preemption: Preemption = Preemption()  # noqa: RUF009
+    sets: Mapping[str, str] = field(
+        default_factory=lambda: _TORCH_RANKS
+    )  # what `fake_job` sets beside the id
 
     def __call__(self, env: Env) -> Job | None:
         if self.needs and self.needs not in env:
@@ -69,15 +85,54 @@ SCHEDULERS = (
         "flux",
         ("FLUX_JOB_ID_PATH", "FLUX_JOB_ID", "FLUX_ENCLOSING_ID"),
         normalise=lambda path: path.replace("ƒ", "f").lstrip("/") or path,
+        preemption=Preemption(final_signals=(SIGALRM,)),  # the time limit
+        sets={
+            **dict.fromkeys(["FLUX_TASK_RANK", "FLUX_TASK_LOCAL_ID", "PMI_RANK"], "{rank}"),
+            **dict.fromkeys(["FLUX_JOB_SIZE", "PMI_SIZE"], "{size}"),
+            "FLUX_JOB_NNODES": "1",
+            "FLUX_JOB_ID_PATH": "/{id}",
+        },
     ),
     # An array task has an id of its own, and its ARRAY variables may be a parent job's.
-    Scheduler("slurm", ("SLURM_JOB_ID", "SLURM_JOBID"), r"\w[\w.+-]*", attempts="SLURM_RESTART_COUNT"),
-    Scheduler("pbs", ("PBS_JOBID",), r"\S+"),
-    Scheduler("lsf", ("LSB_JOBID",), r"\d+", index="LSB_JOBINDEX", restarted="LSB_RESTART"),
     Scheduler(
-        "grid_engine", ("JOB_ID",), r"\d+", index="SGE_TASK_ID", needs="SGE_TASK_ID", restarted="RESTARTED"
+        "slurm",
+        ("SLURM_JOB_ID", "SLURM_JOBID"),
+        r"\w[\w.+-]*",
+        attempts="SLURM_RESTART_COUNT",
+        preemption=Preemption(requeue=slurm.requeue, before_final_exit=slurm.sit_out_grace_time),
+        sets={
+            **dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID"], "{rank}"),
+            **dict.fromkeys(["SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"], "{size}"),
+            "SLURM_NODEID": "0",
+            "SLURM_JOB_NUM_NODES": "1",
+        },
     ),
-    _HTCondor("htcondor", ("_CONDOR_JOB_AD",)),
+    Scheduler("pbs", ("PBS_JOBID",), r"\S+"),
+    Scheduler(
+        "lsf",
+        ("LSB_JOBID",),
+        r"\d+",
+        index="LSB_JOBINDEX",
+        restarted="LSB_RESTART",
+        preemption=Preemption(final_signals=(SIGINT,)),  # it comes 10 s before TERM
+        sets={**_TORCH_RANKS, "LSB_JOBINDEX": "0"},
+    ),
+    Scheduler(
+        "grid_engine",
+        ("JOB_ID",),
+        r"\d+",
+        index="SGE_TASK_ID",
+        needs="SGE_TASK_ID",
+        restarted="RESTARTED",
+        preemption=Preemption(final_signals=(SIGUSR2,), requeue=99),  # USR1: a soft limit, or a suspension
+        sets={**_TORCH_RANKS, "SGE_TASK_ID": "undefined", "RESTARTED": "0"},
+    ),
+    _HTCondor(
+        "htcondor",
+        ("_CONDOR_JOB_AD",),
+        preemption=Preemption(final_signals=(SIGUSR1, SIGUSR2)),  # as `kill_sig`; a vacated job always reruns
+        sets={**_TORCH_RANKS, "_CONDOR_PROCNO": "{rank}", "_CONDOR_NPROCS": "{size}"},
+    ),
     Scheduler(
         "aws_batch",
         ("AWS_BATCH_JOB_ID",),
@@ -90,7 +145,16 @@ SCHEDULERS = (
     Scheduler("azure_ml", ("AZUREML_RUN_ID",)),
     Scheduler("dlts", ("DLTS_JOB_ID", "DLWS_JOB_ID")),
     Scheduler("torchx", ("TORCHX_JOB_ID",)),
-    Scheduler("submitit_local", ("SUBMITIT_LOCAL_JOB_ID",)),
+    Scheduler(
+        "submitit_local",
+        ("SUBMITIT_LOCAL_JOB_ID",),
+        sets={
+            **dict.fromkeys(["SUBMITIT_LOCAL_GLOBALID", "SUBMITIT_LOCAL_LOCALID"], "{rank}"),
+            "SUBMITIT_LOCAL_NTASKS": "{size}",
+            "SUBMITIT_LOCAL_NODEID": "0",
+            "SUBMITIT_LOCAL_JOB_NUM_NODES": "1",
+        },
+    ),
 )
 
 JOB_VARIABLES = frozenset(

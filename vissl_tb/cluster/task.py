@@ -7,16 +7,19 @@ import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from types import FrameType
 from typing import Any
 
 import cloudpickle
 import submitit
 
-from vissl_tb.cluster import requeue
+from vissl_tb.cluster.children import ChildShield
+from vissl_tb.cluster.jobs import detect_preemption
+from vissl_tb.cluster.preemption import LIMIT_VARIABLE, TALLY_VARIABLE, under_local_executor
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below the range that the kernel hands out
+_shields: list[ChildShield] = []
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,13 @@ class Task:
         env = submitit.JobEnvironment()
         # An earlier attempt's result would be taken for this one's.
         env.paths.result_pickle.unlink(missing_ok=True)
-        os.environ[requeue.LIMIT_VARIABLE] = str(self.max_requeues)
-        os.environ[requeue.TALLY_VARIABLE] = str(env.paths.folder / f"{env.job_id}_requeues")
-        signal.signal(signal.SIGUSR2, _requeue_unguarded)
+        os.environ[LIMIT_VARIABLE] = str(self.max_requeues)
+        os.environ[TALLY_VARIABLE] = str(env.paths.folder / f"{env.job_id}_requeues")
+        signal.signal(signal.SIGUSR2, partial(_requeue_unguarded, os.getpid()))
+        _shields.append(ChildShield([signal.SIGTERM]))  # for workers that are forked before any guard
         signal.signal(signal.SIGCONT, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # `vissl-tb launch` passes it on as ignored
-        if requeue.under_local_executor():  # it hides the GPUs
+        if under_local_executor():  # it hides the GPUs
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
             if self.visible_devices is not None:
                 os.environ["CUDA_VISIBLE_DEVICES"] = self.visible_devices
@@ -79,12 +83,11 @@ class Task:
             MASTER_PORT=str(port),
             RANK=str(env.global_rank),
             WORLD_SIZE=str(env.num_tasks),
-            LOCAL_RANK=str(env.local_rank),
             LOCAL_WORLD_SIZE=str(per_node),
             GROUP_RANK=str(env.node),
             GROUP_WORLD_SIZE=str(env.num_nodes),
         )
-        if requeue.under_local_executor() and per_node > 1:  # as torchrun does
+        if under_local_executor() and per_node > 1:  # as torchrun does
             os.environ.setdefault("OMP_NUM_THREADS", "1")
         on_loopback = host.startswith("127.")
         if on_loopback and sys.platform == "linux":
@@ -93,11 +96,12 @@ class Task:
         import torch
         import torch.distributed as dist
 
-        backend = self.backend
-        if backend == "auto":
-            backend = "nccl" if torch.cuda.device_count() >= per_node else "gloo"
+        backend, local_rank = choose_devices(
+            self.backend, torch.cuda.device_count(), env.local_rank, per_node
+        )
+        os.environ["LOCAL_RANK"] = str(local_rank)
         if "nccl" in backend and torch.cuda.is_available():
-            torch.cuda.set_device(env.local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(local_rank % torch.cuda.device_count())
         is_host = env.global_rank == 0
         # Left to itself, the store listens on every interface.
         listener = socket.create_server((host, port)).detach() if is_host and on_loopback else None
@@ -107,7 +111,19 @@ class Task:
         dist.init_process_group(backend, store=store, rank=env.global_rank, world_size=env.num_tasks)
 
 
-def _requeue_unguarded(number: int, frame: FrameType | None) -> None:
+def _requeue_unguarded(trainer_pid: int, number: int, frame: FrameType | None) -> None:
     """With no `PreemptionGuard`, the job restarts from whatever checkpoint it has."""
-    if submitit.JobEnvironment().global_rank == 0 and requeue.request_requeue():
-        raise SystemExit(requeue.LOCAL_REQUEUE_CODE)
+    if os.getpid() != trainer_pid or submitit.JobEnvironment().global_rank:  # forks inherit this handler
+        return
+    if (code := detect_preemption().request_requeue()) is not None:
+        raise SystemExit(code or 128 + number)
+
+
+def choose_devices(backend: str, visible: int, local_rank: int, per_node: int) -> tuple[str, int]:
+    """The backend, and the `LOCAL_RANK` that names this rank's GPU."""
+    # With `--gpus-per-task`, a rank sees only its own.
+    has_own = bool(os.getenv("SLURM_GPUS_PER_TASK")) or "gpu" in os.getenv("SLURM_TRES_PER_TASK", "")
+    has_own = has_own and visible > 0 and not under_local_executor()
+    if backend == "auto":
+        backend = "nccl" if has_own or visible >= per_node else "gloo"
+    return backend, 0 if has_own else local_rank

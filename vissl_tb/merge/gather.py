@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from vissl_tb.core.collectives import gather_results
 from vissl_tb.core.device import whole_tensor
-from vissl_tb.merge.collectives import gather_results
 
 
 def gather_and_merge(

@@ -34,7 +34,7 @@ def gather_results(produce: Callable[[], Any]) -> list[Any]:
 def _all_gather(data: bytes, group: dist.ProcessGroup) -> list[bytes]:
     # The config reads "cuda:nccl", or "cpu:gloo,cuda:gloo".
     devices = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
-    device = "cpu" if "cpu" in devices else devices[0]
+    device = "cpu" if "cpu" in devices else getattr(group, "bound_device_id", None) or devices[0]
     sizes = [torch.zeros(1, dtype=torch.int64, device=device) for _ in range(group.size())]
     dist.all_gather(sizes, torch.tensor([len(data)], device=device))
     lengths = torch.cat(sizes).tolist()

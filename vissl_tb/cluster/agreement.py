@@ -1,0 +1,92 @@
+"""How the guard's ranks agree, over the job's own network and without waiting for a GPU."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from vissl_tb.core.distributed import group_store, process_group
+
+
+class Agreement:
+    """That of one rank with itself. Each call is a collective."""
+
+    def highest(self, numbers: Sequence[int]) -> Sequence[int]:
+        """Of each number, over all ranks. It returns once all have called it."""
+        return numbers
+
+    def first_signals(self, numbers: Sequence[int]) -> Sequence[int]:
+        """The same on all ranks at each call, and all zeros until some rank has given others."""
+        return self.highest(numbers)
+
+    def close(self) -> None:
+        pass
+
+
+class _OverGloo(Agreement):
+    """In a group of its own, so that it never meets the program's collectives."""
+
+    def __init__(self) -> None:
+        import torch.distributed as dist
+
+        self._group: Any = dist.new_group(backend="gloo", timeout=group_store().timeout)
+
+    def highest(self, numbers: Sequence[int]) -> Sequence[int]:
+        import torch
+
+        tensor = torch.tensor(numbers, device="cpu")
+        if process_group() is not None:
+            torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX, self._group)
+        return tensor.tolist()
+
+    def close(self) -> None:
+        import torch.distributed as dist
+
+        if process_group() is not None:
+            with suppress(RuntimeError, ValueError):
+                dist.destroy_process_group(self._group)
+
+
+class _OverStore(Agreement):
+    """For jobs without gloo, which may be unable to connect where NCCL can.
+
+    One key holds the last call that any rank has passed, and the signals once there are some. A rank
+    with a signal stops the job at the call after that one, so no rank has to wait for another.
+    """
+
+    def __init__(self, world_size: int) -> None:
+        from vissl_tb.core.collectives import gather_results
+
+        self._prefix = f"vissl_tb/guard/{gather_results(lambda: uuid.uuid4().hex)[0]}"
+        self._store, self._world_size = group_store(), world_size
+        self._calls = self._meetings = 0
+        self._seen = self._store.compare_set(self._prefix, "", "[0]")
+
+    def highest(self, numbers: Sequence[int]) -> Sequence[int]:
+        self._meetings += 1
+        store, key = self._store, f"{self._prefix}/{self._meetings}"
+        store.append(f"{key}/given", json.dumps(list(numbers)) + "\n")
+        if store.add(f"{key}/count", 1) == self._world_size:
+            given = map(json.loads, store.get(f"{key}/given").splitlines())
+            store.set(key, json.dumps([max(column) for column in zip(*given, strict=True)]))
+        return list(json.loads(store.get(key)))
+
+    def first_signals(self, numbers: Sequence[int]) -> Sequence[int]:
+        self._calls += 1
+        while True:
+            passed, *signals = json.loads(self._seen)
+            if signals or (passed >= self._calls and not any(numbers)):
+                return signals if signals and self._calls > passed else [0] * len(numbers)
+            wanted = [passed, *numbers] if any(numbers) else [self._calls]
+            self._seen = self._store.compare_set(self._prefix, self._seen, json.dumps(wanted))
+
+
+def agreement() -> Agreement | None:
+    """A collective. None while there is no other rank."""
+    group = process_group()
+    if group is None or group.size() == 1:
+        return None
+    import torch.distributed as dist
+
+    return _OverGloo() if "gloo" in dist.get_backend_config(group) else _OverStore(group.size())

@@ -1,0 +1,64 @@
+"""What a scheduler's signals mean, and how it is asked to start a job again."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from signal import SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, Signals
+
+from vissl_tb.core.problems import logger
+
+# Set by `launch`: how many requeues the job may ask for, and a file that grows by a byte with each.
+LIMIT_VARIABLE = "VISSL_TB_MAX_REQUEUES"
+TALLY_VARIABLE = "VISSL_TB_REQUEUE_TALLY"
+
+
+@dataclass(frozen=True)
+class Preemption:
+    """After one of `final_signals`, the job's fate is decided. After any other, it must ask to go on.
+
+    `requeue` is a function that asks, or an exit code that does.
+    """
+
+    final_signals: tuple[Signals, ...] = ()  # beside TERM
+    warning_signals: tuple[Signals, ...] = ()  # beside USR1 and USR2
+    requeue: Callable[[], object] | int | None = None
+    before_final_exit: Callable[[], None] | None = None
+
+    @property
+    def signals(self) -> tuple[Signals, ...]:
+        return tuple(dict.fromkeys((SIGTERM, SIGUSR1, SIGUSR2, *self.final_signals, *self.warning_signals)))
+
+    def is_final(self, number: int) -> bool:
+        is_named = number in (SIGTERM, SIGINT, SIGHUP, SIGQUIT, *self.final_signals)
+        return is_named and number not in self.warning_signals
+
+    def request_requeue(self) -> int | None:
+        """Call on one rank. Returns the code to exit with, 0 if any will do, or None if that failed."""
+        if self.requeue is None:
+            logger.warning(
+                "vissl_tb: this job cannot requeue itself; give PreemptionGuard a `requeue` function"
+            )
+        elif _within_limit():
+            if isinstance(self.requeue, int):
+                return self.requeue
+            return None if self.requeue() is False else 0
+        return None
+
+
+LOCAL_EXECUTOR = Preemption(requeue=144)  # submitit restarts a job whose task exits with this
+
+
+def under_local_executor() -> bool:
+    return os.environ.get("SUBMITIT_EXECUTOR") == "local"
+
+
+def _within_limit() -> bool:
+    if TALLY_VARIABLE in os.environ:
+        with suppress(OSError), Path(os.environ[TALLY_VARIABLE]).open("ab") as tally:
+            if tally.tell() >= int(os.environ[LIMIT_VARIABLE]):
+                logger.warning("vissl_tb: not requeueing, as SLURM.MAX_REQUEUES is %d", tally.tell())
+                return False
+            tally.write(b".")
+    return True

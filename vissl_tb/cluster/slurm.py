@@ -1,0 +1,67 @@
+"""Asking SLURM about this job, and to start it again. A busy controller is asked again."""
+
+import os
+import re
+import subprocess
+import time
+
+from vissl_tb.core.problems import logger
+
+PATIENCE_SEC = 300  # SLURM mostly ends the job before this has passed
+_TIMEOUT_SEC = 30
+_POLL_SEC = 3
+_REFUSALS = "Invalid job id|presently disabled|Only batch jobs|ermission denied|configuration|No such file"
+
+
+def requeue() -> bool:
+    done = _scontrol("requeue", _job_id())
+    if done.returncode > 0:  # below 0, the requeue's own TERM has killed it
+        logger.warning("vissl_tb: `%s` failed: %s", " ".join(done.args), done.stderr.strip())
+    return done.returncode <= 0
+
+
+def sit_out_grace_time() -> None:
+    """Before 24.05, a preempted job is requeued only if it is still there when its GraceTime ends.
+
+    From then on it is requeued when it exits, and one that waits would run again after it has finished.
+    """
+    version = re.search(r"(\d+)\.(\d+)", _scontrol("--version").stdout)
+    if version is None or (int(version[1]), int(version[2])) >= (24, 5):
+        return
+    while re.search(
+        r"JobState=RUNNING.*PreemptTime=\d", _scontrol("show", "job", _job_id()).stdout, re.DOTALL
+    ):
+        time.sleep(_POLL_SEC)
+
+
+def squeue(*arguments: str, timeout: float) -> "subprocess.CompletedProcess[str]":
+    """Without the user's `SQUEUE_*` defaults, which would hide jobs."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    return _run(["squeue", "--noheader", "--all", *arguments], env, timeout)
+
+
+def _job_id() -> str:
+    job_id = os.environ.get("SLURM_JOB_ID") or os.environ["SLURM_JOBID"]
+    # One task of an array has the array's own id, which stands for them all.
+    is_leader = os.environ.get("SLURM_ARRAY_JOB_ID") == job_id
+    return f"{job_id}_{os.environ.get('SLURM_ARRAY_TASK_ID')}" if is_leader else job_id
+
+
+def _scontrol(*arguments: str) -> "subprocess.CompletedProcess[str]":
+    deadline, env = time.monotonic() + PATIENCE_SEC, {**os.environ, "SLURM_TIME_FORMAT": "standard"}
+    while True:
+        done = _run(["scontrol", *arguments], env, _TIMEOUT_SEC)
+        if (
+            done.returncode <= 0
+            or re.search(_REFUSALS, done.stderr + done.stdout)
+            or time.monotonic() > deadline
+        ):
+            return done
+        time.sleep(_POLL_SEC)
+
+
+def _run(command: list[str], env: dict[str, str], timeout: float) -> "subprocess.CompletedProcess[str]":
+    try:
+        return subprocess.run(command, env=env, capture_output=True, errors="replace", timeout=timeout)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 1, "", str(error))
