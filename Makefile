@@ -1,10 +1,13 @@
 # Every target sets up what it needs. VENV, PYTHON and ARGS may be given, as in `make test ARGS="-k csv"`.
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_PYTHON ?= python3.10
 HEAVY := .venv-heavy
+OLDEST := .venv-oldest
+LAB := tests/labs
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-fast test-heavy lint bench storm
+.PHONY: demo test test-fast test-heavy test-clusters test-oldest lint bench storm
 
 demo: $(VENV)/.demo
 	$(BIN)/vissl-tb demo
@@ -17,6 +20,17 @@ test-fast: $(VENV)/.dev
 
 test-heavy: $(HEAVY)/.installed
 	PATH="$(abspath $(HEAVY))/bin:$$PATH" pytest $(wildcard tests/heavy/test_*.py) $(ARGS)
+
+# As root. Each lab starts its daemons in namespaces that end with the tests.
+test-clusters: export JOB_PYTHON := $(abspath $(BIN))/python
+test-clusters: $(VENV)/.dev
+	REQUIRE_SLURM=1 $(LAB)/debian13.sh $(BIN)/pytest tests/cluster/test_slurm.py $(ARGS)
+	$(LAB)/debian13.sh $(LAB)/htcondor.sh $(BIN)/pytest $(LAB)/test_htcondor.py $(ARGS)
+	$(LAB)/gridengine.sh $(BIN)/pytest $(LAB)/test_gridengine.py $(ARGS)
+	$(LAB)/mounts.sh $(BIN)/pytest $(LAB)/test_mounts.py $(ARGS)
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest --numprocesses=2 --dist=loadfile --ignore=tests/cluster/test_slurm.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -41,4 +55,9 @@ $(HEAVY)/.installed: pyproject.toml constraints-heavy.txt
 	$(HEAVY)/bin/pip install --quiet --constraint constraints-heavy.txt --editable '.[vissl,deepspeed]' \
 		pytest pytest-timeout
 	$(HEAVY)/bin/pip install --quiet --constraint constraints-heavy.txt --no-deps vissl classy-vision
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
+	test -x $(OLDEST)/bin/pip || $(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]'
 	touch $@
