@@ -3,13 +3,14 @@
 import os
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb.attempt import TrainingAttempt, WritingAttempt
+from vissl_tb.attempt import WritingAttempt
 from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.paths import log_directory
 from vissl_tb.config.checking import options_of
@@ -17,9 +18,10 @@ from vissl_tb.config.options import Options
 from vissl_tb.core.accelerator import gpu, refuses_capture
 from vissl_tb.core.hparams import read_hparams
 from vissl_tb.core.records import UNIT_WEIGHT, Hparam, Lane, Reduction, Scalars, Share
-from vissl_tb.core.values import check_metrics, read_amount, read_metrics, read_step, read_tag, read_weight
+from vissl_tb.core.values import read_amount, read_metrics, read_step, read_tag, read_weight
 from vissl_tb.probes.probe import Step, Training
 from vissl_tb.state import State
+from vissl_tb.training_attempt import TrainingAttempt
 from vissl_tb.writer import LogWriter, null_writer, put_hparams
 
 _REDUCTIONS = {it.value: it for it in (Reduction.MEAN, Reduction.SUM, Reduction.MIN, Reduction.MAX)}
@@ -127,20 +129,28 @@ class TensorboardHook:
         images = None if batch_size is None else read_amount("batch_size", batch_size)
         tokens = None if tokens is None else read_amount("tokens", tokens)
         flops = None if flops is None else read_amount("flops", flops)
-        if step % self._options.log_frequency == 0:
-            if metrics is not None:
-                tags, values = read_metrics(metrics)
-                if tags:
-                    weight = UNIT_WEIGHT if images is None else read_weight(images)
-                    attempt.merged.put(Share(step, now, tags, values, weight, _MEAN, _STEP))
-            if step > self._last_logged:
-                self._last_logged = step
-        elif metrics is not None:
-            check_metrics(metrics)
+        vitals, is_logged = attempt.vitals, step % self._options.log_frequency == 0
+        if metrics is not None:
+            tags, values = read_metrics(metrics)
+            weight = UNIT_WEIGHT if images is None else read_weight(images)
+            vitals.inspect(step, tags, values, weight)
+            if is_logged and tags:
+                vitals.first_logged = vitals.first_logged or (step, tags)
+                attempt.merged.put(Share(step, now, tags, values, weight, _MEAN, _STEP))
+        if is_logged and step > self._last_logged:
+            self._last_logged = step
         attempt.panel.on_step(Step(step, now, images, tokens, flops))
         if attempt.exchange is not None:
             attempt.exchange.stepped(step, attempt.panel.probed(step))
-        attempt.last_step = step
+        vitals.stepped(step, now)
+
+    def section(self, name: str) -> AbstractContextManager[None]:
+        """Times a part of the step, such as `with hook.section("data"):`, and compares the ranks."""
+        if not self._options.enabled:
+            return nullcontext()
+        return self._open_attempt().panel.sections.named(
+            name if type(name) is str and name else read_tag(name)
+        )
 
     def log(
         self, step: int, metrics: Mapping[Any, Any], *, weight: Any = 1.0, reduce: str | None = "mean"
@@ -159,6 +169,9 @@ class TensorboardHook:
         is_unit = type(weight) is float and weight == 1.0
         weight = UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
         tags, values = read_metrics(metrics)
+        attempt.vitals.signs += 1
+        if reduce is not None or attempt.log is not None:
+            attempt.vitals.inspect(step, tags, values, weight)
         if tags and reduce is not None:
             attempt.merged.put(Share(step, time.time(), tags, values, weight, _REDUCTIONS[reduce], _LOG))
         elif tags:
@@ -188,6 +201,8 @@ class TensorboardHook:
 
     def state_dict(self) -> dict[str, str]:
         """Flushes, so that the log is never behind the checkpoint that this goes into."""
+        if self._attempt is not None:
+            self._attempt.vitals.begin_saving()
         self.flush()
         if self._job_id is None:
             return self._loaded.to_dict()

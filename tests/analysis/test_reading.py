@@ -153,7 +153,8 @@ def test_what_runs_on_a_login_node_imports_no_torch(tmp_path):
         config, folder = sys.argv[1:]
         vissl_tb.load_config(config), vissl_tb.detect_job(), vissl_tb.detect_ranks(), vissl_tb.testing
         assert vissl_tb.read_scalars(folder + "/tb_logs/local")
-        for arguments in (["env", config], ["runs", folder], ["export", folder], ["diff", folder, folder]):
+        commands = [[name, folder] for name in ("runs", "why", "export")]
+        for arguments in (["env", config], *commands, ["diff", folder, folder]):
             main(arguments, standalone_mode=False)
         print("torch" in sys.modules)
     """

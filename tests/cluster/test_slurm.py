@@ -9,6 +9,7 @@ import pytest
 
 from vissl_tb.log.storage.index import load_index
 
+from support.health import blamed
 from support.logs import csv_curve, curves, event_files
 from support.processes import DEMO_CONFIG, PROGRAMS, ROOT, cli, wait_for
 from support.slurm import Slurm, missing_programs
@@ -125,3 +126,38 @@ def test_an_arrays_tasks_log_apart_and_one_is_requeued_alone(slurm, tmp_path):
     wait_for(lambda: slurm.state(job).split() == ["COMPLETED"] * 3, 200, interval=0.5)
     found = sorted(curves(log_dir)["task"] for log_dir in (tmp_path / "tb_logs").iterdir())
     assert found == [[(0, 0)], [(0, 1)], [(0, 2), (1, 2)]]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        ("slow", "slow"),
+        ("hang", "stall"),
+        ("nan", "non_finite"),
+        ("exception", "failure"),
+        ("kill", "failure"),
+    ],
+)
+def test_an_alert_names_the_rank(slurm, tmp_path, fault, kind):
+    lines = [f"_BASE_: {CONFIG}", "ENTRYPOINT: jobs:faulty", f"FAULT: '{fault}'"]
+    (tmp_path / "job.yaml").write_text(
+        "\n".join([*lines, "DISTRIBUTED: {NUM_NODES: 1, NUM_PROC_PER_NODE: 3}"])
+    )
+    path = {"PYTHONPATH": f"{PROGRAMS}:{PROGRAMS.parent}"}
+    slurm.run(*VISSL_TB, "launch", tmp_path / "job.yaml", f"CHECKPOINT.DIR={tmp_path}", env=path)
+    assert wait_for(lambda: list(tmp_path.rglob("*tfevents*")) and blamed(tmp_path), 200, 0.5) == [
+        (kind, [1])
+    ]
+
+
+def test_a_preempted_job_is_queued_until_it_is_cancelled(slurm, tmp_path):
+    def state():
+        return json.loads(slurm.run(*VISSL_TB, "runs", tmp_path, "--json").stdout)[0]["state"]
+
+    _, job = launch_and_wait(slurm, tmp_path)
+    assert state() == "running"
+    slurm.sbatch("-phigh", "-N2", "--exclusive", "-o/dev/null", "--wrap=sleep 200")
+    slurm.wait_for_state(job, "PENDING")
+    assert state() == "queued"
+    slurm.run("scancel", job)
+    assert state() == "signalled"

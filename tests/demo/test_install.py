@@ -40,7 +40,7 @@ def test_the_demo_runs_with_no_checkout(tmp_path, source):
 
     shown = run(site / "bin" / "vissl-tb", "demo", **options).stdout
     assert float(re.search(r"Test accuracy: (.*)%", shown)[1]) > 95
-    assert "Attempts: 2, steps redone: 0" in shown
+    assert "Attempts: 2, steps redone: 0" in shown and "Where the time went" in shown
     assert shown.endswith("tensorboard --logdir runs/demo-2\n")
     (log_dir,) = (home / "runs" / "demo-2" / "tb_logs").iterdir()
     assert list(home.rglob("*tfevents*")) == event_files(log_dir)[:1]

@@ -51,6 +51,12 @@ def count(cfg):
                 saved.write_text(str(step + 1))
 
 
+def faulty(cfg):
+    from support import health
+
+    health.train(Path(cfg.CHECKPOINT.DIR), cfg.FAULT, steps=70, log_frequency=2)
+
+
 def forgetful_demo(cfg):
     """The demo, with the optimizer left out of its checkpoints."""
     real = vissl_tb.AtomicCheckpointer

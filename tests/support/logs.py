@@ -5,7 +5,7 @@ import csv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-BUILT_IN = ("Speed/", "Memory/", "Job/")
+BUILT_IN = ("Speed/", "Memory/", "Job/", "System/")
 
 
 def event_files(log_dir):

@@ -114,6 +114,7 @@ def plug_in(set_attribute=setattr):
         "timed_event": lambda _: Event(),
         "pinned": lambda size: torch.ones(size, dtype=torch.uint8),
         "memory_stats": _memory_stats,
+        "uuid": lambda _: stream.touch() or "GPU-1",
         "name": lambda _: stream.name,
     }
     for name, part in parts.items():

@@ -12,7 +12,7 @@ from vissl_tb.analysis.folders import matches
 from vissl_tb.analysis.point_store import PointStore, Row, point_store
 from vissl_tb.log.storage.files import find_logs
 
-MAY_DIFFER = ("Speed/*", "Memory/*", "Job/*")
+MAY_DIFFER = ("Speed/*", "Memory/*", "Job/*", "System/*")
 
 
 class Difference(NamedTuple):

@@ -12,6 +12,7 @@ from vissl_tb.cli.env import env
 from vissl_tb.cli.export import export
 from vissl_tb.cli.launch import launch
 from vissl_tb.cli.runs import runs
+from vissl_tb.cli.why import why
 from vissl_tb.core.problems import InputError
 
 
@@ -29,7 +30,7 @@ class _Commands(click.Group):
             raise _BadInput(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[demo, launch, drill, env, runs, export, diff])
+@click.group(cls=_Commands, commands=[demo, launch, drill, env, runs, why, export, diff])
 @click.version_option(package_name="vissl-tb")
 def main() -> None:
     """TensorBoard logging for PyTorch jobs that get preempted."""

@@ -5,10 +5,9 @@ import shlex
 import click
 from rich.progress import MofNCompleteColumn, Progress
 
-from vissl_tb.analysis.curves import read_scalars
-from vissl_tb.analysis.runs import describe
+from vissl_tb.analysis.runs import summaries
+from vissl_tb.analysis.wording import time_account
 from vissl_tb.demo.job import DemoJob
-from vissl_tb.log.storage.files import find_logs
 
 
 @click.command()
@@ -24,9 +23,9 @@ def demo() -> None:
     if failure is not None:
         raise click.ClickException(f"the demo failed: {failure}")
     folder = job.folder
-    (log,) = find_logs(folder)
-    summary = describe(log, folder)
-    click.echo(f"Test accuracy: {read_scalars(log)['Testing/accuracy'][-1][1]:.1%}")
-    click.echo(f"Attempts: {len(summary['attempts'])}, steps redone: {summary['steps_redone']}")
+    (summary,) = summaries(folder)
+    click.echo(f"Test accuracy: {summary.latest('Testing/accuracy'):.1%}")
+    click.echo(f"Attempts: {len(summary.ledger.attempts)}, steps redone: {summary.history.steps_redone}")
     click.echo(f"Predictions: {folder / 'predictions.csv'}")
+    click.echo("\n".join(time_account(summary.history)))
     click.echo(f"See the curves: tensorboard --logdir {shlex.quote(str(folder))}")

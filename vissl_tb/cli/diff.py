@@ -18,7 +18,7 @@ _MOST_SHOWN = 20
 @rtol_option
 @ignore_option
 def diff(a: Path, b: Path, rtol: float, ignore: tuple[str, ...]) -> None:
-    """Compare two jobs' scalars, but for Speed/, Memory/ and Job/. Exits with 1 if they differ."""
+    """Compare two jobs' scalars, but for Speed/, Memory/, Job/ and System/. Exits with 1 if they differ."""
     found = compare(only_job(a), only_job(b), ignore, rtol)
     if not found.tags:
         raise InputError(f"neither {a} nor {b} has a scalar to compare")

@@ -1,40 +1,38 @@
 """`vissl-tb runs`"""
 
 import json
-from itertools import groupby
+import shutil
+import time
 from pathlib import Path
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from vissl_tb.analysis.runs import describe_all
+from vissl_tb.analysis.runs import NEEDS_ATTENTION, summaries
+from vissl_tb.analysis.wording import table
 from vissl_tb.cli.common import FOLDER
+
+_WATCH_SEC = 5
 
 
 @click.command()
 @click.argument("folder", type=FOLDER)
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with every attempt.")
-def runs(folder: Path, as_json: bool) -> None:
-    """List the jobs under FOLDER, and what happened to each."""
-    jobs = describe_all(folder)
-    if as_json:
-        click.echo(json.dumps(jobs, indent=2))
-        return
-    table = Table("Run", "Last step", "Last write", "Attempts", "Steps redone", "Goodput", "Ended", box=None)
-    for column in table.columns:
-        column.overflow = "fold"
-    for job in jobs:
-        endings = groupby(
-            f"{it['ended']} ({it['cause']})" if it["cause"] else it["ended"] for it in job["attempts"]
-        )
-        counted = [(ending, len(list(repeats))) for ending, repeats in endings]
-        ended = ", ".join(ending if count == 1 else f"{ending} x{count}" for ending, count in counted)
-        cells = [job["run"], job["last_step"], job["last_write"], len(job["attempts"]), job["steps_redone"]]
-        table.add_row(
-            *(Text("-" if cell is None else str(cell)) for cell in [*cells, f"{job['goodput']:.0%}", ended])
-        )
-    console = Console()
-    console.width = console.width if console.is_terminal else 1000  # one line for each job in a pipe
-    console.print(table)
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with every attempt and alert.")
+@click.option("--metric", "metrics", multiple=True, metavar="TAG", help="Show this tag's latest value.")
+@click.option("--watch", is_flag=True, help=f"Look again every {_WATCH_SEC} s.")
+@click.option("--check", is_flag=True, help=f"Exit with 1 if a job is {', '.join(NEEDS_ATTENTION)}.")
+def runs(folder: Path, as_json: bool, metrics: tuple[str, ...], watch: bool, check: bool) -> None:
+    """List the jobs under FOLDER, and how each is doing."""
+    while True:
+        jobs = summaries(folder)
+        if as_json:
+            shown = json.dumps([job.as_json(metrics) for job in jobs], indent=2)
+        else:
+            shown = "\n".join(table(jobs, metrics, shutil.get_terminal_size((100, 0)).columns))
+        if watch:
+            click.clear()
+        click.echo(shown)
+        if check and any(job.state in NEEDS_ATTENTION for job in jobs):
+            raise SystemExit(1)
+        if not watch:
+            return
+        time.sleep(_WATCH_SEC)

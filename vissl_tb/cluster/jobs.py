@@ -72,6 +72,11 @@ def detect_job(env: Env | None = None) -> Job:
     return explain_job(os.environ if env is None else env)[0]
 
 
+def scheduler_job() -> Job:
+    """The job as a built-in scheduler knows it, whatever names the log."""
+    return next(filter(None, (row(os.environ) for row in SCHEDULERS)), Job("local", "local"))
+
+
 def explain_job(env: Env, job_id: str | None = None, resolver: str | None = None) -> tuple[Job, str]:
     """The job, and what decided it. A fixed `job_id` wins; `resolver` names the only one to ask."""
     if job_id is not None:

@@ -1,7 +1,7 @@
 """The built-in schedulers. An id is the same on all nodes and in all attempts of a job."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from signal import SIGALRM, SIGINT, SIGUSR1, SIGUSR2
@@ -44,6 +44,7 @@ class Scheduler:
     first_attempt: int = 0
     restarted: str = ""  # says only whether there was a restart
     preemption: Preemption = Preemption()  # noqa: RUF009
+    waiting: Callable[[Collection[str]], set[str]] | None = None  # which of these jobs are in its queue
     sets: Mapping[str, str] = field(
         default_factory=lambda: _TORCH_RANKS
     )  # what `fake_job` sets beside the id
@@ -100,6 +101,7 @@ SCHEDULERS = (
         r"\w[\w.+-]*",
         attempts="SLURM_RESTART_COUNT",
         preemption=Preemption(requeue=slurm.requeue, before_final_exit=slurm.sit_out_grace_time),
+        waiting=slurm.waiting_jobs,
         sets={
             **dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID"], "{rank}"),
             **dict.fromkeys(["SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"], "{size}"),

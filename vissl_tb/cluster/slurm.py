@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import time
+from collections.abc import Collection
 
 from vissl_tb.core.problems import logger
 
@@ -38,6 +39,17 @@ def squeue(*arguments: str, timeout: float) -> "subprocess.CompletedProcess[str]
     """Without the user's `SQUEUE_*` defaults, which would hide jobs."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     return _run(["squeue", "--noheader", "--all", *arguments], env, timeout)
+
+
+def waiting_jobs(job_ids: Collection[str]) -> set[str]:
+    """Those that SLURM holds and will start. Empty if it does not answer."""
+    states = "--states=PENDING,CONFIGURING,SUSPENDED"
+    numbers = ",".join(job_id for job_id in job_ids if job_id.isdecimal())
+    return (
+        set(squeue(states, f"--jobs={numbers}", "--format=%A", timeout=5).stdout.split())
+        if numbers
+        else set()
+    )
 
 
 def _job_id() -> str:

@@ -43,6 +43,8 @@ class Options:
     log_params_every_n_iters: int = _option(310, whole(-1))
     log_norms_every_n_iters: int = _option(0, whole(0))
     peak_tflops: float | None = _option(None, or_auto(number(1e-9)), in_config="auto")
+    log_system_every_sec: float = _option(60, number(0))
+    stall_after_sec: float | None = _option(None, or_auto(number(0)), in_config="auto")
     activations_every_n_iters: int = _option(0, whole(0), at=("MONITORING", "MONITOR_ACTIVATION_STATISTICS"))
     flush_every_n_min: float = _option(5, number(0))
     log_root: str | None = _option(None, folder_or_default, at=(*TENSORBOARD_SETUP, "LOG_DIR"), in_config=".")

@@ -42,6 +42,9 @@ class Cuda:
     def memory_stats(self, device: torch.device) -> dict[str, Any]:
         return torch.cuda.memory_stats_as_nested_dict(device)
 
+    def uuid(self, device: torch.device) -> str:
+        return f"GPU-{getattr(torch.cuda.get_device_properties(device), 'uuid', 'unknown')}"
+
     def name(self, device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
 

@@ -24,6 +24,9 @@ class Problems:
             self._reported.add(cause)
             logger.warning("vissl_tb: %s", message)
 
+    def has_warned_of(self, cause: object) -> bool:
+        return cause in self._reported
+
     def storage_fault(self, cause: object, message: str, error: Exception | None = None) -> None:
         """Warn, and in strict mode leave an error for the training thread's next call."""
         if self._strict:

@@ -91,6 +91,7 @@ class Reduction(Enum):
     SUM = "sum"
     MIN = "min"
     MAX = "max"
+    SECTION = "section"  # of its time, the step's, and whether it ran in the interval before
     COUNTS = "counts"  # these two are of a `Piece`
     NORMS = "norms"
 

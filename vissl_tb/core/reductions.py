@@ -38,8 +38,18 @@ def _mean(given: Gathered) -> _Floats:
     return _in_order(given.values * given.weights[:, None]) / _in_order(given.weights)
 
 
+def lower_median(values: _Floats) -> float:
+    return float(np.sort(values)[(len(values) - 1) // 2])
+
+
+def _section(given: Gathered) -> _Floats:
+    times = given.values[:, 0]
+    return np.array([lower_median(times), times.max(), given.ranks[times.argmax()]])
+
+
 _BY_COLUMN: dict[Reduction, Callable[[Gathered], _Floats]] = {
     Reduction.MEAN: _mean,
+    Reduction.SECTION: _section,
     Reduction.SUM: lambda given: _in_order(given.values),
     Reduction.MIN: lambda given: given.values.min(axis=0),
     Reduction.MAX: lambda given: given.values.max(axis=0),

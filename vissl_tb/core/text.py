@@ -55,3 +55,16 @@ def name_ranks(ranks: Iterable[int]) -> str:
     listed = ", ".join(map(str, ordered[:8]))
     more = f" and {len(ordered) - 8} more" if len(ordered) > 8 else ""
     return f"rank{'s' if len(ordered) > 1 else ''} {listed}{more}"
+
+
+def printable(text: str) -> str:
+    """With escapes in place of what a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(it if it.isprintable() or it == "\n" else ascii(it)[1:-1] for it in text)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -39,17 +39,6 @@ def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Sequence[float]]:
     return tags, read_values(tags, list(flat.values()))
 
 
-def check_metrics(metrics: Mapping[Any, Any]) -> None:
-    """Raise for what is no number, without reading any tensor: for steps that are not written."""
-    for key, value in _as_mapping(metrics).items():
-        if type(value) is float or (type(value) is torch.Tensor and value.numel() == 1):
-            continue
-        if isinstance(value, Mapping):
-            check_metrics(value)
-        else:
-            read_number(key, value)
-
-
 def _as_mapping(metrics: Any) -> Mapping[Any, Any]:
     if type(metrics) is not dict and not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a mapping from tags to numbers, not a {type(metrics).__name__}")
@@ -171,11 +160,10 @@ class _Snapshot(Arriving[float]):
         super().__init__([number if type(number) is float else math.nan for number in numbers])
 
     def fill(self) -> bool:
-        while self._transfers:
-            places, last = self._transfers[-1]
-            if (copy := last.result()) is None:
+        for places, pending in self._transfers:  # two threads may be here at once
+            if (copy := pending.result()) is None:
                 return False
             for place, number in zip(places, copy.tolist(), strict=True):
                 self[place] = float(number)
-            self._transfers.pop()
+        self._transfers = []
         return True

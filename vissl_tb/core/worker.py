@@ -81,6 +81,10 @@ class Worker(ABC):
         self._wakeups.put(None)
         self._thread.start()
 
+    @property
+    def offered_bytes(self) -> int:
+        return self._offered + self._heavy_offered
+
     def put(self, record: Record) -> bool:
         size = record.size
         if record.is_heavy:

@@ -34,7 +34,7 @@ class JobTags(Observer):
             return
         self._step, self._written_at = step, time.monotonic()
         wall_time, history = attempts[-1].last_write, history_of(attempts)
-        values = [float(history.restarts), float(history.steps_redone), history.goodput]
+        values = [float(history.restarts), float(history.steps_redone or 0), history.goodput or 0.0]
         yield Scalars(step, wall_time, JOB_TAGS, values)
         if with_table:
             summary = text_summary(ATTEMPTS_TAG, attempts_table(attempts))

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,10 @@ from vissl_tb.core.worker import Goal
 from vissl_tb.log.csv_mirror import CsvMirror
 from vissl_tb.log.format.entries import Points, new_points
 from vissl_tb.log.format.summaries import histogram_summary
-from vissl_tb.log.notes import Stop, SubRun
+from vissl_tb.log.notes import Facts, Stop, SubRun
 from vissl_tb.log.run import Run, RunSettings
 from vissl_tb.log.sides import Sides
+from vissl_tb.log.storage.liveness import PulseFile
 from vissl_tb.log.storage.ownership import Superseded
 from vissl_tb.log.storage.worker import StorageWorker
 
@@ -26,6 +28,11 @@ _DAMAGE_CHECK_AFTER_SEC = 0.5  # so that the first points do not wait for it
 
 class Observer:
     """Reads along on the writer thread. What it returns is written too."""
+
+    reads_points = False
+
+    def on_points(self, run: Run, points: Points) -> None:
+        """Called for the main run's scalars, while it `reads_points`."""
 
     def on_open(self, run: Run) -> Iterable[Record]:
         return ()
@@ -50,6 +57,9 @@ class EventLog(StorageWorker):
         self._sides = Sides(directory, settings, self._csv, problems)
         self._opened: Run | None = None
         self._check_at = time.monotonic() + _DAMAGE_CHECK_AFTER_SEC
+        self._notes: deque[Facts] = deque(maxlen=1000)
+        self._readers: list[Observer] = []
+        self._pulse = PulseFile(directory)
         self._stop: Stop | None = None
         self._superseded = False
 
@@ -65,6 +75,11 @@ class EventLog(StorageWorker):
             return self._csv.reach(goal, max(0.05, deadline - time.monotonic())) and reached
         return reached
 
+    def put_note(self, facts: Facts) -> None:
+        """It passes records that wait for a device, and is written at once."""
+        self._notes.append(facts)
+        self._wakeups.put(None)
+
     def close(self, stop: Stop, timeout: float) -> None:
         if not self._closing:
             self._stop = stop
@@ -77,6 +92,9 @@ class EventLog(StorageWorker):
 
     def _absorb(self, records: list[Record | Scalar]) -> None:
         self._add_all(records)
+        while self._notes:
+            self._main.add_note(self._notes.popleft())
+        self._readers = [observer for observer in self._readers if observer.reads_points]
         for observer in self._observers:
             with self._problems.shield(type(observer).__name__):
                 self._add_all(observer.on_batch(self._main))
@@ -141,6 +159,10 @@ class EventLog(StorageWorker):
         added = self._main.add_scalars(points)
         if added is not None and self._csv is not None:
             self._csv.hold_points(self.directory, added)
+        for observer in self._readers:
+            if observer.reads_points:
+                with self._problems.shield(type(observer).__name__):
+                    observer.on_points(self._main, points)
 
     def _cycle(self) -> None:
         if not self._superseded:
@@ -162,7 +184,10 @@ class EventLog(StorageWorker):
         run = self._opened or self._open()
         if time.monotonic() > self._check_at:
             run.check_for_damage()
+        if self._notes:
+            self._absorb([])
         run.store(sync=sync)
+        self._pulse.beat()
         self._sides.store(run.claim, sync=sync)
         if self._csv is not None:
             self._csv.release([run, *self._sides.stored_runs()])
@@ -176,6 +201,7 @@ class EventLog(StorageWorker):
         for observer in self._observers:
             with self._problems.shield(type(observer).__name__):
                 self._add_all(observer.on_open(run))
+        self._readers = list(self._observers)
         return run
 
     def _finish(self) -> None:

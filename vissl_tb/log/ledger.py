@@ -1,13 +1,15 @@
 """What a log holds, in brief: all that is needed to resume it or to describe it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 
-from vissl_tb.log.format.entries import HPARAMS_PREFIX, Note, Points
-from vissl_tb.log.notes import Start, Stop, SubRun, facts_of
+from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_PREFIX, Note, Points
+from vissl_tb.log.notes import Alert, Spent, Start, Stop, SubRun, facts_of
 from vissl_tb.log.spans import Spans
 from vissl_tb.log.storage.reader import Damage, Position
 from vissl_tb.log.timeline import Begin, Change, Cut, Timeline
+
+_MOST_ALERTS, _MOST_WITH_DETAILS = 200, 10
 
 
 @dataclass
@@ -22,6 +24,17 @@ class Attempt(Start):
     ended: str = ""
     cause: str = ""
     foreign: bool = False
+    first_write: float | None = None  # when `first_step` was logged
+    spent: Spent = field(default_factory=Spent)
+
+    def has_finished(self, log_end: int | None) -> bool:
+        """It closed with no error and no signal, and not short of `max_steps`."""
+        reached = (-1 if log_end is None else log_end) + self.spent.step_size
+        return (
+            self.ended == "closed"
+            and not self.cause
+            and (self.max_steps is None or reached >= self.max_steps)
+        )
 
 
 @dataclass
@@ -38,6 +51,7 @@ class Ledger:
     ceilings: dict[str, int] = field(default_factory=dict)  # of tags whose newest point is not their highest
     unordered: list[str] = field(default_factory=list)  # tags whose steps have gone backwards
     sub_runs: list[str] = field(default_factory=list)
+    alerts: list[Alert] = field(default_factory=list)  # the latest ones, whatever was rewound
     spans: Spans = field(default_factory=Spans)
     end: int | None = None  # no point that survives is after this step
     stride: int = 1  # the longest pause between two steps of one attempt
@@ -72,7 +86,7 @@ class Ledger:
             self._rewind(change)
 
     def add_points(self, points: Points) -> None:
-        step, wall_time, tags, _, _ = points
+        step, wall_time, tags, _, scalar = points
         if self.end is not None and step < self.end:
             self._note_disorder(step, tags)
         if self._newest is not None and self._newest.tags != tags:
@@ -80,7 +94,11 @@ class Ledger:
         self._newest = points
         if not tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
             self.spans.cover(step)
-            self._advance(step, wall_time)
+            # Other writers' texts and graphs mostly have no step of their own.
+            if scalar or not (self.attempts[-1].foreign or tags[0] == ALERTS_TAG):
+                self._advance(step, wall_time)
+            elif tags[0] != ALERTS_TAG:
+                self.end = step if self.end is None else max(self.end, step)
 
     def highest(self, tag: str) -> int | None:
         """No point of this tag that survives is after this step."""
@@ -111,6 +129,7 @@ class Ledger:
             return
         if attempt.last_step is None:
             attempt.first_step = attempt.last_step = step
+            attempt.first_write = wall_time
         elif step > attempt.last_step:
             if step - attempt.last_step > self.stride:
                 self.stride = step - attempt.last_step
@@ -122,18 +141,29 @@ class Ledger:
         times = {"started": begin.wall_time, "last_write": begin.wall_time}
         attempt = Attempt(**{**vars(start), **times}, start_step=begin.start_step, foreign=not begin.facts)
         self.attempts[begin.number - 1 :] = [attempt]
+        self.alerts = [alert for alert in self.alerts if alert.attempt < begin.number]
         self.limit_sound_tags(start.sound_tags)
 
     def _add_note(self, note: Note) -> None:
         facts = facts_of(note.facts)
         if isinstance(facts, SubRun) and facts.name not in self.sub_runs:
             self.sub_runs.append(facts.name)
+        elif isinstance(facts, Alert):
+            self._add_alert(replace(facts, attempt=len(self.attempts)))
+        elif isinstance(facts, Spent) and self.attempts:
+            attempt = self.attempts[-1]
+            attempt.spent, attempt.last_write = facts, max(attempt.last_write, note.wall_time)
         elif isinstance(facts, Stop) and self.attempts:
             attempt = self.attempts[-1]
             attempt.last_write = max(attempt.last_write, note.wall_time)
             attempt.ended, attempt.cause = facts.ended, facts.cause
             if facts.last_step is not None:
                 self._advance(facts.last_step, note.wall_time)
+
+    def _add_alert(self, alert: Alert) -> None:
+        self.alerts = [*self.alerts[-_MOST_ALERTS:], alert]
+        for older in self.alerts[:-_MOST_WITH_DETAILS]:  # the index is written often; the event file has all
+            older.details = ""
 
     def _rewind(self, cut: Cut) -> None:
         self.has_rewind = True

@@ -1,7 +1,7 @@
 """What the notes in a log say. Each is JSON in a `SessionLog`, with its kind under `event`."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from vissl_tb.core.shapes import restored
@@ -19,6 +19,11 @@ class Start:
     csv: bool = False
     again: bool = False
     sound_tags: int | None = None
+    since: float | None = None  # when its start-up began
+    scheduler: str = ""
+    job_id: str = ""
+    world_size: int | None = None
+    max_steps: int | None = None
 
 
 @dataclass
@@ -26,6 +31,28 @@ class Stop:
     ended: str = "closed"
     cause: str = ""
     last_step: int | None = None
+
+
+@dataclass
+class Spent:
+    """An attempt's time so far, where its points cannot tell."""
+
+    checkpoint_sec: float = 0.0
+    stalled_sec: float = 0.0
+    is_stalled: bool = False
+    step_size: int = 1
+    uses_gpu: bool = False
+
+
+@dataclass
+class Alert:
+    kind: str = ""
+    step: int | None = None
+    ranks: list[int] = field(default_factory=list)
+    hosts: list[str] = field(default_factory=list)
+    message: str = ""
+    details: str = ""  # stacks, or a traceback
+    attempt: int = 0  # the ledger fills it in
 
 
 @dataclass
@@ -40,11 +67,13 @@ class FirstRewind:
     """The Python server ignores a run's first rewind, so this one goes before the real one."""
 
 
-Facts = Start | Stop | SubRun | FirstRewind
+Facts = Start | Stop | Spent | Alert | SubRun | FirstRewind
 
 _KINDS: dict[str, type[Facts]] = {
     "start": Start,
     "stop": Stop,
+    "spent": Spent,
+    "alert": Alert,
     "sub_run": SubRun,
     "first_rewind": FirstRewind,
 }

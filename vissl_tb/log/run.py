@@ -10,6 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.core.problems import Problems
 from vissl_tb.log.format.entries import (
+    ALERTS_TAG,
     HPARAMS_PREFIX,
     Note,
     Points,
@@ -21,6 +22,7 @@ from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.scalars import layout_of
 from vissl_tb.log.notes import Facts, FirstRewind, Start, note_of
 from vissl_tb.log.repeats import RepeatFilter
+from vissl_tb.log.spans import Spans
 from vissl_tb.log.storage.appender import Appender, Intruded
 from vissl_tb.log.storage.index import extent_of, load_index, save_index
 from vissl_tb.log.storage.ownership import Claim
@@ -71,6 +73,7 @@ class Run:
         self._is_index_stale = False
         self.ledger = self._index.ledger
         self.previous_end = self.ledger.end
+        self.previous_spans = Spans(list(self.ledger.spans.closed))
         self.began_at = self._index.end
         self._began = time.time()
         self._opening_bytes = self._begin()
@@ -101,7 +104,7 @@ class Run:
         if values:
             tags = tuple(value.tag for value in values)
             points = Points(event.step, event.wall_time, tags, [checksum_of(v) for v in values], scalar=False)
-            if not self._repeats.fresh(points, self.ledger):
+            if tags[0] != ALERTS_TAG and not self._repeats.fresh(points, self.ledger):
                 return
             self.ledger.add_points(points)
         self._appender.unsynced += _framed(event)

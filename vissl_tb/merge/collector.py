@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -10,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vissl_tb.core.problems import Problems
+from vissl_tb.core.reductions import Gathered
 from vissl_tb.core.sinks import Sink
 from vissl_tb.core.text import name_ranks
 from vissl_tb.core.worker import Goal, Ticket
 from vissl_tb.merge.channel import GROUP_RANKS, Place
-from vissl_tb.merge.exchange import Exchange
+from vissl_tb.merge.exchange import IDLE_PERIODS, Exchange
 from vissl_tb.merge.merger import Merger
 from vissl_tb.merge.messages import SEAT, Awaited, Batch, Board, Progress, State, Unpacker
 
@@ -54,6 +56,9 @@ class Collector(Exchange):
     ) -> None:
         super().__init__(place, problems)
         self._merger = Merger(place.world_size, log, problems)
+        self.hosts: dict[int, str] = {}
+        self.on_report: Callable[[int, dict[str, Any]], None] = lambda rank, report: None
+        self.answer_sec = 0.6 + (IDLE_PERIODS + 5) * self._period  # how long a live rank may take to answer
         self._log = log
         self._timeout = timeout
         self._unpacker = Unpacker()
@@ -67,6 +72,12 @@ class Collector(Exchange):
         self._answered_at = -math.inf
         self._first_pending: float | None = None
         self._slowest, self._slowest_since = -math.inf, 0.0
+
+    def open_ranks(self) -> list[int]:
+        return list((self._merger.states == State.OPEN).nonzero()[0].tolist())
+
+    def read_sections(self, reader: Callable[[Gathered], None]) -> None:
+        self._merger.on_section = reader
 
     def _cycle(self) -> None:
         self._receive_own()
@@ -129,7 +140,12 @@ class Collector(Exchange):
         return (merger.reach[0, ranks] > merger.slowest) if merger.is_full else np.zeros(len(ranks), bool)
 
     def _accept(self, batch: Batch) -> None:
+        if batch.message.host:
+            self.hosts.update(dict.fromkeys(batch.ranks.tolist(), batch.message.host))
         self._merger.receive(batch)
+        for report in batch.message.reports:
+            for rank in batch.ranks.tolist():
+                self.on_report(rank, report)
         self._resting[batch.ranks] = batch.message.progress.is_resting
 
     def _merge(self) -> None:
@@ -202,6 +218,8 @@ class Collector(Exchange):
 
     def _show_board(self) -> None:
         board = self._board
+        if board.question != self.question:
+            board.question, self._rounds_to_show = self.question, max(self._rounds_to_show, 1)
         if not self._rounds_to_show or not board.attempt or self.is_retired or self._failing_since:
             return
         board.round, board.position = board.round + 1, int(self._merger.reach[0, 0])

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from vissl_tb.core.cache import size_of_tags
 from vissl_tb.core.problems import Problems
@@ -13,6 +14,7 @@ from vissl_tb.merge.channel import Channel, Place
 from vissl_tb.merge.messages import Awaited, Message, Post, Progress, State
 
 MESSAGE_BYTES = 1 << 20  # a TCPStore drops the connection at 8 MiB
+IDLE_PERIODS = 4  # between a rank's looks at the board, while it has nothing to send
 _TAKEN_AT_ONCE = 64
 _CUT_OFF_AFTER_SEC = 1.0
 _new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Python
@@ -28,6 +30,8 @@ class Exchange(Worker):
         self.rank, self.world_size = place.rank, place.world_size
         self.is_retired = False  # a later hook of this process has its place
         self.model_of_rank_0 = ""  # a hash, by which a rank learns that its model is a replica
+        self.question = (0, "")  # rank 0's latest
+        self.reports: deque[dict[str, Any]] = deque(maxlen=32)  # they pass shares that wait for a device
         self._channel = Channel(place)
         self._reach = Reach()
         self._lost: tuple[int, ...] = ()
@@ -103,7 +107,8 @@ class Exchange(Worker):
         if tickets:  # rounded, so that ranks which flush together send the same
             seconds = min(ticket.seconds_left for ticket in tickets)
             message.flush_sec = float(f"{seconds:.2g}")
-        has_news = message.posts or tickets or message.progress != self._told
+        message.reports = [self.reports.popleft() for _ in range(len(self.reports))]
+        has_news = message.posts or message.reports or tickets or message.progress != self._told
         self._told = message.progress
         return (message, tickets) if has_news else None
 

@@ -1,7 +1,7 @@
 """Deciding when a tag at a step is complete, and merging it. No thread, clock or store is in here."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from vissl_tb.core.pieces import Given, assembled
 from vissl_tb.core.problems import Problems
-from vissl_tb.core.records import Lane, Reach
+from vissl_tb.core.records import Lane, Reach, Reduction
 from vissl_tb.core.reductions import Gathered, reduced
 from vissl_tb.core.sinks import Sink
 from vissl_tb.core.text import name_ranks
@@ -41,6 +41,7 @@ class Merger:
         self.states = np.full(world_size, State.UNHEARD, np.int8)
         self.reach = np.full((len(Lane), world_size), -1, np.int64)
         self.uneven_tags: set[str] = set()  # those that some rank has been seen to omit
+        self.on_section: Callable[[Gathered], None] = lambda given: None
         self._sink = sink
         self._problems = problems
         self._pending: dict[int, Table] = {}
@@ -183,6 +184,8 @@ class Merger:
             self._written = (min([step, *self._written]), max([step, *self._written]))
             given = Gathered(step, table.wall_time, group.tags, ranks[order], weights[order], values[order])
             self._sink.put(reduced(group.reduction, given))
+            if group.reduction is Reduction.SECTION:
+                self.on_section(given)
 
     def _warn_of_repeats(
         self, step: int, group: Group, first: NDArray[np.float64], second: NDArray[np.float64]

@@ -64,6 +64,8 @@ class Message:
     numbers: "array[float]" = field(default_factory=lambda: array("d"))
     flush_sec: float | None = None  # asks for a sync, and says how long the rank will wait
     is_goodbye: bool = False
+    reports: list[dict[str, Any]] = field(default_factory=list)  # about the rank's health
+    host: str = ""  # in a rank's first message
 
 
 @dataclass
@@ -93,6 +95,7 @@ class Board:
     position: int = -1
     is_closed: bool = False
     model: str = ""  # a hash of its parameters' names and shapes
+    question: tuple[int, str] = (0, "")  # its number and kind
     troubles: dict[str, Awaited] = field(default_factory=dict)  # by rank
 
     def encode(self, seats: NDArray[Any]) -> bytes:
@@ -123,8 +126,18 @@ class Packer:
             if again or known is None:
                 spelt[key] = post.tags
             posts.append((post.step, post.horizon, post.lane, post.reduction.value, key, post.width))
-        fields = [posts, spelt, message.progress, message.flush_sec, message.is_goodbye]
-        description = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+        fields = [
+            posts,
+            spelt,
+            message.progress,
+            message.flush_sec,
+            message.is_goodbye,
+            message.reports,
+            message.host,
+        ]
+        description = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode(
+            errors="surrogatepass"
+        )
         numbers = np.frombuffer(message.numbers).astype("<f8", copy=False).tobytes()
         end = HEADER.itemsize + len(numbers)
         header = np.array((end + len(description), end, attempt, rank, seat, serial), HEADER)
@@ -156,7 +169,7 @@ class Unpacker:
                 yield headers, Batch(headers["rank"].astype(np.intp), message, rows["numbers"])
 
     def _message(self, description: bytes) -> Message | None:
-        described, spelt, (reach, state, lost, is_resting), flush_sec, is_goodbye = json.loads(description)
+        described, spelt, (reach, state, lost, is_resting), *others = json.loads(description)
         posts = []
         for step, horizon, lane, reduction, key, width in described:
             tags = self._tag_sets.get(key)
@@ -166,4 +179,4 @@ class Unpacker:
                 return None
             posts.append(Post(step, horizon, Lane(lane), Reduction(reduction), tags, width))
         progress = Progress(Reach(*reach), State(state), tuple(lost), is_resting)
-        return Message(progress, posts, flush_sec=flush_sec, is_goodbye=is_goodbye)
+        return Message(progress, posts, array("d"), *others)

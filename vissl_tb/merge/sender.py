@@ -1,6 +1,7 @@
 """The exchange on ranks other than 0."""
 
 import secrets
+import socket
 import time
 from collections import deque
 from contextlib import suppress
@@ -11,12 +12,11 @@ from vissl_tb.core.problems import Problems
 from vissl_tb.core.records import Reach
 from vissl_tb.core.worker import Goal, Ticket
 from vissl_tb.merge.channel import GROUP_RANKS, Place
-from vissl_tb.merge.exchange import Exchange
+from vissl_tb.merge.exchange import IDLE_PERIODS, Exchange
 from vissl_tb.merge.messages import Awaited, Board, Message, Packer, Progress, State
 
 _KEPT_BYTES = 16 << 20
 _ROUNDS_UNTIL_LOST = 3
-_IDLE_PERIODS = 10  # between looks for a new attempt, with nothing to send
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Sender(Exchange):
             return
         self._compose()
         if self._outbox or self._serials or time.monotonic() > self._look_at:
-            self._look_at = time.monotonic() + _IDLE_PERIODS * self._period
+            self._look_at = time.monotonic() + IDLE_PERIODS * self._period
             found = self._channel.board()
             self._failing_since = None
             if found is not None:
@@ -88,7 +88,7 @@ class Sender(Exchange):
         holder, taken, answered = seats[self.rank % GROUP_RANKS].tolist()
         joined.position = board.position
         if not board.is_closed:
-            self.model_of_rank_0 = board.model
+            self.model_of_rank_0, self.question = board.model, board.question
         if holder == self._seat:
             if taken > joined.taken:
                 joined.taken, joined.sent_in_round, joined.was_sent = taken, None, False
@@ -110,6 +110,8 @@ class Sender(Exchange):
         progress = message.progress
         if progress.state is State.CLOSED and (joined.is_second or progress.reach == Reach()):
             message = replace(message, progress=progress._replace(state=State.LEFT))
+        if not joined.taken:
+            message = replace(message, host=socket.gethostname())
         again, joined.was_sent = joined.was_sent, True
         place = {"attempt": joined.attempt, "rank": self.rank, "seat": self._seat, "serial": joined.taken + 1}
         self._channel.send(joined.packer.pack(message, **place, again=again))

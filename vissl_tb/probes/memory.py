@@ -20,7 +20,11 @@ class Memory(Probe):
             self.every = context.options.log_frequency
 
     def on_step(self, step: Step) -> None:
-        if (device := self.context.clock.device) is not None and (stats := gpu.memory_stats(device)):
+        if (device := self.context.clock.device) is None:
+            return
+        vitals = self.context.vitals
+        vitals.gpu_uuid = vitals.gpu_uuid or gpu.uuid(device)  # for the monitor, which must not call CUDA
+        if stats := gpu.memory_stats(device):
             allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
             sizes = (allocated["peak"] / _MIB, reserved["peak"] / _MIB, reserved["current"] / _MIB)
             put, retries = self.context.merged.put, (float(stats["num_alloc_retries"]),)

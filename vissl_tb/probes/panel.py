@@ -9,6 +9,7 @@ from vissl_tb.probes.learning_rates import LearningRates
 from vissl_tb.probes.memory import Memory
 from vissl_tb.probes.norms import Norms
 from vissl_tb.probes.probe import Context, Probe, Step
+from vissl_tb.probes.sections import Sections
 from vissl_tb.probes.speed import Speed
 
 PROBES: tuple[type[Probe], ...] = (Speed, LearningRates, Memory, Norms, ParameterHistograms, Activations)
@@ -18,7 +19,8 @@ _POLL_SEC = 0.001
 class Panel:
     def __init__(self, context: Context) -> None:
         self._problems, self._clock = context.problems, context.clock
-        self._probes: list[Probe] = []
+        self.sections = Sections(context)
+        self._probes: list[Probe] = [self.sections]
         for kind in PROBES:
             with self._problems.shield(f"the probe {kind.__name__}"):
                 self._probes.append(kind(context))

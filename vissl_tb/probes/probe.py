@@ -9,6 +9,7 @@ from vissl_tb.config.options import Options
 from vissl_tb.core.problems import Problems
 from vissl_tb.core.sinks import Sink
 from vissl_tb.core.values import Number
+from vissl_tb.health.vitals import Vitals
 from vissl_tb.merge.exchange import Exchange
 from vissl_tb.probes.clock import Clock
 
@@ -34,6 +35,7 @@ class Context:
     merged: Sink
     problems: Problems
     clock: Clock
+    vitals: Vitals
     exchange: Exchange | None = None
 
     @property

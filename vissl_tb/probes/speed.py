@@ -12,6 +12,8 @@ from vissl_tb.probes.clock import Mark, has_passed, seconds_between
 from vissl_tb.probes.peaks import peak_tflops
 from vissl_tb.probes.probe import Context, Probe, Step
 
+_JUMPS_OF_A_HABIT = 3
+
 
 @dataclass(slots=True)
 class _Interval:
@@ -35,11 +37,17 @@ class Speed(Probe):
         self._frequency = context.options.log_frequency
         self._open = _Interval(context.clock.mark())
         self._ended: deque[_Interval] = deque()
-        self._timed_steps, self._timed_seconds = 0, 0.0
+        self._timed_steps, self._timed_seconds = 0, 0.0  # in the program's own steps, which may be tokens
+        start_step = context.training.start_step
+        self._previous = self._timed_until = None if start_step is None else start_step - 1
+        self._jumps = 0
 
     def on_step(self, step: Step) -> None:
         it = self._open
         it.steps += 1
+        if self._previous is not None and step.number - self._previous > 1:
+            self._note_jump(step.number - self._previous)
+        self._previous = step.number
         # Adding to a float makes a new tensor, of floats, so the caller may change its own.
         if step.images is not None:
             it.images = step.images + (0.0 if it.images is None else it.images)
@@ -68,6 +76,15 @@ class Speed(Probe):
     def close(self) -> None:
         self._ended.clear()
 
+    def _note_jump(self, size: int) -> None:
+        self._jumps += 1
+        if self._jumps == _JUMPS_OF_A_HABIT and self._frequency != 1 and self.context.is_primary:
+            self.context.problems.warn(
+                "jumps",
+                f"steps jump by {size}, and on_step writes only those that log_frequency={self._frequency} "
+                "divides. If they count tokens or samples, set it to 1.",
+            )
+
     def _put(self, it: _Interval, step: Step, seconds: float) -> None:
         if self.context.is_primary:
             self._put_own(it, step, seconds)
@@ -80,8 +97,10 @@ class Speed(Probe):
             )
 
     def _put_own(self, it: _Interval, step: Step, seconds: float) -> None:
-        self._timed_steps += it.steps
+        passed = 0 if self._timed_until is None else step.number - self._timed_until
+        self._timed_steps += max(it.steps, passed)
         self._timed_seconds += seconds
+        self._timed_until = step.number
         tags: Tags = ("Speed/Batch_processing_time_ms",)
         values: list[Any] = [1000 * seconds / it.steps]
         if it.images is not None:

@@ -16,6 +16,7 @@ from vissl_tb.log.format.scalars import STEP_OFFSET, Layout, read_step
 FORMAT_VERSION = 2
 _WRITER = "vissl_tb"
 HPARAMS_PREFIX = "_hparams_/"
+ALERTS_TAG = "Job/alerts"
 
 
 class Points(NamedTuple):

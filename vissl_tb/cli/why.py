@@ -1,0 +1,18 @@
+"""`vissl-tb why`"""
+
+from pathlib import Path
+
+import click
+
+from vissl_tb.analysis.folders import only_job
+from vissl_tb.analysis.runs import summaries
+from vissl_tb.analysis.wording import story
+from vissl_tb.cli.common import FOLDER
+
+
+@click.command()
+@click.argument("run", type=FOLDER)
+def why(run: Path) -> None:
+    """Tell how each attempt of a job ended, its alerts, and where its time went."""
+    for job in summaries(only_job(run))[:1]:  # the others are its sub-runs
+        click.echo("\n".join(story(job)))

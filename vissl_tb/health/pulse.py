@@ -1,0 +1,44 @@
+"""Whether the training thread shows life, as its monitor sees it."""
+
+import sys
+import time
+import traceback
+from types import FrameType
+
+_PLACES_OF_WORK = 4  # a thread that is seen in this many is not waiting in a loop
+
+
+class Pulse:
+    """Life is a call to the hook, or a Python stack that keeps changing, as it does in an evaluation."""
+
+    def __init__(self, thread_id: int) -> None:
+        self.longest_gap_sec = 0.0
+        self._thread_id = thread_id
+        self._signs: object = None
+        self._seen_at = time.monotonic()
+        self._places: set[int] = set()
+
+    @property
+    def quiet_sec(self) -> float:
+        return time.monotonic() - self._seen_at
+
+    def take(self, signs: object) -> None:
+        if signs == self._signs:
+            frames = () if (top := self._frame()) is None else traceback.walk_stack(top)
+            self._places.add(hash(tuple((id(frame.f_code), line) for frame, line in frames)))
+            if len(self._places) < _PLACES_OF_WORK:
+                return
+        self.longest_gap_sec = max(self.longest_gap_sec, self.quiet_sec)
+        self._signs, self._seen_at = signs, time.monotonic()
+        self._places.clear()
+
+    def stack(self) -> str:
+        """With no source lines, since their files may be on the mount that hangs."""
+        frames = [] if (top := self._frame()) is None else list(traceback.walk_stack(top))[:40]
+        lines = [
+            f'  File "{it.f_code.co_filename}", line {line}, in {it.f_code.co_name}' for it, line in frames
+        ]
+        return "\n".join(reversed(lines))
+
+    def _frame(self) -> FrameType | None:
+        return sys._current_frames().get(self._thread_id)

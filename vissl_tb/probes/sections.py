@@ -1,0 +1,137 @@
+"""The times of the parts of a step that the program names."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vissl_tb.core.accelerator import gpu
+from vissl_tb.core.records import Lane, Reduction, Scalars, Share
+from vissl_tb.probes.clock import Mark, has_passed, seconds_between
+from vissl_tb.probes.probe import Context, Probe, Step
+
+_MOST_UNREAD = 256
+
+
+@dataclass(slots=True)
+class _Time:
+    """Of one section, from one logged step to the next."""
+
+    seconds: float = 0.0
+    steps: int = 0  # in which it ran
+    last_run: int = -1
+    unread: deque[tuple[Mark, Mark]] = field(default_factory=deque)
+
+    def read(self) -> bool:
+        while self.unread and all(map(has_passed, self.unread[0])):
+            self.seconds += seconds_between(*self.unread.popleft()) or 0.0
+        return not self.unread
+
+
+class _Interval(NamedTuple):
+    last: Step
+    step_ms: float
+    times: dict[str, _Time]
+
+
+class Section:
+    """A context manager. One that is entered inside itself counts once."""
+
+    __slots__ = ("_begin", "_depth", "_name", "_owner")
+
+    def __init__(self, name: str, owner: "Sections") -> None:
+        self._name, self._owner, self._depth = name, owner, 0
+        self._begin: Mark = None
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._begin = self._owner.mark()
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+        if self._depth == 0 and self._begin is not None and exception[0] is None:
+            self._owner.add(self._name, self._begin)
+
+
+class Sections(Probe):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.every = int(context.is_heard)
+        self._vitals, self._clock = context.vitals, context.clock
+        self._sections: dict[str, Section] = {}
+        self._times: dict[str, _Time] = {}
+        self._ended: deque[_Interval] = deque()
+        self._previous: set[str] = set()
+        self._steps, self._began = 0, time.perf_counter()
+
+    def named(self, name: str) -> Section:
+        return self._sections.get(name) or self._sections.setdefault(name, Section(name, self))
+
+    def mark(self) -> Mark:
+        vitals = self._vitals
+        vitals.signs += 1
+        if vitals.saving_since is not None:
+            vitals.end_saving(time.time())
+        if not gpu.is_built:
+            return time.perf_counter()
+        try:
+            return None if gpu.is_capturing() else self._clock.mark()
+        except RuntimeError:  # the device has failed, which the program's own next call will say
+            return None
+
+    def add(self, name: str, begin: Mark) -> None:
+        self._vitals.signs += 1
+        end = time.perf_counter() if type(begin) is float else self.mark()
+        if end is None or not self.every:
+            return
+        own = self._times.get(name) or self._times.setdefault(name, _Time())
+        if own.last_run != self._steps:
+            own.last_run, own.steps = self._steps, own.steps + 1
+        if type(begin) is float:
+            own.seconds += end - begin
+        else:
+            own.unread.append((begin, end))
+            if len(own.unread) > _MOST_UNREAD:
+                with self.context.problems.shield("a section"):
+                    own.read()
+
+    def on_step(self, step: Step) -> None:
+        self._steps += 1
+        if step.number % self.context.options.log_frequency == 0:
+            now = time.perf_counter()
+            if self._times:
+                self._ended.append(_Interval(step, 1000 * (now - self._began) / self._steps, self._times))
+                self._times = {}
+            elif not self._ended:
+                self._previous = set()
+            self._steps, self._began = 0, now
+        if self._ended:
+            self.catch_up()
+
+    def owes(self, step: int) -> int | None:
+        return self._ended[0].last.number if self._ended else None
+
+    def catch_up(self) -> bool:
+        while self._ended and all(own.read() for own in self._ended[0].times.values()):
+            step, step_ms, times = self._ended.popleft()
+            for name, own in times.items():
+                self._put(step, name, 1000 * own.seconds / own.steps, step_ms)
+            self._previous = set(times)
+        return not self._ended
+
+    def close(self) -> None:
+        self.every = 0
+        self._ended.clear()
+        self._times.clear()
+
+    def _put(self, step: Step, name: str, own_ms: float, step_ms: float) -> None:
+        tags = (f"Speed/{name}_ms", f"Speed/{name}_slowest_ms", f"Speed/{name}_slowest_rank")
+        if self.context.exchange is None:
+            self.context.own.put(Scalars(step.number, step.wall_time, tags, (own_ms, own_ms, 0.0)))
+        else:
+            values = (own_ms, step_ms, float(name in self._previous))
+            share = Share(
+                step.number, step.wall_time, tags, values, reduction=Reduction.SECTION, lane=Lane.LATE
+            )
+            self.context.merged.put(share)

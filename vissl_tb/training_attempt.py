@@ -1,0 +1,107 @@
+"""A hook's attempt: the log, and with it the probes, the merge and the health monitor."""
+
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from vissl_tb.attempt import WritingAttempt
+from vissl_tb.config.options import Options
+from vissl_tb.core.sinks import Sink
+from vissl_tb.health.alert_text import AlertText
+from vissl_tb.health.job_tags import JobTags
+from vissl_tb.health.monitor import Monitor
+from vissl_tb.health.replay import Replay
+from vissl_tb.health.slow_ranks import SlowRanks
+from vissl_tb.health.vitals import Vitals
+from vissl_tb.health.watch import Desk
+from vissl_tb.log.event_log import Observer
+from vissl_tb.log.notes import Start
+from vissl_tb.merge.collector import Collector
+from vissl_tb.merge.joining import open_exchange
+from vissl_tb.probes.clock import Clock
+from vissl_tb.probes.panel import Panel
+from vissl_tb.probes.probe import Context, Training
+
+_SHARE_FOR_RANKS = 0.9  # of a timeout; the rest is for the disk
+_SHARE_FOR_DEVICE = 0.4
+
+
+class TrainingAttempt(WritingAttempt):
+    def __init__(self, options: Options, directory: Path, training: Training, covered: int | None) -> None:
+        self.vitals, self._replay, self._max_steps = Vitals(), Replay(), training.max_steps
+        super().__init__(options, directory, training.start_step, covered)
+        self._pid = os.getpid()
+        self.exchange = open_exchange(options, training.start_step, self.log, self.problems)
+        self.merged: Sink = self.exchange or self.own
+        context = Context(
+            options,
+            training,
+            is_primary=self.log is not None,
+            own=self.own,
+            merged=self.merged,
+            problems=self.problems,
+            clock=Clock(training.model, training.optimizer),
+            vitals=self.vitals,
+            exchange=self.exchange,
+        )
+        self.panel = Panel(context)
+        self._monitor = self._start_monitor() if context.is_heard else None
+        if self.exchange is not None:
+            self.exchange.start()
+
+    def _start_monitor(self) -> Monitor:
+        if self.log is None:
+            return Monitor(self.vitals, None, self.exchange, self.problems)
+        collector = self.exchange if isinstance(self.exchange, Collector) else None
+        desk = self._replay.desk = Desk(
+            self.options, self.vitals, self.log, collector, self.ranks.rank, self.problems
+        )
+        monitor = Monitor(self.vitals, desk, collector, self.problems)
+        if collector is not None:
+            collector.on_report = monitor.receive
+            collector.read_sections(SlowRanks(desk).on_section)
+        return monitor
+
+    def _start_note(self) -> Start:
+        return replace(super()._start_note(), max_steps=self._max_steps)
+
+    def _observers(self, start_step: int | None, covered: int | None) -> list[Observer]:
+        job_tags = [] if start_step is None else [JobTags()]
+        return [*super()._observers(start_step, covered), *job_tags, AlertText(), self._replay]
+
+    def on_epoch_end(self, step: int) -> None:
+        self.panel.on_epoch_end(step)
+        self._catch_up(0)
+
+    def _settle(self) -> None:
+        self.vitals.signs += 1
+        left = self._catch_up(self.options.timeout_sec)
+        if self.exchange is not None:
+            self.exchange.flush(self._for_ranks(left))
+
+    def _leave(self, error: BaseException | None, wait: float) -> None:
+        if self.exchange is not None:
+            self.exchange.abandon_devices_in(wait / 2)
+        self.vitals.end_saving(time.time())
+        self.last_step = self.vitals.step
+        left = self._catch_up(wait)
+        self.panel.close()
+        if self._monitor is not None:
+            self._monitor.leave(None if isinstance(error, KeyboardInterrupt) else error)
+        if self.exchange is not None:
+            self.exchange.close(self._for_ranks(left), failed=error is not None)
+        if self._monitor is not None:
+            self._monitor.close()
+
+    def _catch_up(self, seconds: float) -> float:
+        """Gives the probes a part of these seconds, and returns what is left."""
+        deadline = time.monotonic() + seconds
+        if os.getpid() == self._pid:  # a forked child must not touch the device
+            self.panel.catch_up(_SHARE_FOR_DEVICE * seconds)
+        if self.exchange is not None and self.vitals.step is not None:
+            self.exchange.probed(self.panel.probed(self.vitals.step))
+        return deadline - time.monotonic()
+
+    def _for_ranks(self, seconds: float) -> float:
+        return seconds if self.log is None else _SHARE_FOR_RANKS * seconds
