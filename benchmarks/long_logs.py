@@ -1,11 +1,18 @@
 """What must not grow with the length of a run, and reading back."""
 
+import io
+import shutil
+from contextlib import redirect_stdout
 from functools import partial
+from itertools import product
 from statistics import median
+
+from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
 from benchmarks.measuring import duration, megabytes, resident_sizes, seconds_of
 from benchmarks.writers import TAGS, timed
+from vissl_tb.cli import main
 
 from support.children import Child, die, until_killed
 from support.logs import accumulator, curves, event_files
@@ -98,3 +105,38 @@ def attempts(scratch, count=500, steps=200):
     assert vissl_tb.read_scalars(logs[0])[TAGS[0]] == [(step, 0.5) for step in range(count * steps)]
     work = "`read_scalars` of 2 M points in 500 attempts"
     yield work, duration(many), f"in one: {duration(one)}", f"{many / one:.3g}x the time", "1.5x"
+
+
+def compact(scratch, steps=2500):
+    """A zigzag log of torch's: the second attempt redoes a fifth of the first."""
+    for start in (0, steps * 4 // 5):
+        with SummaryWriter(scratch / "old", max_queue=1000) as writer:
+            for step, tag in product(range(start, start + steps), TAGS):
+                writer.add_scalar(tag, step + 0.5, step)
+    copy = partial(main, standalone_mode=False)
+    with redirect_stdout(None):
+        ours = median(
+            seconds_of(partial(copy, ["compact", f"{scratch}/old", f"{scratch}/{it}"])) for it in range(5)
+        )
+    theirs = median(seconds_of(partial(accumulator, scratch / "old")) for _ in range(3))
+    assert curves(scratch / "0") == vissl_tb.read_scalars(scratch / "old") != {}
+    work = "`compact` of 100,000 points in torch's log"
+    yield work, duration(ours), f"`EventAccumulator`: {duration(theirs)}", f"{theirs / ours:.3g}x", "5x"
+
+
+def runs(scratch):
+    with vissl_tb.TensorboardHook(scratch / "one", job_id="job") as hook:
+        for start in (0, 50):
+            hook.on_start(start)
+            for step in range(start, start + 100):
+                hook.on_step(step, METRICS)
+    took = {}
+    for count in (500, 5000):
+        for job in range(count):
+            shutil.copytree(hook.log_dir, scratch / str(count) / str(job))
+        with redirect_stdout(io.StringIO()):
+            took[count] = seconds_of(
+                partial(main, ["runs", str(scratch / str(count))], standalone_mode=False)
+            )
+    ratio = f"{took[5000] / took[500]:.3g}x the time"
+    yield "`runs` of 5,000 jobs", duration(took[5000]), f"500: {duration(took[500])}", ratio, "linear: 10x"

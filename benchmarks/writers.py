@@ -131,3 +131,15 @@ def training_loop(scratch, pairs=1000, steps=4):
     ours = f"+{duration(added)}, and {duration(behind)} in the background"
     work = "A training step with 20 scalars"
     yield work, ours, f"no logging: {duration(bare)}", f"{(added + behind) / bare:+.2%}", "under 1%"
+
+
+def section(scratch, count=100_000):
+    def work():
+        for _ in range(count):
+            with hook.section("data"):
+                pass
+
+    with vissl_tb.TensorboardHook(scratch) as hook:
+        hook.on_start(0)
+        took = duration(median(seconds_of(work) for _ in range(5)) / count)
+    yield "A section", took, "", took, "under 3 µs"

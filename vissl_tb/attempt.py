@@ -9,11 +9,14 @@ from pathlib import Path
 
 from vissl_tb.cluster.guard import latest_signal
 from vissl_tb.cluster.jobs import scheduler_job
+from vissl_tb.cluster.paths import parent_of_branch
 from vissl_tb.cluster.ranks import Ranks, detect_ranks
 from vissl_tb.config.options import Options
+from vissl_tb.core.distributed import process_group
 from vissl_tb.core.problems import InputError, Problems
 from vissl_tb.core.sinks import Nowhere, Sink
 from vissl_tb.core.worker import Goal
+from vissl_tb.health.lone_check import LoneCheck
 from vissl_tb.health.start_check import StartCheck
 from vissl_tb.log.event_log import EventLog, Observer
 from vissl_tb.log.notes import Start, Stop
@@ -40,13 +43,20 @@ class WritingAttempt:
         self.log: EventLog | None = None
         self.ranks = Ranks() if options.standalone else detect_ranks()
         if self.ranks.rank == 0:
+            start_step = start_step if options.ordered else None
             settings = RunSettings(
-                start_step, self._start_note(), options.append, 60 * options.flush_every_n_min
+                start_step,
+                self._start_note(),
+                append=options.append,
+                sync_every_sec=60 * options.flush_every_n_min,
+                ordered=options.ordered,
             )
             self.log = EventLog(directory, settings, self._observers(start_step, covered), self.problems)
             self.log.start()
             self.log.ask(Goal.WRITTEN, _OPEN_WAIT_SEC).wait()
         self.own: Sink = self.log or Nowhere()
+        is_unheard = self.log is None and process_group() is None
+        self._lone_check = LoneCheck(directory, self.ranks.rank, self.problems) if is_unheard else None
         # Unlike `atexit`, this also runs when a child of `multiprocessing` ends.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
 
@@ -72,13 +82,19 @@ class WritingAttempt:
         if self.log is not None:
             self.log.abandon_devices_in(wait / 2)
         self._leave(error, wait)
+        if self._lone_check is not None:
+            self._lone_check.look_now()
         if self.log is not None:
             cause = signal or ("" if error is None else type(error).__name__)
             stop = Stop("signalled" if signal else "closed", cause, self.last_step)
             self.log.close(stop, max(0.0, deadline - time.monotonic()))
 
     def _start_note(self) -> Start:
-        start = replace(this_process(), csv=self.options.csv, world_size=self.ranks.world_size)
+        options = self.options
+        if options.csv and not options.ordered:
+            self.problems.warn("csv", "a log with ORDERED false has no CSV mirror; use `vissl-tb export`")
+        start = replace(this_process(), csv=options.csv and options.ordered, world_size=self.ranks.world_size)
+        start.parent = parent_of_branch(options)
         start.since = None if start.pid in _has_started else start.born  # a process starts up only once
         _has_started.add(start.pid)
         with suppress(InputError):

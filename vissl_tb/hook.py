@@ -17,7 +17,7 @@ from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options
 from vissl_tb.core.accelerator import gpu, refuses_capture
 from vissl_tb.core.hparams import read_hparams
-from vissl_tb.core.records import UNIT_WEIGHT, Hparam, Lane, Reduction, Scalars, Share
+from vissl_tb.core.records import UNIT_WEIGHT, Hparam, Lane, Placed, Reduction, Share, Verbatim
 from vissl_tb.core.values import read_amount, read_metrics, read_step, read_tag, read_weight
 from vissl_tb.probes.probe import Step, Training
 from vissl_tb.state import State
@@ -175,7 +175,7 @@ class TensorboardHook:
         if tags and reduce is not None:
             attempt.merged.put(Share(step, time.time(), tags, values, weight, _REDUCTIONS[reduce], _LOG))
         elif tags:
-            attempt.own.put(Scalars(step, time.time(), tags, values))
+            attempt.own.put(Verbatim(step, time.time(), tags, values))
         if attempt.exchange is not None:
             attempt.exchange.logged(step)
         if tags and step > self._last_logged:
@@ -263,6 +263,12 @@ class FrameworkHook(TensorboardHook):
     def job_id(self) -> str:
         return self._job_id or self._find_job_id()
 
+    def log_evaluation(self, step: int, metrics: Mapping[Any, Any]) -> None:
+        """Rank 0's own values, from a run that does not train. It never writes below the training's end."""
+        if self._options.enabled:
+            record = Verbatim(read_step(step), time.time(), *read_metrics(metrics))
+            self._open_attempt().own.put(Placed(record, "evaluation", only_below_end=True))
+
     def on_epoch_end(self, step: int) -> None:
         if self._attempt is not None:
             self._attempt.on_epoch_end(step)
@@ -281,4 +287,6 @@ def open_writer(
     attempt = WritingAttempt(
         hook.options, hook.log_dir, None if start_step is None else read_step(start_step)
     )
-    return null_writer(attempt.directory) if attempt.log is None else LogWriter(attempt, owns_attempt=True)
+    if attempt.log is None:
+        return null_writer(attempt.directory, attempt.close)
+    return LogWriter(attempt, owns_attempt=True)

@@ -17,7 +17,7 @@ from vissl_tb.core.accelerator import refuses_capture
 from vissl_tb.core.counting import count_values
 from vissl_tb.core.device import is_flattened_shard, whole_tensor
 from vissl_tb.core.hparams import read_hparams
-from vissl_tb.core.records import Embedding, Encoded, Histograms, Hparam, Placed, Scalars
+from vissl_tb.core.records import Embedding, Encoded, Histograms, Hparam, Placed, Session, Verbatim
 from vissl_tb.core.sinks import Sink
 from vissl_tb.core.text import path_component
 from vissl_tb.core.values import read_metrics, read_tag
@@ -39,15 +39,18 @@ def _time_of(walltime: float | None) -> float:
     return time.time() if walltime is None else float(walltime)
 
 
-def put_hparams(
-    sink: Sink,
-    hparams: Mapping[str, Hparam],
-    metrics: Sequence[str],
-    domains: Mapping[str, Sequence[Hparam]] | None = None,
-    sub_run: str = "",
-) -> None:
-    for summary in hparams_summaries(hparams, metrics, domains or {}):
-        sink.put(Placed(Encoded(Event(wall_time=time.time(), summary=summary)), sub_run))
+def put_hparams(sink: Sink, hparams: Mapping[str, Hparam], metrics: Sequence[str]) -> None:
+    for record in _encoded_hparams(hparams, metrics, {}):
+        sink.put(Placed(record))  # so that it does not count as heavy
+
+
+def _encoded_hparams(
+    hparams: Mapping[str, Hparam], metrics: Sequence[str], domains: Mapping[str, Sequence[Hparam]]
+) -> list[Encoded]:
+    return [
+        Encoded(Event(wall_time=time.time(), summary=it))
+        for it in hparams_summaries(hparams, metrics, domains)
+    ]
 
 
 class _EventRouter(FileWriter):
@@ -67,7 +70,7 @@ class _EventRouter(FileWriter):
         kept.step = event.step if step is None else _step_of(step)
         scalars = {v.tag: v.simple_value for v in kept.summary.value if v.HasField("simple_value")}
         if scalars:
-            sink.put(Placed(Scalars(kept.step, kept.wall_time, tuple(scalars), tuple(scalars.values()))))
+            sink.put(Placed(Verbatim(kept.step, kept.wall_time, tuple(scalars), tuple(scalars.values()))))
             others = [value for value in event.summary.value if value.tag not in scalars]
             kept.ClearField("summary")
             kept.summary.value.extend(others)
@@ -124,7 +127,7 @@ class LogWriter(SummaryWriter):
             return
         if refuses_capture(self._problems):
             return
-        record = Scalars(_step_of(global_step), _time_of(walltime), *read_metrics({tag: scalar_value}))
+        record = Verbatim(_step_of(global_step), _time_of(walltime), *read_metrics({tag: scalar_value}))
         if type(tag) is str:
             self._known_tags.add(tag)
         if record.tags:
@@ -138,7 +141,7 @@ class LogWriter(SummaryWriter):
             return
         sink, step, wall_time = self._sink(), _step_of(global_step), _time_of(walltime)
         for key, value in tag_scalar_dict.items():
-            record = Scalars(step, wall_time, *read_metrics({main_tag: value}))
+            record = Verbatim(step, wall_time, *read_metrics({main_tag: value}))
             if record.tags:
                 sink.put(Placed(record, path_component(f"{read_tag(main_tag)}_{key}".replace("/", "_"))))
 
@@ -150,12 +153,11 @@ class LogWriter(SummaryWriter):
         run_name: str | None = None,
         global_step: Any = None,
     ) -> None:
-        """Into this run, unless `run_name` is given. With no step, the metrics go to the log's last."""
+        """Into this run, unless it has others or `run_name` is given. The step defaults to its last."""
         sink, sub_run = self._sink(), path_component(run_name or "")
-        record = Scalars(_step_of(global_step), time.time(), *read_metrics(metric_dict))
-        put_hparams(sink, read_hparams(hparam_dict), record.tags, hparam_domain_discrete, sub_run)
-        if record.tags:
-            sink.put(Placed(record, sub_run, at_last_step=global_step is None))
+        record = Verbatim(_step_of(global_step), time.time(), *read_metrics(metric_dict))
+        hparams = _encoded_hparams(read_hparams(hparam_dict), record.tags, hparam_domain_discrete or {})
+        sink.put(Session(hparams, Placed(record, sub_run, at_last_step=global_step is None)))
 
     def add_histogram(
         self,
@@ -177,7 +179,7 @@ class LogWriter(SummaryWriter):
             self._problems.warn("shard", message)
             return
         if isinstance(bins, str) and bins == "tensorflow" and max_bins is None:
-            self._sink().put(Histograms(step, wall_time, (tag,), count_values([values])))
+            self._sink().put(Histograms(step, wall_time, (tag,), count_values([values]), is_verbatim=True))
             return
         if isinstance(values, torch.Tensor):
             values = values.detach().to_dense().cpu().double().numpy()
@@ -252,8 +254,9 @@ class _EmbeddingRenderer(SummaryWriter):
 class NullWriter:
     """Has the methods of a `SummaryWriter`, and does nothing."""
 
-    def __init__(self, log_dir: Path) -> None:
+    def __init__(self, log_dir: Path, on_close: Callable[[], None]) -> None:
         self.log_dir = str(log_dir)
+        self.close = on_close
 
     def get_logdir(self) -> str:
         return self.log_dir
@@ -267,8 +270,8 @@ class NullWriter:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        pass
+        self.close()
 
 
-def null_writer(directory: Path) -> SummaryWriter:
-    return cast(SummaryWriter, NullWriter(directory))
+def null_writer(directory: Path, on_close: Callable[[], None] = lambda: None) -> SummaryWriter:
+    return cast(SummaryWriter, NullWriter(directory, on_close))

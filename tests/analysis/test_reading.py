@@ -10,22 +10,15 @@ import tracemalloc
 
 import pytest
 import tensorboardX
-from click.testing import CliRunner
 from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
 from vissl_tb import read_scalars
-from vissl_tb.cli import main
 
 from support.children import die, until_killed
+from support.commands import command
 from support.logs import csv_rows, event_files
 from support.processes import DEMO_CONFIG, python
-
-
-def command(*arguments, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result.stdout if code != 2 else result.stderr
 
 
 def exported(*arguments):

@@ -8,24 +8,17 @@ import socket
 import time
 
 import pytest
-from click.testing import CliRunner
 from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
 from vissl_tb.analysis.history import history_of
-from vissl_tb.cli import main
 from vissl_tb.log.ledger import Attempt
 from vissl_tb.log.notes import Spent
 from vissl_tb.testing import fake_job
 
+from support.commands import command
 from support.health import job_in
 from support.processes import ROOT
-
-
-def shown(*arguments, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result.stdout
 
 
 def test_jobs_are_told_apart(started, tmp_path):
@@ -37,14 +30,14 @@ def test_jobs_are_told_apart(started, tmp_path):
     with pytest.raises(KeyError), started(job_id="failed"):
         raise KeyError
     started(None, job_id="stopped").close()  # an evaluation
-    jobs = json.loads(shown("runs", tmp_path, "--json", "--metric=loss"))
+    jobs = json.loads(command("runs", tmp_path, "--json", "--metric=loss"))
     assert [job["run"] for job in jobs] == [f"tb_logs/{job['state']}" for job in jobs] and len(jobs) == 5
     assert [job["metrics"]["loss"] for job in jobs] == ["nan", None, 1, 0.25, 1]
-    lines = shown("runs", tmp_path, "--metric=loss", "--check", code=1).splitlines()
+    lines = command("runs", tmp_path, "--metric=loss", "--check", code=1).splitlines()
     assert (
         lines[4].split()[1:3] == ["9/10000", "running"] and "0.25" in lines[4] and max(map(len, lines)) <= 100
     )
-    shown("runs", tmp_path / "tb_logs" / "running", "--check")
+    command("runs", tmp_path / "tb_logs" / "running", "--check")
 
 
 def test_the_scheduler_is_asked_once_which_jobs_it_holds(started, tmp_path, monkeypatch):
@@ -55,7 +48,7 @@ def test_the_scheduler_is_asked_once_which_jobs_it_holds(started, tmp_path, monk
     (tmp_path / "squeue").chmod(0o755)
     for path, states in ((tmp_path, ["signalled", "queued"]), ("/nowhere", ["signalled"] * 2)):
         monkeypatch.setenv("PATH", str(path))
-        assert [job["state"] for job in json.loads(shown("runs", tmp_path, "--json"))] == states
+        assert [job["state"] for job in json.loads(command("runs", tmp_path, "--json"))] == states
     assert (tmp_path / "squeue.calls").read_text() == "\n"
 
 
@@ -116,6 +109,6 @@ def test_other_writers_logs_and_those_of_format_1(tmp_path):
             writer.add_text("note", "text", 5)
     job = job_in(tmp_path / "stock")
     assert (job["state"], job["steps_redone"], job["goodput"]) == ("unknown", None, None)
-    assert "does not tell" in shown("why", tmp_path / "stock")
-    told = shown("why", shutil.copytree(ROOT / "tests" / "data" / "format_1", tmp_path / "old"))
+    assert "does not tell" in command("why", tmp_path / "stock")
+    told = command("why", shutil.copytree(ROOT / "tests" / "data" / "format_1", tmp_path / "old"))
     assert "Attempt 2" in told and "Redone steps" in told

@@ -58,3 +58,58 @@ def test_the_log_equals_the_model(tmp_path, log_dir, seed):
     assert curves(log_dir) == expected
     assert {tag: vissl_tb.read_scalars(log_dir)[tag] for tag in TAGS} == expected
     assert {tag: csv_curve(log_dir, tag) for tag in TAGS} == expected
+
+
+def live_once(folder, number, steps, start, ending, options):
+    hook = vissl_tb.TensorboardHook(folder, csv="ordered" not in options, **options)
+    hook.on_start(start)
+    for step in steps:
+        hook.log(step, {"loss": -1}, reduce=None)  # which the repeat replaces
+        hook.log(step, {"loss": 1000 * number + step}, reduce=None)
+    hook.flush()
+    if ending is not None:
+        time.sleep(ending)
+        hook._attempt.log.ask(2, 10)
+        time.sleep(ending / 10)
+        die()
+    hook.close()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_branches_reruns_repeats_and_any_order_equal_the_model(tmp_path, log_dir, seed):
+    rng, runs, finished = random.Random(seed), {"": {}}, set()
+
+    def live(number, name, start, is_killed):
+        options = {"": {}, "scores": {"run_name": name, "ordered": False}}.get(name, {"branch": name})
+        curve = runs.setdefault(name, {step: it for step, it in runs[""].items() if name != "scores"})
+        if start == 0 and name in finished and curve:
+            earlier = [run for run in runs if os.path.dirname(run) == name and "earlier" in run]
+            runs[os.path.join(name, f"earlier-{len(earlier) + 1}")] = dict(curve)
+        steps = rng.sample(range(50), 4) if start is None else range(start, start + rng.randint(1, 20))
+        for step in [step for step in curve if start is not None and step >= start]:
+            del curve[step]
+        curve.update({step: 1000 * number + step for step in steps})
+        ending = rng.random() ** 3 * 0.02 if is_killed else None
+        Child(live_once, tmp_path, number, steps, start, ending, options).result(-9 * is_killed)
+        finished.discard(name) if is_killed else finished.add(name)
+
+    for number in range(12):
+        # The parent comes first, since a copy that a kill has put off takes it as it is by then.
+        name = rng.choice(["", "scores"] if number < 5 else ["a", "b", "scores"]) if number else ""
+        end = max(runs.get(name, runs[""]), default=0)
+        start = None if name == "scores" else rng.choice([0, rng.randint(0, end + 1), end + 1])
+        live(number, name, start, is_killed=rng.random() < 0.6)
+    for name in [name for name in ("", "a", "b") if name in runs][::-1]:
+        live(12, name, max(runs[name]) + 1, is_killed=False)
+
+    assert {os.path.relpath(path.parent, log_dir) for path in log_dir.rglob("*tfevents*")} == {
+        it or "." for it in runs
+    }
+    for name, curve in runs.items():
+        assert curve and vissl_tb.read_scalars(log_dir / name)["loss"] == sorted(curve.items())
+        found = curves(log_dir / name)["loss"]
+        assert (
+            [point for point in found if point[1] >= 0] == sorted(curve.items()) == list(dict(found).items())
+        )
+        if name in ("", "a", "b"):
+            assert dict(csv_curve(log_dir / name, "loss")) == curve

@@ -28,10 +28,14 @@ class Selection:
     def runs(self) -> dict[Path, list[Path]]:
         """Each run's name, and the logs that make it, in order."""
         logs = logs_under(self.folder)
-        jobs = jobs_of(logs)
-        runs: dict[Path, list[Path]] = {}
-        for log in sorted(logs, key=_started) if self.stitch else logs:
-            runs.setdefault(log.relative_to(jobs[log] if self.stitch else self.folder), []).append(log)
+        if not self.stitch:
+            return {log.relative_to(self.folder): [log] for log in logs}
+        # Jobs are of one experiment if they are in one folder, as those of a checkpoint folder are.
+        jobs, runs = jobs_of(logs), dict[Path, list[Path]]()
+        is_one = len({job.parent for job in jobs.values()}) == 1
+        for log in sorted(logs, key=_started):
+            experiment = Path() if is_one else jobs[log].parent.relative_to(self.folder)
+            runs.setdefault(experiment / log.relative_to(jobs[log]), []).append(log)
         return runs
 
     def check_attempt(self, attempts: int) -> None:

@@ -47,7 +47,7 @@ class PointStore:
         timeline, at, current = Timeline(), Position(), 0
         for change in changes_of(log, timeline):
             if isinstance(change, Points):
-                if change.scalar and attempt in (None, current):
+                if change.scalar and (attempt is None or (attempt == current and not timeline.is_restating)):
                     self._add(run, change)
             elif isinstance(change, Begin):
                 current = change.number

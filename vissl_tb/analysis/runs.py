@@ -1,6 +1,7 @@
 """What happened to each job under a folder, and how it is doing now."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,9 +37,13 @@ class Summary:
 
     @property
     def training(self) -> Attempt:
-        """The last attempt, unless that only added to a run that had ended, as an evaluation does."""
-        attempts = self.ledger.attempts
-        return next((it for it in attempts[::-1] if it.foreign or it.start_step is not None), attempts[-1])
+        return self.ledger.training or self.ledger.attempts[-1]
+
+    @property
+    def parent(self) -> tuple[str, int | None] | None:
+        """Of a branch: the name of the run that it branched off, and at which step."""
+        first = next((attempt for attempt in self.ledger.attempts[:1] if attempt.parent), None)
+        return None if first is None else (os.path.normpath(Path(self.name, first.parent)), first.start_step)
 
     @property
     def state(self) -> str:
@@ -90,6 +95,7 @@ class Summary:
             "run": self.name,
             "log_dir": str(self.log.resolve()),
             "state": self.state,
+            "parent": self.parent and dict(zip(("run", "step"), self.parent, strict=True)),
             "last_step": self.last_step,
             "max_steps": self.max_steps,
             "last_write": utc(attempts[-1].last_write) if attempts else None,

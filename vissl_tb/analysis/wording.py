@@ -29,7 +29,7 @@ _ENDINGS = {
 
 def table(jobs: Sequence[Summary], metrics: Sequence[str], width: int) -> Iterator[str]:
     """One line for each job. Empty columns are left out, and the last is cut to the width."""
-    rows = [["Run", "Step", "State", "ETA", "Goodput", "GPU-h", *metrics, "Attempts"]]
+    rows = [["Run", "Step", "State", "ETA", "Goodput", "GPU-h", "Branch of", *metrics, "Attempts"]]
     rows += [_row(job, metrics) for job in jobs]
     shown = [
         at for at, title in enumerate(rows[0]) if title in metrics or any(it[at] != "-" for it in rows[1:])
@@ -55,6 +55,8 @@ def story(job: Summary) -> Iterator[str]:
     yield printable(
         f"{job.name} is {job.state}, at step {_progress(job)}.".replace("is failed", "has failed")
     )
+    if job.parent is not None:
+        yield printable(f"It is a branch of {job.parent[0]}, from step {job.parent[1]}.")
     attempts = zip(job.ledger.attempts, job.endings(), job.history.steps_lost, strict=True)
     for number, (attempt, ending, lost) in enumerate(attempts, start=1):
         yield ""
@@ -95,6 +97,7 @@ def _row(job: Summary, metrics: Sequence[str]) -> list[str]:
         "-" if eta is None else duration(3600 * eta),
         _shown(job.history.goodput, ".0%"),
         _shown(job.history.gpu_hours, ".1f"),
+        "-" if job.parent is None else f"{Path(job.parent[0]).name} at {_shown(job.parent[1], 'd')}",
         *(_shown(job.latest(tag), ".4g") for tag in metrics),
         ", ".join(ending if count == 1 else f"{ending} x{count}" for ending, count in counted),
     ]

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from vissl_tb.cli.compact import compact
 from vissl_tb.cli.demo import demo
 from vissl_tb.cli.diff import diff
 from vissl_tb.cli.drill import drill
@@ -30,7 +31,7 @@ class _Commands(click.Group):
             raise _BadInput(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[demo, launch, drill, env, runs, why, export, diff])
+@click.group(cls=_Commands, commands=[demo, launch, drill, env, runs, why, export, compact, diff])
 @click.version_option(package_name="vissl-tb")
 def main() -> None:
     """TensorBoard logging for PyTorch jobs that get preempted."""

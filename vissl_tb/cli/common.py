@@ -21,6 +21,10 @@ rtol_option = click.option(
 ignore_option = click.option(
     "--ignore", multiple=True, metavar="PATTERN", help="More tags that may differ, as in 'eval/*runtime'."
 )
+attempt_option = click.option(
+    "--attempt", type=click.IntRange(min=1), help="What this attempt wrote, superseded or not."
+)
+stitch_option = click.option("--stitch", is_flag=True, help="Join each folder's jobs into one run.")
 
 
 @contextmanager

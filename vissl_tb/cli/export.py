@@ -9,7 +9,7 @@ from typing import BinaryIO
 import click
 
 from vissl_tb.analysis.export import Selection, csv_lines
-from vissl_tb.cli.common import FOLDER, reading
+from vissl_tb.cli.common import FOLDER, attempt_option, reading, stitch_option
 from vissl_tb.core.files import replacing
 
 
@@ -18,8 +18,8 @@ from vissl_tb.core.files import replacing
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Instead of stdout.")
 @click.option("--format", "shape", type=click.Choice(["long", "wide"]), default="long", show_default=True)
 @click.option("--tag", "patterns", multiple=True, metavar="PATTERN", help="Only these, as in 'Training/*'.")
-@click.option("--attempt", type=click.IntRange(min=1), help="What this attempt wrote, superseded or not.")
-@click.option("--stitch", is_flag=True, help="Join the jobs into one run; each supersedes from its start.")
+@attempt_option
+@stitch_option
 def export(
     folder: Path,
     output: Path | None,

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def runs(folder: Path, as_json: bool, metrics: tuple[str, ...], watch: bool, che
         if as_json:
             shown = json.dumps([job.as_json(metrics) for job in jobs], indent=2)
         else:
-            shown = "\n".join(table(jobs, metrics, shutil.get_terminal_size((100, 0)).columns))
+            shown = "\n".join(
+                table(jobs, metrics, shutil.get_terminal_size().columns if sys.stdout.isatty() else 100)
+            )
         if watch:
             click.clear()
         click.echo(shown)

@@ -14,5 +14,11 @@ def log_directory(options: Options, job_id: str) -> Path:
     else:
         name = f"{path_component(os.path.basename(checkpoints))}-{short_hash(checkpoints)}"
         root = Path(options.log_root, name)
-    job = root / path_component(job_id)
-    return job / path_component(options.run_name) if options.run_name else job
+    return root.joinpath(*map(path_component, filter(None, [job_id, options.branch, options.run_name])))
+
+
+def parent_of_branch(options: Options) -> str:
+    """Where the log that it branches off is, seen from its own folder. Empty if it is no branch."""
+    if not options.branch:
+        return ""
+    return f"../../{path_component(options.run_name)}" if options.run_name else ".."

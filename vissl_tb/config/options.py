@@ -52,6 +52,8 @@ class Options:
     job_resolver: str | None = _option(None, name, in_config="auto")
     follow_checkpoint: bool = _option(False, flag)
     run_name: str | None = _option(None, text, in_config="")
+    branch: str | None = _option(None, text, in_config="")
+    ordered: bool = _option(True, flag)
     standalone: bool = _option(False, flag)
     append: bool = _option(True, flag)
     csv: bool = _option(False, flag)
@@ -68,7 +70,7 @@ class Options:
     @property
     def identity(self) -> tuple[str | None, ...]:
         """All that decides which log a job writes."""
-        return self.checkpoint_dir, self.log_root, self.job_id, self.job_resolver, self.run_name
+        return self.checkpoint_dir, self.log_root, self.job_id, self.job_resolver, self.run_name, self.branch
 
     @classmethod
     def of(cls, **given: Any) -> "Options":

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import psutil
 
-from vissl_tb.core.text import short_hash
+from vissl_tb.core.text import hide_from_tensorboard, short_hash
 
 _ABANDONED_AFTER_SEC = 3600
 
@@ -42,14 +42,14 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 def _own_draft(path: Path) -> Path:
     """Also deletes what killed processes left behind."""
-    host = short_hash(socket.gethostname())
-    for other in path.parent.glob(f".{glob.escape(path.name)}.*draft"):
-        owner = re.fullmatch(r"(?:(\w{10})-(\d+)-\d+\.)?draft", other.name[len(path.name) + 2 :])
+    host, name = short_hash(socket.gethostname()), hide_from_tensorboard(path.name)
+    for other in path.parent.glob(f".{glob.escape(name)}.*draft"):
+        owner = re.fullmatch(r"(?:(\w{10})-(\d+)-\d+\.)?draft", other.name[len(name) + 2 :])
         with suppress(OSError):
             is_dead = owner and owner[1] == host and not psutil.pid_exists(int(owner[2]))
             if is_dead or (owner and time.time() - other.stat().st_mtime > _ABANDONED_AFTER_SEC):
                 other.unlink()
-    return path.with_name(f".{path.name}.{host}-{os.getpid()}-{threading.get_native_id()}.draft")
+    return path.with_name(f".{name}.{host}-{os.getpid()}-{threading.get_native_id()}.draft")
 
 
 def sync_directory(directory: Path) -> None:

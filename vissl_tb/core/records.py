@@ -86,6 +86,11 @@ class Scalars(Record):
         return has_arrived(self.values)
 
 
+@dataclass(slots=True)
+class Verbatim(Scalars):
+    """A writer's or a framework's own. As with the stock writer, another value at a step is written too."""
+
+
 class Reduction(Enum):
     MEAN = "mean"
     SUM = "sum"
@@ -142,6 +147,7 @@ class Histograms(Record):
     wall_time: float
     tags: Tags
     tallies: Sequence["Tally"]
+    is_verbatim: bool = False
     is_heavy: ClassVar[bool] = True
 
     @property
@@ -182,6 +188,7 @@ class Placed(Record):
     record: Scalars | Encoded
     sub_run: str = ""
     at_last_step: bool = False
+    only_below_end: bool = False  # it goes to the sub-run only if the log has come further than its step
 
     @property
     def size(self) -> int:
@@ -189,3 +196,14 @@ class Placed(Record):
 
     def arrive(self) -> bool:
         return self.record.arrive()
+
+
+@dataclass(slots=True)
+class Session(Record):
+    """One `add_hparams`. It goes into the run, or into a sub-run if that has other hyperparameters."""
+
+    hparams: list[Encoded]
+    metrics: Placed
+
+    def arrive(self) -> bool:
+        return self.metrics.arrive()

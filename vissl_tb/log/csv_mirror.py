@@ -1,6 +1,6 @@
 """The CSV mirror: one file per tag, at full precision, on a thread of its own."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,8 @@ class _Mirror(Record):
     run: Path
     folder: CsvFolder
     began_at: Position
-    was_on: bool  # in the attempt before
+    cut: Cut | None
+    was_on: bool  # before
     is_caught_up: bool = False
     reached: Position | None = None
     saved: Position | None = None
@@ -53,7 +54,7 @@ class CsvMirror(StorageWorker):
 
     def __init__(self, directory: Path, settings: RunSettings, problems: Problems) -> None:
         super().__init__("CSV mirror", directory, settings.sync_every_sec, problems)
-        self._cut = settings.cut
+        self._restatements: dict[Path, int] = {}
         self._held: list[_Rows] = []
         self._told: dict[Path, Position] = {}
         self._opening: list[_Mirror] = []
@@ -61,13 +62,19 @@ class CsvMirror(StorageWorker):
 
     def hold_opening(self, run: Run) -> None:
         folder = CsvFolder(run.directory, run.ledger.latest, run.ledger.unordered)
-        was_on = any(attempt.csv for attempt in run.ledger.attempts[-2:-1])
-        self._opening.append(_Mirror(run.directory, folder, run.began_at, was_on))
+        was_on = bool(run.restatements) or any(attempt.csv for attempt in run.ledger.attempts[-2:-1])
+        cut = None if run.restatements else run.settings.cut
+        self._opening.append(_Mirror(run.directory, folder, run.began_at, cut, was_on))
+        self._restatements[run.directory] = run.restatements
 
     def hold_points(self, run: Path, points: Points) -> None:
         self._held.append(_Rows(run, points))
 
-    def release(self, stored: Iterable[Run]) -> None:
+    def release(self, stored: Sequence[Run]) -> None:
+        for run in stored:
+            if run.restatements > self._restatements[run.directory]:  # its files are made anew, from the log
+                self._held = [rows for rows in self._held if rows.run != run.directory]
+                self.hold_opening(run)
         while self._opening:
             self._offered += self._opening[0].size
             self._inbox.append(self._opening.pop(0))  # never dropped
@@ -116,7 +123,7 @@ class CsvMirror(StorageWorker):
         new_rows = dict(folder.rows)
         try:
             folder.rows.clear()
-            folder.rewind(self._cut)
+            folder.rewind(mirror.cut)
             position = folder.saved_position()
             if position is not None or mirror.was_on:
                 self._refill(mirror, position)
@@ -139,7 +146,7 @@ class CsvMirror(StorageWorker):
                 last_steps.clear()
             elif isinstance(change, Points) and change.scalar and is_on:
                 for tag, value in zip(change.tags, change.values, strict=True):
-                    if self._cut is not None and self._cut.hides(tag, change.step):
+                    if mirror.cut is not None and mirror.cut.hides(tag, change.step):
                         continue
                     if tag not in last_steps:
                         last_steps[tag] = folder.last_step(tag)

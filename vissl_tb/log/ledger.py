@@ -1,10 +1,11 @@
 """What a log holds, in brief: all that is needed to resume it or to describe it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_PREFIX, Note, Points
-from vissl_tb.log.notes import Alert, Spent, Start, Stop, SubRun, facts_of
+from vissl_tb.log.notes import Alert, Kept, Restated, Spent, Start, Stop, SubRun, facts_of
 from vissl_tb.log.spans import Spans
 from vissl_tb.log.storage.reader import Damage, Position
 from vissl_tb.log.timeline import Begin, Change, Cut, Timeline
@@ -57,8 +58,11 @@ class Ledger:
     stride: int = 1  # the longest pause between two steps of one attempt
     has_rewind: bool = False
     sound_tags: int | None = None  # after damage: how many of `latest` TensorBoard has certainly read
+    kept: list[str] = field(default_factory=list)  # the folders of earlier runs
+    is_restated: bool = False  # a branch has its parent's history
 
     def __post_init__(self) -> None:
+        self._is_restating = False
         self._newest: Points | None = None  # not yet in `_latest`: the next step mostly has the same tags
 
     @property
@@ -82,8 +86,8 @@ class Ledger:
             self._add_note(change)
         elif isinstance(change, Damage):
             self.limit_sound_tags(None if change.is_tail else len(self.latest))
-        elif change.tag is None:  # a tag's own cut comes with its next point
-            self._rewind(change)
+        elif isinstance(change, Cut):
+            self._rewind(change) if change.tag is None else self._cut_tags(change, [change.tag])
 
     def add_points(self, points: Points) -> None:
         step, wall_time, tags, _, scalar = points
@@ -95,10 +99,17 @@ class Ledger:
         if not tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
             self.spans.cover(step)
             # Other writers' texts and graphs mostly have no step of their own.
-            if scalar or not (self.attempts[-1].foreign or tags[0] == ALERTS_TAG):
+            if not self._is_restating and (
+                scalar or not (self.attempts[-1].foreign or tags[0] == ALERTS_TAG)
+            ):
                 self._advance(step, wall_time)
             elif tags[0] != ALERTS_TAG:
                 self.end = step if self.end is None else max(self.end, step)
+
+    @property
+    def training(self) -> Attempt | None:
+        """The last attempt, but for those that only added to the log, as an evaluation does."""
+        return next((it for it in reversed(self.attempts) if it.foreign or it.start_step is not None), None)
 
     def highest(self, tag: str) -> int | None:
         """No point of this tag that survives is after this step."""
@@ -148,6 +159,10 @@ class Ledger:
         facts = facts_of(note.facts)
         if isinstance(facts, SubRun) and facts.name not in self.sub_runs:
             self.sub_runs.append(facts.name)
+        elif isinstance(facts, Kept):
+            self.kept.append(facts.name)
+        elif isinstance(facts, Restated):
+            self._is_restating, self.is_restated = facts.begins, not facts.begins
         elif isinstance(facts, Alert):
             self._add_alert(replace(facts, attempt=len(self.attempts)))
         elif isinstance(facts, Spent) and self.attempts:
@@ -170,11 +185,14 @@ class Ledger:
         self.spans.cut(cut.step)
         if self.end is not None:
             self.end = min(self.end, cut.step - 1)
-        self.ceilings = {tag: min(step, cut.step - 1) for tag, step in self.ceilings.items()}
-        for tag, latest in self.latest.items():
-            # Both servers keep a run's first hyperparameters, whatever is rewound.
-            if latest is not None and cut.hides(tag, latest[0]) and not tag.startswith(HPARAMS_PREFIX):
-                self.latest[tag], self.ceilings[tag] = None, cut.step - 1
+        self._cut_tags(cut, self.latest)
+
+    def _cut_tags(self, cut: Cut, tags: Iterable[str]) -> None:
+        for tag in tags:
+            if (highest := self.highest(tag)) is not None and cut.hides(tag, highest):
+                self.ceilings[tag] = cut.step - 1
+                if (latest := self.latest.get(tag)) is not None and latest[0] >= cut.step:
+                    self.latest[tag] = None
 
     def limit_sound_tags(self, count: int | None) -> None:
         if count is not None and (self.sound_tags is None or count < self.sound_tags):

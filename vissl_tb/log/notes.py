@@ -24,6 +24,8 @@ class Start:
     job_id: str = ""
     world_size: int | None = None
     max_steps: int | None = None
+    parent: str = ""  # of a branch: the log whose history it begins with, as a relative path
+    keeps: list[str] = field(default_factory=list)  # folders for all that came before, not yet filled
 
 
 @dataclass
@@ -63,11 +65,25 @@ class SubRun:
 
 
 @dataclass
+class Kept:
+    """A finished run has been copied to this folder."""
+
+    name: str = ""
+
+
+@dataclass
+class Restated:
+    """Between one that `begins` and one that does not, points are said again, and are no attempt's work."""
+
+    begins: bool = False
+
+
+@dataclass
 class FirstRewind:
     """The Python server ignores a run's first rewind, so this one goes before the real one."""
 
 
-Facts = Start | Stop | Spent | Alert | SubRun | FirstRewind
+Facts = Start | Stop | Spent | Alert | SubRun | Kept | Restated | FirstRewind
 
 _KINDS: dict[str, type[Facts]] = {
     "start": Start,
@@ -75,6 +91,8 @@ _KINDS: dict[str, type[Facts]] = {
     "spent": Spent,
     "alert": Alert,
     "sub_run": SubRun,
+    "kept": Kept,
+    "restated": Restated,
     "first_rewind": FirstRewind,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}

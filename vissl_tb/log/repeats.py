@@ -20,27 +20,39 @@ class RepeatFilter:
         self._start_step = start_step
         self._problems = problems
         self._before_start: dict[str, float] | None = None
+        self._early_tags: set[str] = set()  # that this attempt has written below its start
         steps = [point[0] for point in ledger.latest.values() if point]
         # No tag has a point after this step, so later steps need no check.
         self.top: float = max([*steps, -math.inf if start_step is None else start_step - 1])
 
-    def fresh(self, points: Points, ledger: Ledger) -> dict[str, float]:
-        """Those of the points that are to be written."""
-        step = points.step
-        fresh: dict[str, float] = {}
+    def fresh(self, points: Points, ledger: Ledger, *, verbatim: bool) -> list[dict[str, float]]:
+        """Those of the points that are to be written, in as many events as a tag comes often.
+
+        An equal value at a tag's latest step is always dropped, and so is any repeat of what an earlier
+        attempt logged below the start. Otherwise another value is written only if it is `verbatim`.
+        """
+        step, is_early = points.step, self._start_step is not None and points.step < self._start_step
+        events: list[dict[str, float]] = [{}]
+        newest: dict[str, float] = {}
         for tag, value in zip(points.tags, points.values, strict=True):
-            earlier = fresh[tag] if tag in fresh else self._value_if_latest(tag, step, ledger)
-            if earlier is None:
-                fresh[tag] = value
-            elif not _same(earlier, value, points):
-                self._warn_of_repeat(tag, step)
+            earlier = newest[tag] if tag in newest else self._value_if_latest(tag, step, ledger)
+            if earlier is not None and _same(earlier, value, points):
+                continue
+            is_inherited = (is_early and tag not in self._early_tags) or tag.startswith(HPARAMS_PREFIX)
+            if earlier is not None and (is_inherited or not verbatim):
+                self._warn_of_repeat(tag, points)
+                continue
+            if tag in events[-1]:
+                events.append({})
+            newest[tag] = events[-1][tag] = value
+            self._early_tags.update([tag] * is_early)
         self.top = max(self.top, step)
-        if self._start_step is not None and step < self._start_step and fresh:
+        if is_early and newest:
             if points.scalar or step != 0:  # text and layouts with no step of their own land on 0
-                self._warn_of_early_step(next(iter(fresh)), step)
+                self._warn_of_early_step(next(iter(newest)), step)
         elif step < self.top:
-            self._warn_if_backwards(fresh, step, ledger)
-        return fresh
+            self._warn_if_backwards(newest, step, ledger)
+        return events if newest else []
 
     def _value_if_latest(self, tag: str, step: int, ledger: Ledger) -> float | None:
         if tag not in ledger.latest:
@@ -58,11 +70,12 @@ class RepeatFilter:
                 self._before_start = ledger.spans.points_at(self._directory, step)
         return self._before_start.get(tag)
 
-    def _warn_of_repeat(self, tag: str, step: int) -> None:
+    def _warn_of_repeat(self, tag: str, points: Points) -> None:
+        step = points.step
         if tag.startswith(HPARAMS_PREFIX):
             message = f"{self._directory} holds other hyperparameters already; TensorBoard keeps the first"
             self._problems.warn("hparams", message)
-        else:
+        elif points.scalar or step != 0:  # texts with no step come again in each attempt
             message = f"{tag!r} was logged twice at step {step} with different values; keeping the first"
             self._problems.warn("repeat", message)
 
@@ -72,7 +85,7 @@ class RepeatFilter:
                 self._problems.warn(
                     "backwards",
                     f"{tag!r} was logged at step {step} after step {latest[0]}, so TensorBoard may hide its "
-                    f"later points. {_OWN_AXIS}",
+                    f"later points. For steps in any order, set ORDERED to false. {_OWN_AXIS}",
                 )
 
     def _warn_of_early_step(self, tag: str, step: int) -> None:

@@ -1,7 +1,8 @@
 """What a log keeps beside its own event files: sub-runs and embeddings. A fault in one stays there."""
 
 import time
-from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -9,10 +10,13 @@ from vissl_tb.core.problems import Problems
 from vissl_tb.core.records import Embedding, Encoded, Scalars
 from vissl_tb.log.csv_mirror import CsvMirror
 from vissl_tb.log.format.entries import Points
-from vissl_tb.log.notes import Stop
+from vissl_tb.log.notes import Stop, SubRun
 from vissl_tb.log.run import Run, RunSettings
+from vissl_tb.log.storage.files import safe_names
+from vissl_tb.log.storage.index import load_index
 from vissl_tb.log.storage.ownership import Claim
 from vissl_tb.log.storage.projector import Projector
+from vissl_tb.log.unordered import UnorderedRun
 
 _ROOM_BYTES = 16 << 20  # for all that failing sides hold
 _RETRY_SEC = 1.0
@@ -21,7 +25,7 @@ _RETRY_SEC = 1.0
 class _Side(Protocol):
     directory: Path
 
-    def store(self, claim: Claim, *, sync: bool) -> None: ...
+    def store(self, claim: Claim | None, *, sync: bool) -> None: ...
 
 
 class _SubRun:
@@ -31,32 +35,44 @@ class _SubRun:
         self, directory: Path, settings: RunSettings, csv: CsvMirror | None, problems: Problems
     ) -> None:
         self.directory = directory
-        self.run: Run | None = None
+        self.run: Run | UnorderedRun | None = None
         self.waiting: list[Scalars | Encoded | Stop] = []
+        self.deadline = 0.0  # for what is left to do after a `Stop`
         self._settings = settings
         self._csv = csv
         self._problems = problems
 
-    def store(self, claim: Claim, *, sync: bool) -> None:
-        if self.run is None:
-            claim.check()
-            self.run = Run(self.directory, self._settings, self._problems, claim)
-            if self._csv is not None:
-                self._csv.hold_opening(self.run)
+    def store(self, claim: Claim | None, *, sync: bool) -> None:
+        run = self.run = self.run or self._open(claim)
         waiting, self.waiting = self.waiting, []
         for record in waiting:
             if isinstance(record, Stop):
-                self.run.check_for_damage()
-                self.run.add_note(record)
+                run.add_note(record)
+                run.finish(self.deadline - time.monotonic())
             elif isinstance(record, Encoded):
-                self.run.add_event(record.event)
-            else:
-                added = self.run.add_scalars(
-                    Points(record.step, record.wall_time, record.tags, record.values)
-                )
-                if added is not None and self._csv is not None:
-                    self._csv.hold_points(self.directory, added)
-        self.run.store(sync=sync)
+                run.add_event(record.event, verbatim=True)
+            elif record.tags:
+                points = Points(record.step, record.wall_time, record.tags, record.values)
+                for added in run.add_scalars(points, verbatim=True):
+                    if self._csv is not None:
+                        self._csv.hold_points(self.directory, added)
+        run.store(sync=sync)
+
+    def _open(self, claim: Claim | None) -> Run | UnorderedRun:
+        if claim is None:
+            return UnorderedRun(self.directory)
+        claim.check()
+        start = self._settings.start
+        parent = start.parent and f"../{start.parent}/{self.directory.name}"
+        run = Run(
+            self.directory,
+            replace(self._settings, start=replace(start, parent=parent)),
+            self._problems,
+            claim,
+        )
+        if self._csv is not None:
+            self._csv.hold_opening(run)
+        return run
 
 
 class Sides:
@@ -67,13 +83,20 @@ class Sides:
         self._settings = settings
         self._csv = csv
         self._problems = problems
+        self._claim: Claim | None = None  # a log whose steps come in any order has none
         self._projector = Projector(directory, settings.cut)
         self._sub_runs: dict[str, _SubRun] = {}
         self._failed_at: dict[_Side, float] = {}
         self._held: dict[_Side, int] = {}  # bytes that each has been given since it failed
 
-    def rewind(self, names: Iterable[str]) -> None:
-        for name in names:
+    def follow(self, main: Run) -> None:
+        """Sub-runs are rewound with the main one, and a new branch has those of its parent."""
+        self._settings, self._claim, ledger = main.settings, main.claim, main.ledger
+        if ledger.attempts[0].parent and not ledger.is_restated:
+            with suppress(OSError):
+                for name in load_index(self._directory / ledger.attempts[0].parent).ledger.sub_runs:
+                    main.add_note(SubRun(name))
+        for name in safe_names(ledger.sub_runs) if main.settings.start_step is not None else ():
             self._sub_run(name)
 
     def add(self, name: str, record: Scalars | Encoded) -> None:
@@ -84,17 +107,18 @@ class Sides:
         if self._has_room(self._projector, embedding.size):
             self._projector.add(embedding)
 
-    def stop(self, stop: Stop) -> None:
+    def stop(self, stop: Stop, deadline: float) -> None:
         for sub_run in self._sub_runs.values():
             sub_run.waiting.append(stop)
+            sub_run.deadline = deadline
 
-    def store(self, claim: Claim, *, sync: bool) -> None:
+    def store(self, *, sync: bool) -> None:
         sides: list[_Side] = [*self._sub_runs.values(), self._projector]
         for side in sides:
             if not sync and side in self._failed_at and time.monotonic() - self._failed_at[side] < _RETRY_SEC:
                 continue
             try:
-                side.store(claim, sync=sync)
+                side.store(self._claim, sync=sync)
             except OSError as error:
                 self._failed_at[side] = time.monotonic()
                 what = "the embeddings" if side is self._projector else "the sub-run"
@@ -105,7 +129,9 @@ class Sides:
                 self._held.pop(side, None)
 
     def stored_runs(self) -> list[Run]:
-        return [it.run for it in self._sub_runs.values() if it.run and it not in self._failed_at]
+        return [
+            it.run for it in self._sub_runs.values() if isinstance(it.run, Run) and it not in self._failed_at
+        ]
 
     def close(self) -> None:
         for sub_run in self._sub_runs.values():

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vissl_tb.log.format.entries import Decoder, Entry, ForeignFile, Note, Points
+from vissl_tb.log.format.entries import HPARAMS_PREFIX, Decoder, Entry, ForeignFile, Note, Points, Stepless
 from vissl_tb.log.storage.reader import BEGINNING, Damage, Position, read_log
 
 
@@ -15,7 +15,8 @@ class Cut(NamedTuple):
     tag: str | None = None
 
     def hides(self, tag: str, step: int) -> bool:
-        return step >= self.step and self.tag in (None, tag)
+        # Both servers keep a run's first hyperparameters, whatever is rewound.
+        return step >= self.step and self.tag in (None, tag) and not tag.startswith(HPARAMS_PREFIX)
 
 
 class Begin(NamedTuple):
@@ -30,7 +31,7 @@ class Begin(NamedTuple):
     facts: dict[str, Any]
 
 
-Change = Points | Cut | Begin | Note | Damage | Position
+Change = Points | Cut | Begin | Note | Stepless | Damage | Position
 
 
 class Timeline:
@@ -51,6 +52,7 @@ class Timeline:
         self, attempt: int = 0, started: float | None = None, decoder: Decoder | None = None
     ) -> None:
         self.attempt = attempt
+        self.is_restating = False
         self.decoder = decoder or Decoder()
         self._started = started
         self._is_between_attempts = not attempt
@@ -82,6 +84,8 @@ class Timeline:
                 self._file_began, self._foreign_tags, self._is_between_attempts = entry.wall_time, set(), True
             elif isinstance(entry, Note):
                 yield from self._changes_of(entry)
+            elif isinstance(entry, Stepless):
+                yield entry
 
     def _changes_of(self, note: Note) -> Iterator[Change]:
         facts, start_step = note.facts, note.step if note.rewinds else None
@@ -90,6 +94,8 @@ class Timeline:
             self.attempt -= bool(facts.get("again")) and note.wall_time == self._started
             yield self._begin(note.wall_time, start_step, facts)
         elif facts:
+            if facts.get("event") == "restated":
+                self.is_restating, self._foreign_tags = bool(facts.get("begins")), None
             yield note
         elif note.rewinds and self._is_between_attempts:  # another writer's `purge_step`
             yield self._begin(self._file_began or note.wall_time, start_step, {})

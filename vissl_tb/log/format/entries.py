@@ -11,6 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog, SourceMetadata
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from vissl_tb.core.cache import Cache, size_of_tags
+from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.scalars import STEP_OFFSET, Layout, read_step
 
 FORMAT_VERSION = 2
@@ -47,7 +48,13 @@ class ForeignFile(NamedTuple):
     wall_time: float
 
 
-Entry = Points | Note | ForeignFile
+class Stepless(NamedTuple):
+    """A record with no points: a graph and the like, or else a version or a placeholder."""
+
+    is_content: bool
+
+
+Entry = Points | Note | ForeignFile | Stepless
 
 _new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Python
 _float32_at = struct.Struct("<f").unpack_from
@@ -62,6 +69,10 @@ def version_event(wall_time: float) -> Event:
     return Event(
         wall_time=wall_time, file_version="brain.Event:2", source_metadata=SourceMetadata(writer=_WRITER)
     )
+
+
+def framed(event: Event) -> bytes:
+    return frame(event.SerializeToString())
 
 
 def note_event(note: Note) -> Event:
@@ -133,10 +144,10 @@ class Decoder:
 
     def _parse(self, payload: bytes, start: int) -> list[Entry]:
         try:
-            entries = list(self._interpret(Event.FromString(payload)))
+            entries = list(self._interpret(Event.FromString(payload))) or [Stepless(is_content=False)]
         except (DecodeError, UnicodeDecodeError):
             self.unreadable += 1
-            return []
+            return [Stepless(is_content=False)]
         if len(entries) == 1 and isinstance(entries[0], Points) and entries[0].scalar:
             self._learn(entries[0].tags, payload[start:])
         return entries
@@ -157,6 +168,8 @@ class Decoder:
             yield Note(event.step, event.wall_time, rewinds, _facts(event.session_log.msg))
         elif kind == "file_version" and event.source_metadata.writer != _WRITER:
             yield ForeignFile(event.wall_time)
+        elif kind not in (None, "file_version"):
+            yield Stepless(is_content=True)
 
     def _points(self, event: Event) -> Iterator[Points]:
         scalars: dict[str, float] = {}

@@ -34,7 +34,9 @@ class Appender:
     If `is_write_once`, which an append that fails also shows, the file stays open until it is sealed.
     """
 
-    def __init__(self, directory: Path, at: Position, *, is_write_once: bool) -> None:
+    def __init__(
+        self, directory: Path, at: Position, *, is_write_once: bool, may_start_over: bool = True
+    ) -> None:
         """Go on at the end of a file, or with the log's beginning in a new one."""
         self.directory = directory
         self.is_write_once = is_write_once
@@ -44,7 +46,7 @@ class Appender:
         self._is_made = bool(at.file)
         self._size = at.offset
         self._written = 0
-        self._own_from = at.offset
+        self._own_from = at.offset if may_start_over else -1
         self._error: OSError | None = None
         self._descriptor: int | None = None
         if not at.file:

@@ -33,3 +33,8 @@ def next_event_file(directory: Path, after: str = "") -> Path:
 def find_logs(root: Path) -> list[Path]:
     """Every folder at or under `root` that has event files."""
     return sorted(Path(folder) for folder, _, names in os.walk(root) if any(map(is_event_file, names)))
+
+
+def safe_names(sub_runs: list[str]) -> list[str]:
+    """Names that come from a log may be anything."""
+    return [name for name in sub_runs if re.fullmatch(r"(?!\.)[\w.%=+~-]{1,255}", name, re.ASCII)]

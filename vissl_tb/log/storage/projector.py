@@ -1,5 +1,7 @@
 """Embeddings, which TensorBoard keeps in files of their own and lists in one config file."""
 
+import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,10 +29,10 @@ class Projector:
     def add(self, embedding: Embedding) -> None:
         self._unwritten.append(embedding)
 
-    def store(self, claim: Claim, *, sync: bool) -> None:
+    def store(self, claim: Claim | None, *, sync: bool) -> None:
         if self._listed is None:
             self._listed = self._rewound()
-        if self._unwritten or self._is_list_stale:
+        if claim is not None and (self._unwritten or self._is_list_stale):
             claim.check()
         while self._unwritten:
             embedding = self._unwritten[0]
@@ -50,9 +52,7 @@ class Projector:
             file.write(content)
 
     def _rewound(self) -> dict[str, EmbeddingInfo]:
-        config = ProjectorConfig()
-        with suppress(FileNotFoundError, text_format.ParseError, UnicodeDecodeError):
-            text_format.Parse((self.directory / CONFIG_NAME).read_bytes(), config)
+        config = _config_in(self.directory)
         kept = {info.tensor_name: info for info in config.embeddings if not self._is_superseded(info)}
         self._is_list_stale = len(kept) < len(config.embeddings)
         return kept
@@ -60,3 +60,20 @@ class Projector:
     def _is_superseded(self, info: EmbeddingInfo) -> bool:
         tag, _, step = info.tensor_name.rpartition(":")
         return self._cut is not None and step.isdecimal() and self._cut.hides(tag, int(step))
+
+
+def copy_embeddings(log: Path, target: Path) -> None:
+    """The list, and those of its files that are inside the log."""
+    listed = _config_in(log).embeddings
+    names = [name for it in listed for name in (it.tensor_path, it.metadata_path, it.sprite.image_path)]
+    for name in [*names, CONFIG_NAME] if listed else ():
+        if (log / name).is_file() and not os.path.isabs(name) and os.pardir not in Path(name).parts:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(log / name, target / name)
+
+
+def _config_in(log: Path) -> ProjectorConfig:
+    config = ProjectorConfig()
+    with suppress(FileNotFoundError, text_format.ParseError, UnicodeDecodeError):
+        text_format.Parse((log / CONFIG_NAME).read_bytes(), config)
+    return config

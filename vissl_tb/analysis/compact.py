@@ -1,0 +1,63 @@
+"""A clean copy of any writer's logs."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from vissl_tb.analysis.curves import warn_of_damage
+from vissl_tb.analysis.export import Selection
+from vissl_tb.analysis.folders import matches
+from vissl_tb.core.problems import InputError
+from vissl_tb.log.storage.copies import COPY_NAME, publish
+from vissl_tb.log.storage.files import find_logs
+from vissl_tb.log.storage.projector import copy_embeddings
+from vissl_tb.log.survivors import Survivors
+
+
+@dataclass(frozen=True)
+class Thinning:
+    drop: Sequence[str] = ()
+    every: int = 1
+
+    def filter(self) -> Callable[[str, int], bool] | None:
+        """Of each tag it keeps the first point, and then every so many."""
+        if not self.drop and self.every == 1:
+            return None
+        counts, is_dropped = Counter[str](), cache(lambda tag: matches(tag, self.drop))
+
+        def wanted(tag: str, step: int) -> bool:
+            counts[tag] += 1
+            return (counts[tag] - 1) % self.every == 0 and not is_dropped(tag)
+
+        return wanted
+
+
+def compact(selection: Selection, target: Path, thinning: Thinning, on_bytes: Callable[[int], None]) -> int:
+    """Returns how many runs it wrote."""
+    if target.resolve().is_relative_to(selection.folder.resolve()):
+        raise InputError(f"{target} is inside {selection.folder}, which is never changed")
+    if present := find_logs(target):
+        raise InputError(f"{present[0]} has event files already")
+    attempts = written = 0
+    for name, logs in selection.runs().items():
+        survivors = Survivors(
+            logs,
+            attempt=selection.attempt,
+            wanted=thinning.filter(),
+            on_bytes=on_bytes,
+            on_damage=warn_of_damage,
+        )
+        attempts = max(attempts, survivors.attempts)
+        if (selection.attempt or 0) > survivors.attempts:
+            continue
+        try:
+            publish(target / name / COPY_NAME, survivors)
+        except sqlite3.OperationalError as error:
+            raise InputError(f"cannot sort in the temporary folder: {error}") from None
+        copy_embeddings(logs[-1], target / name)
+        written += 1
+    selection.check_attempt(attempts)
+    return written

@@ -1,0 +1,28 @@
+"""`vissl-tb compact`"""
+
+from pathlib import Path
+
+import click
+
+from vissl_tb.analysis import compact as compacting
+from vissl_tb.analysis.export import Selection
+from vissl_tb.cli.common import FOLDER, attempt_option, reading, stitch_option
+
+
+@click.command()
+@click.argument("src", type=FOLDER)
+@click.argument("dst", type=click.Path(file_okay=False, path_type=Path))
+@attempt_option
+@stitch_option
+@click.option("--drop", multiple=True, metavar="PATTERN", help="Leave these tags out, as in 'Gradients/*'.")
+@click.option(
+    "--every", type=click.IntRange(min=1), default=1, help="Keep one in so many of each tag's points."
+)
+def compact(
+    src: Path, dst: Path, attempt: int | None, stitch: bool, drop: tuple[str, ...], every: int
+) -> None:
+    """Copy the logs under SRC to DST, with no superseded point and no marker."""
+    selection = Selection(src, attempt=attempt, stitch=stitch)
+    with reading(src) as on_bytes:
+        count = compacting.compact(selection, dst, compacting.Thinning(drop, every), on_bytes)
+    click.echo(f"Wrote {count} run{'s' * (count != 1)} to {dst}")
