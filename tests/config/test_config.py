@@ -154,3 +154,17 @@ def test_non_ascii_paths_in_the_c_locale(tmp_path):
     """
     python(source, cwd=tmp_path, env={"LC_ALL": "C"})
     assert (tmp_path / "données" / "実験" / "tb_logs" / "123_4").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("content", "meant"),
+    [
+        ("DISTRIBUTED: {NUM_NODE: 2}", "DISTRIBUTED.NUM_NODES"),
+        ("CHECKPOINT: {DRI: a}", "CHECKPOINT.DIR"),
+        ("LOG_FREQENCY: 1", "LOG_FREQUENCY"),
+        ("HOOKS: {LOG_PARAMS: false}", "HOOKS.TENSORBOARD_SETUP.LOG_PARAMS"),
+    ],
+)
+def test_a_near_miss_outside_the_closed_sections_warns_once(load, warned, content, meant):
+    TensorboardHook.from_config(load(f"{content}\nOWN: {{DIRS: 1}}"))
+    assert len(warned()) == len(warned(f"did you mean {meant}?")) == 1

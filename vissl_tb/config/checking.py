@@ -13,6 +13,7 @@ from vissl_tb.config.schema import (
     ConfigError,
     dotted,
 )
+from vissl_tb.core.problems import logger
 from vissl_tb.core.text import nearest
 
 ROOT = "config"  # VISSL's files keep everything under this key
@@ -34,6 +35,12 @@ def checked_values(
         right = by_folded.get(dotted(path).casefold())
         if complaint := _complaint(path, keys, None if right in paths else right):
             raise ConfigError(f"{where(path)}: {complaint}")
+        if (meant := _near_miss(path, keys)) is not None and meant not in paths:
+            logger.warning(
+                "vissl_tb: %s: %s has no effect here; did you mean %s?",
+                where(path),
+                *map(dotted, (path, meant)),
+            )
     values = {}
     for path, key in keys.items():
         if (value := _value_at(tree, path, where)) is not _ABSENT:
@@ -93,6 +100,19 @@ def _complaint(path: KeyPath, keys: Mapping[KeyPath, Key], other_case: KeyPath |
     if other_case is not None:
         return f"{dotted(path)} has the wrong case; did you mean {dotted(other_case)}?"
     return None
+
+
+def _near_miss(path: KeyPath, keys: Mapping[KeyPath, Key]) -> KeyPath | None:
+    """Outside the closed sections a key may be the user's own, so this is only worth a warning."""
+    parent, name = path[:-1], str(path[-1])
+    if path in keys or not name.isupper() or len(path) > 2 or len(name) > 40:
+        return None
+    if parent == ("HOOKS",) and (*TENSORBOARD_SETUP, name) in keys:
+        return (*TENSORBOARD_SETUP, name)
+    siblings = [key[-1] for key in keys if key[:-1] == parent]
+    swapped = (sibling for sibling in siblings if sorted(sibling) == sorted(name))
+    meant = nearest(name, siblings, cutoff=0.9) or next(swapped, None)
+    return None if meant is None else (*parent, meant)
 
 
 def _value_at(tree: Any, path: KeyPath, where: Callable[[KeyPath], str]) -> Any:
