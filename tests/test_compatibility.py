@@ -1,4 +1,4 @@
-"""What users rely on from release to release, and the layout's one rule."""
+"""What users rely on from release to release."""
 
 import json
 import shutil
@@ -30,6 +30,37 @@ def test_a_version_1_log_and_state_resume(tmp_path, warned, with_index):
     assert (len(event_files(log_dir)), warned()) == (1, [])
 
 
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_version_2_log_resumes_with_its_alerts_branch_rerun_and_scores(tmp_path, with_index):
+    folder = shutil.copytree(ROOT / "tests" / "data" / "format_2", tmp_path / "checkpoints")
+    log_dir = folder / "tb_logs" / "7"
+    for index in () if with_index else list(folder.rglob("vissl_tb.index")):
+        index.unlink()
+    for start, step, options in (
+        (8, 8, {}),
+        (5, 5, {"branch": "other"}),
+        (None, 3, {"run_name": "eval", "ordered": False}),
+    ):
+        with vissl_tb.TensorboardHook(folder, csv=True, follow_checkpoint=True, **options) as hook:
+            hook.load_state_dict(json.loads((folder / "state.json").read_text()))
+            hook.on_start(start)
+            hook.log(step, {"Training/Loss": 2.5})
+    found = {name: curves(log_dir / name)["Training/Loss"] for name in ("", "other", "earlier-1", "eval")}
+    assert found == {
+        "": list(enumerate([0.5] * 4 + [1.5] * 4 + [2.5])),
+        "other": list(enumerate([0.5] * 2 + [3.5] * 3 + [2.5])),
+        "earlier-1": list(enumerate([9.5] * 3)),
+        "eval": [(1, 4.5), (3, 2.5), (5, 4.5)],
+    }
+    assert csv_curve(log_dir, "Training/Loss") == found[""]
+    assert [alert.kind for alert in load_index(log_dir).ledger.alerts] == ["non_finite"]
+
+
+def test_a_version_1_index_spares_the_scan(tmp_path, monkeypatch):
+    monkeypatch.delattr("vissl_tb.log.storage.index.caught_up")
+    assert len(load_index(ROOT / "tests" / "data" / "format_1" / "tb_logs" / "7").ledger.attempts) == 2
+
+
 def test_every_public_name_loads():
     assert [getattr(vissl_tb, name).__name__ for name in vissl_tb.__all__] == vissl_tb.__all__
-    assert len(vissl_tb.__all__) == 16
+    assert len(vissl_tb.__all__) == 17
