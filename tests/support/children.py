@@ -95,7 +95,11 @@ def _rank_main(function, rank, world_size, port_file, backend):
         descriptor = listener.detach()
     port = int(wait_for(lambda: port_file.exists() and port_file.read_text()))
     timeout = timedelta(seconds=100)
-    store = dist.TCPStore("127.0.0.1", port, world_size, rank == 0, timeout, master_listen_fd=descriptor)
+    server = {
+        "master_listen_fd": descriptor,
+        "use_libuv": torch.__version__ >= "2.8",
+    }  # older ones take no socket
+    store = dist.TCPStore("127.0.0.1", port, world_size, rank == 0, timeout, **server)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     return function(rank)
 

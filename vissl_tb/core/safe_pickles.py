@@ -1,5 +1,6 @@
 """Saving and loading with `weights_only`, widened to the plain data that training states hold."""
 
+import codecs
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from fvcore.common.config import CfgNode
 _NUMPY_KINDS = "?bBhHiIlLqQefdFDSU"  # not `O`, which may hold anything
 _PLAIN_DATA: list[Any] = [
     CfgNode,
+    codecs.encode,  # how pickle writes bytes; torch allows it from 2.5
     np.ndarray,
     np.dtype,
     np.zeros(0).__reduce__()[0],
