@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from vissl_tb.config import load_config as load_config
     from vissl_tb.data.sampler import ShardedSampler as ShardedSampler
     from vissl_tb.data.table import SampleTable as SampleTable
+    from vissl_tb.drop_in import SummaryWriter as SummaryWriter
     from vissl_tb.hook import TensorboardHook as TensorboardHook
     from vissl_tb.hook import open_writer as open_writer
     from vissl_tb.merge.gather import gather_and_merge as gather_and_merge
@@ -33,6 +34,7 @@ _HOMES = {
     "Ranks": "cluster.ranks",
     "SampleTable": "data.table",
     "ShardedSampler": "data.sampler",
+    "SummaryWriter": "drop_in",
     "TensorboardHook": "hook",
     "detect_job": "cluster.jobs",
     "detect_ranks": "cluster.ranks",

@@ -4,10 +4,10 @@ import multiprocessing.util
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vissl_tb.cluster.guard import latest_signal
+from vissl_tb.cluster.guard import latest_signal, signal_behind
 from vissl_tb.cluster.jobs import scheduler_job
 from vissl_tb.cluster.paths import parent_of_branch
 from vissl_tb.cluster.ranks import Ranks, detect_ranks
@@ -28,13 +28,22 @@ _has_started: set[int] = set()  # process ids, since a fork inherits this
 _WAIT_AFTER_ERROR_SEC = 2.0  # the others may be stuck in a collective until this process exits
 
 
+@dataclass(frozen=True)
+class Opening:
+    """How an attempt meets its log."""
+
+    directory: Path
+    start_step: int | None
+    covered: int | None = None  # a step that the loaded checkpoint says is in this log
+    is_guess: bool = False
+    suffix: str = ""
+
+
 class WritingAttempt:
     """All that a writer needs. `log` is None but on the primary rank. It closes at exit at the latest."""
 
-    def __init__(
-        self, options: Options, directory: Path, start_step: int | None, covered: int | None = None
-    ) -> None:
-        """`covered` is a step that the loaded checkpoint says is in this log."""
+    def __init__(self, options: Options, opening: Opening) -> None:
+        directory = opening.directory
         self.options = options
         self.directory = directory
         self.problems = Problems(strict=options.strict)
@@ -43,15 +52,16 @@ class WritingAttempt:
         self.log: EventLog | None = None
         self.ranks = Ranks() if options.standalone else detect_ranks()
         if self.ranks.rank == 0:
-            start_step = start_step if options.ordered else None
             settings = RunSettings(
-                start_step,
+                opening.start_step if options.ordered else None,
                 self._start_note(),
                 append=options.append,
                 sync_every_sec=60 * options.flush_every_n_min,
                 ordered=options.ordered,
+                is_guess=opening.is_guess,
+                suffix=opening.suffix,
             )
-            self.log = EventLog(directory, settings, self._observers(start_step, covered), self.problems)
+            self.log = EventLog(directory, settings, self._observers(opening), self.problems)
             self.log.start()
             self.log.ask(Goal.WRITTEN, _OPEN_WAIT_SEC).wait()
         self.own: Sink = self.log or Nowhere()
@@ -75,7 +85,7 @@ class WritingAttempt:
         self._at_exit.cancel()
         timeout = self.options.timeout_sec
         deadline = time.monotonic() + timeout
-        signal = latest_signal() or ("SIGINT" if isinstance(error, KeyboardInterrupt) else None)
+        signal = latest_signal() or signal_behind(error)
         if isinstance(error, SystemExit) and (signal or not error.code):
             error = None
         wait = timeout if error is None else min(timeout, _WAIT_AFTER_ERROR_SEC)
@@ -102,9 +112,10 @@ class WritingAttempt:
             start.scheduler, start.job_id = job.scheduler, job.id
         return start
 
-    def _observers(self, start_step: int | None, covered: int | None) -> list[Observer]:
-        stride = self.options.log_frequency
-        return [] if start_step is None else [StartCheck(start_step, covered, stride, self.problems)]
+    def _observers(self, opening: Opening) -> list[Observer]:
+        if opening.start_step is None or opening.is_guess:
+            return []
+        return [StartCheck(opening.start_step, opening.covered, self.options.log_frequency, self.problems)]
 
     def _settle(self) -> None:
         """Wait for what is on its way to the log."""

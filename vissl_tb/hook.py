@@ -10,19 +10,20 @@ from typing import Any
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb.attempt import WritingAttempt
+from vissl_tb.attempt import Opening
 from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.paths import log_directory
 from vissl_tb.config.checking import options_of
-from vissl_tb.config.options import Options
+from vissl_tb.config.options import Options, takes_options
 from vissl_tb.core.accelerator import gpu, refuses_capture
 from vissl_tb.core.hparams import read_hparams
-from vissl_tb.core.records import UNIT_WEIGHT, Hparam, Lane, Placed, Reduction, Share, Verbatim
+from vissl_tb.core.records import UNIT_WEIGHT, Hparam, Lane, Reduction, Share, Verbatim
+from vissl_tb.core.strike import arm
 from vissl_tb.core.values import read_amount, read_metrics, read_step, read_tag, read_weight
 from vissl_tb.probes.probe import Step, Training
 from vissl_tb.state import State
 from vissl_tb.training_attempt import TrainingAttempt
-from vissl_tb.writer import LogWriter, null_writer, put_hparams
+from vissl_tb.writer import LogWriter, null_writer, put_hparams, writer_for
 
 _REDUCTIONS = {it.value: it for it in (Reduction.MEAN, Reduction.SUM, Reduction.MIN, Reduction.MAX)}
 _MEAN, _STEP, _LOG = Reduction.MEAN, Lane.STEP, Lane.LOG  # an enum's members are slow to look up
@@ -44,6 +45,7 @@ class TensorboardHook:
     docs/configuration.md describes the options. When it is not `enabled`, every method does nothing.
     """
 
+    @takes_options
     def __init__(self, checkpoint_dir: str | os.PathLike[str], **options: Any) -> None:
         self._options = Options.of(checkpoint_dir=checkpoint_dir, **options)
         self._loaded = State()
@@ -96,13 +98,13 @@ class TensorboardHook:
         hides = covered is not None and start_step is not None and start_step <= covered
         self._last_logged = -1 if covered is None or hides else covered
         training = Training(start_step, model, optimizer, max_steps)
-        self._attempt = attempt = TrainingAttempt(self._options, self.log_dir, training, covered)
+        self._attempt = attempt = TrainingAttempt(self._options, self._opening(start_step, covered), training)
         if attempt.log is None:
             self._writer = null_writer(attempt.directory)
-        elif isinstance(self._writer, LogWriter):  # the program may have kept it
-            self._writer.attach(attempt)
         else:
-            self._writer = LogWriter(attempt, owns_attempt=False)
+            if not isinstance(self._writer, LogWriter):  # else the program may have kept it
+                self._writer = LogWriter(self._options, Opening(attempt.directory, None), owns_attempts=False)
+            self._writer.attach(attempt)
         if self._early_hparams:
             put_hparams(attempt.own, self._early_hparams, list(dict.fromkeys(self._early_hparam_metrics)))
         self._early_hparams, self._early_hparam_metrics = {}, []
@@ -233,6 +235,9 @@ class TensorboardHook:
         """A copy is unstarted, since threads and locks stay with this process."""
         return {**vars(self), "_attempt": None, "_writer": None}
 
+    def _opening(self, start_step: int | None, covered: int | None) -> Opening:
+        return Opening(self.log_dir, start_step, covered)
+
     def _find_job_id(self) -> str:
         followed = self._loaded.job_id if self._options.follow_checkpoint else None
         return followed or explain_job(os.environ, self._options.job_id, self._options.job_resolver)[0].id
@@ -252,28 +257,6 @@ class TensorboardHook:
                 self._attempt.problems.raise_pending()
 
 
-class FrameworkHook(TensorboardHook):
-    """The hook as the adapters see it. Not public."""
-
-    @property
-    def options(self) -> Options:
-        return self._options
-
-    @property
-    def job_id(self) -> str:
-        return self._job_id or self._find_job_id()
-
-    def log_evaluation(self, step: int, metrics: Mapping[Any, Any]) -> None:
-        """Rank 0's own values, from a run that does not train. It never writes below the training's end."""
-        if self._options.enabled:
-            record = Verbatim(read_step(step), time.time(), *read_metrics(metrics))
-            self._open_attempt().own.put(Placed(record, "evaluation", only_below_end=True))
-
-    def on_epoch_end(self, step: int) -> None:
-        if self._attempt is not None:
-            self._attempt.on_epoch_end(step)
-
-
 def open_writer(
     checkpoint_dir: str | os.PathLike[str], *, start_step: int | None, **options: Any
 ) -> SummaryWriter:
@@ -281,12 +264,10 @@ def open_writer(
 
     Call `flush()` on it before saving a checkpoint.
     """
-    hook = FrameworkHook(checkpoint_dir, **options)
-    if not hook.options.enabled:
-        return hook.writer
-    attempt = WritingAttempt(
-        hook.options, hook.log_dir, None if start_step is None else read_step(start_step)
+    hook = TensorboardHook(checkpoint_dir, **options)
+    return writer_for(
+        hook._options, Opening(hook.log_dir, None if start_step is None else read_step(start_step))
     )
-    if attempt.log is None:
-        return null_writer(attempt.directory, attempt.close)
-    return LogWriter(attempt, owns_attempt=True)
+
+
+arm(TensorboardHook, lambda it: it._attempt and it._attempt.log and it.log_dir, on_step="step", log="step")

@@ -3,9 +3,8 @@
 import os
 import time
 from dataclasses import replace
-from pathlib import Path
 
-from vissl_tb.attempt import WritingAttempt
+from vissl_tb.attempt import Opening, WritingAttempt
 from vissl_tb.config.options import Options
 from vissl_tb.core.sinks import Sink
 from vissl_tb.health.alert_text import AlertText
@@ -28,9 +27,9 @@ _SHARE_FOR_DEVICE = 0.4
 
 
 class TrainingAttempt(WritingAttempt):
-    def __init__(self, options: Options, directory: Path, training: Training, covered: int | None) -> None:
+    def __init__(self, options: Options, opening: Opening, training: Training) -> None:
         self.vitals, self._replay, self._max_steps = Vitals(), Replay(), training.max_steps
-        super().__init__(options, directory, training.start_step, covered)
+        super().__init__(options, opening)
         self._pid = os.getpid()
         self.exchange = open_exchange(options, training.start_step, self.log, self.problems)
         self.merged: Sink = self.exchange or self.own
@@ -66,9 +65,9 @@ class TrainingAttempt(WritingAttempt):
     def _start_note(self) -> Start:
         return replace(super()._start_note(), max_steps=self._max_steps)
 
-    def _observers(self, start_step: int | None, covered: int | None) -> list[Observer]:
-        job_tags = [] if start_step is None else [JobTags()]
-        return [*super()._observers(start_step, covered), *job_tags, AlertText(), self._replay]
+    def _observers(self, opening: Opening) -> list[Observer]:
+        job_tags = [] if opening.start_step is None else [JobTags()]
+        return [*super()._observers(opening), *job_tags, AlertText(), self._replay]
 
     def on_epoch_end(self, step: int) -> None:
         self.panel.on_epoch_end(step)

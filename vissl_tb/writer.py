@@ -12,13 +12,16 @@ import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from vissl_tb.attempt import WritingAttempt
+from vissl_tb.attempt import Opening, WritingAttempt
+from vissl_tb.config.options import Options
 from vissl_tb.core.accelerator import refuses_capture
 from vissl_tb.core.counting import count_values
 from vissl_tb.core.device import is_flattened_shard, whole_tensor
 from vissl_tb.core.hparams import read_hparams
+from vissl_tb.core.problems import Problems
 from vissl_tb.core.records import Embedding, Encoded, Histograms, Hparam, Placed, Session, Verbatim
 from vissl_tb.core.sinks import Sink
+from vissl_tb.core.strike import arm
 from vissl_tb.core.text import path_component
 from vissl_tb.core.values import read_metrics, read_tag
 from vissl_tb.core.worker import Goal
@@ -87,21 +90,36 @@ class _EventRouter(FileWriter):
 class LogWriter(SummaryWriter):
     """A `SummaryWriter` whose calls never wait for storage, and whose points survive a resume.
 
-    If it owns its attempt, `close` ends that. As with torch's writer, it can still be used afterwards.
+    If it owns its attempts, it opens one at a call when it has none, and `close` ends it.
     """
 
-    def __init__(self, attempt: WritingAttempt, *, owns_attempt: bool) -> None:
-        self._owns_attempt = owns_attempt
-        self._known_tags: set[str] = set()
+    def __init__(self, options: Options, opening: Opening, *, owns_attempts: bool) -> None:
+        self._options, self._opening, self._owns_attempts = options, opening, owns_attempts
+        self._attempt: WritingAttempt | None = None
+        self._problems = Problems()
+        self._known_tags: set[str] = set()  # only while there is an open attempt
         self._router = _EventRouter(self)
-        self.attach(attempt)
-        super().__init__(str(attempt.directory))
+        super().__init__(str(opening.directory))
         self.file_writer = self._router  # type: ignore[assignment]
+        self.all_writers = {self.log_dir: self._router}  # type: ignore[assignment]
 
     def attach(self, attempt: WritingAttempt) -> None:
         assert attempt.log is not None
         self._attempt, self._put_scalar, self._problems = attempt, attempt.log.put_scalar, attempt.problems
-        self.log_dir = str(attempt.directory)
+        if attempt.directory != self._opening.directory:
+            self.log_dir = str(attempt.directory)
+        # Any later one goes on in the same log, and supersedes nothing.
+        self._opening = replace(self._opening, directory=attempt.directory, start_step=None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Threads stay with this process."""
+        return {
+            **vars(self),
+            "_attempt": None,
+            "_put_scalar": None,
+            "_known_tags": set(),
+            "_owns_attempts": True,
+        }
 
     def add_scalar(
         self,
@@ -120,7 +138,6 @@ class LogWriter(SummaryWriter):
             and type(tag) is str  # an enum or NumPy's text may equal a known tag
             and tag in self._known_tags
             and 0 <= global_step < _STEP_LIMIT
-            and not self._attempt.closed
             and self._problems.pending is None
         ):
             self._put_scalar((global_step, time.time(), tag, scalar_value))
@@ -128,10 +145,9 @@ class LogWriter(SummaryWriter):
         if refuses_capture(self._problems):
             return
         record = Verbatim(_step_of(global_step), _time_of(walltime), *read_metrics({tag: scalar_value}))
-        if type(tag) is str:
-            self._known_tags.add(tag)
         if record.tags:
             self._sink().put(record if walltime is None else Placed(record))
+            self._known_tags.update([tag] if type(tag) is str else ())
 
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Any, global_step: Any = None, walltime: float | None = None
@@ -216,25 +232,34 @@ class LogWriter(SummaryWriter):
 
     def flush(self) -> None:
         """Hand everything to the OS, where it survives a kill. The hook's `flush` also syncs it."""
-        self._attempt.flush(Goal.WRITTEN)
+        if self._attempt is not None:
+            self._attempt.flush(Goal.WRITTEN)
         self._problems.raise_pending()
 
     def close(self) -> None:
-        if self._owns_attempt:
-            self._attempt.close()
-        else:
+        self._end(None)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        if self._attempt is not None and self._owns_attempts:
+            self._known_tags = set()
+            self._attempt.close(error)
+        elif self._attempt is not None:
             self._attempt.flush()
-        self._problems.raise_pending()
+        if error is None:
+            self._problems.raise_pending()
 
     def _get_file_writer(self) -> FileWriter:
         return self._router
 
     def _sink(self) -> Sink:
         self._problems.raise_pending()
-        if self._attempt.closed and self._owns_attempt:  # goes on in the same log, and supersedes nothing
-            options = replace(self._attempt.options, standalone=True)  # the rank is decided once
-            self.attach(WritingAttempt(options, self._attempt.directory, None))
-        return self._attempt.own
+        attempt = self._attempt
+        if attempt is None or (attempt.closed and self._owns_attempts):
+            self.attach(attempt := WritingAttempt(replace(self._options, standalone=True), self._opening))
+        return attempt.own
 
 
 class _EmbeddingRenderer(SummaryWriter):
@@ -273,5 +298,20 @@ class NullWriter:
         self.close()
 
 
+def writer_for(options: Options, opening: Opening) -> SummaryWriter:
+    """With an attempt of its own, on the primary rank."""
+    if not options.enabled:
+        return null_writer(opening.directory)
+    attempt = WritingAttempt(options, opening)
+    if attempt.log is None:
+        return null_writer(opening.directory, attempt.close)
+    writer = LogWriter(options, opening, owns_attempts=True)
+    writer.attach(attempt)
+    return writer
+
+
 def null_writer(directory: Path, on_close: Callable[[], None] = lambda: None) -> SummaryWriter:
     return cast(SummaryWriter, NullWriter(directory, on_close))
+
+
+arm(LogWriter, lambda it: it._attempt and it._attempt.directory, add_scalar="global_step")

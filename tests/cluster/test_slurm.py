@@ -161,3 +161,21 @@ def test_a_preempted_job_is_queued_until_it_is_cancelled(slurm, tmp_path):
     assert state() == "queued"
     slurm.run("scancel", job)
     assert state() == "signalled"
+
+
+def test_lightnings_cli_survives_a_preemption(slurm, tmp_path):
+    logger = "--trainer.logger=vissl_tb.integrations.lightning.TensorboardLogger --trainer.logger.save_dir=."
+    fit = f"{sys.executable} {PROGRAMS / 'lightning_cli_job.py'} fit {logger} --trainer.max_epochs=3"
+    wrapped = f"--wrap=srun {fit} --trainer.log_every_n_steps=1 --trainer.devices=1"
+    job = slurm.sbatch("--requeue", wrapped, cwd=tmp_path, env={"PYTHONPATH": str(PROGRAMS.parent)})
+    wait_for((tmp_path / "waiting").exists, 200)
+    slurm.preempt()
+    slurm.wait_for_state(job, "COMPLETED")
+    log_dir = tmp_path / "lightning_logs" / job
+    weight, velocity, expected = 1.0, 0.0, []
+    for step in range(30):
+        expected.append((step, pytest.approx(weight**2, abs=1e-5)))
+        velocity = 0.9 * velocity + 2 * weight
+        weight -= 0.01 * velocity
+    assert curves(log_dir)["loss"] == expected and len(event_files(log_dir)) == 1
+    assert [attempt.start_step for attempt in load_index(log_dir).ledger.attempts] == [0, 14]

@@ -1,6 +1,13 @@
+import signal
+import sys
+from pathlib import Path
+
+import psutil
 import pytest
 
-from support.processes import DEMO_CONFIG, PROGRAMS, cli
+from vissl_tb.core.strike import Strike
+
+from support.processes import DEMO_CONFIG, PROGRAMS, cli, isolated, python, run
 
 pytestmark = pytest.mark.slow
 
@@ -47,3 +54,49 @@ def test_a_demo_that_forgets_its_optimizer_is_caught(drill):
 )
 def test_each_outcome_is_explained(drill, arguments, code, text):
     assert text in drill("count.yaml", "--kills=1", *arguments, code=code)
+
+
+PLAIN = [str(PROGRAMS / "plain_job.py"), "{dir}"]
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "text"),
+    [
+        ([sys.executable, *PLAIN], 0, "resumes exactly: 1 tags and 60 points"),
+        ([sys.executable, *PLAIN, "forgetful"], 1, "points to optimizer"),
+        ([sys.executable, *PLAIN, "stock"], 1, "logs through another writer"),
+        ([sys.executable, PLAIN[0]], 2, "must have {dir}"),
+    ],
+    ids=["plain", "forgetful", "stock", "no folder"],
+)
+def test_a_command(drill, tmp_path, command, code, text):
+    assert text in drill("--kills=1", "--", *command, code=code)
+    assert not [
+        it for it in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(it.info["cmdline"] or ())
+    ]
+
+
+@pytest.mark.parametrize(
+    "launcher", ["torchrun --nproc-per-node=2", "accelerate launch --cpu --num_processes=1"]
+)
+def test_a_command_under_a_launcher(tmp_path, launcher):
+    name, *options = launcher.split()
+    command = [Path(sys.executable).with_name(name), *options, *PLAIN]
+    shown = run(
+        *isolated(), sys.executable, "-m", "vissl_tb", "drill", "--kills=1", "--", *command, cwd=tmp_path
+    )
+    assert "resumes exactly: " in shown.stdout
+
+
+def test_a_script_in_a_configs_place(drill):
+    assert "drill -- python train.py {dir}" in drill("train.py", code=2)
+
+
+def test_a_strike_spares_a_log_in_another_folder(tmp_path):
+    strike = Strike(0, signal.SIGKILL, str(tmp_path / "drilled"), str(tmp_path / "marker"))
+    python(
+        "import sys, vissl_tb; vissl_tb.SummaryWriter(sys.argv[1]).add_scalar('a', 1, 1)",
+        tmp_path / "other",
+        env=strike.as_environment(),
+    )
+    assert not (tmp_path / "marker").exists()

@@ -1,11 +1,13 @@
 """The real VISSL and DeepSpeed, which need an environment of their own: `make test-heavy`."""
 
 from importlib.metadata import distribution
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from vissl_tb import ConfigError, TensorboardHook, load_config
+from vissl_tb.framework_hook import FrameworkHook
 
 from support.logs import (
     csv_curve,
@@ -21,7 +23,7 @@ from support.processes import ROOT, free_port
 from support.ranks import run_ranks
 
 
-def test_all_of_vissls_configs_load_unchanged():
+def test_all_of_vissls_configs_load_unchanged(warned):
     paths = [path.locate() for path in distribution("vissl").files if path.suffix == ".yaml"]
     assert len(paths) > 550
     for path in paths:
@@ -33,6 +35,7 @@ def test_all_of_vissls_configs_load_unchanged():
         assert own.keys() <= cfg.keys()
         setup = own.get("HOOKS", {}).get("TENSORBOARD_SETUP", {})
         assert TensorboardHook.from_config(cfg)._options.enabled == setup.get("USE_TENSORBOARD", False)
+    assert not warned()
 
 
 def test_vissl(tmp_path):
@@ -89,6 +92,16 @@ def test_zero_3_has_the_plain_models_histograms_and_norms(tmp_path):
     plain, sharded = (tmp_path / "tb_logs" / name for name in ("plain", "sharded"))
     assert len(curves(plain)) == 5 and curves(sharded) == curves(plain)
     assert len(histograms(plain)) == 4 and histograms(sharded) == histograms(plain)
+
+
+def test_vissls_map_meter(tmp_path, log_dir):
+    from vissl_tb.integrations.vissl import _VisslHook
+
+    meter = SimpleNamespace(name="map", value={"mAP": {"0": 0.5}, "AP": {"0": [0.25, 0.75]}})
+    with FrameworkHook(tmp_path) as hook:
+        hook.on_start(0)
+        _VisslHook(hook).on_phase_end(SimpleNamespace(train=False, iteration=3, meters=[meter]))
+    assert curves(log_dir) == {"Testing/map_mAP_Output_0": [(3, 0.5)]}
 
 
 def test_the_manuals_code_for_these_frameworks_runs(tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from vissl_tb import read_scalars
 from vissl_tb.log.storage.index import load_index
 
 from support.logs import accumulator, curves, event_files, histogram_steps, raw_points
@@ -33,7 +34,7 @@ def test_lightning(tmp_path, world_size):
     assert {"sanity/text_summary", "_hparams_/session_start_info"} <= set(
         accumulator(resumed).Tags()["tensors"]
     )
-    assert len(event_files(resumed)) == 1
+    assert len(event_files(resumed)) == 1 and read_scalars(resumed)["Speed/data_ms"]
     if world_size == 1:
         stock = {tag: sorted(set(curve)) for tag, curve in curves(train("stock", -1, "stock")).items()}
         assert stock.items() <= {**found, **batches}.items()
@@ -55,14 +56,39 @@ def test_transformers(tmp_path, world_size):
     found = without_timings(resumed)
     assert [step for step, _ in found["train/loss"]] == list(range(2, 31, 2))
     assert [step for step, _ in found["eval/loss"]] == list(range(0, 31, 5))
-    assert "test/loss" in found
+    assert "test/loss" in found and read_scalars(resumed)["Speed/data_ms"]
     assert len(raw_points(resumed, "train/loss")) == 18
     assert found == without_timings(unbroken)
     assert histogram_steps(resumed, "Gradients/classifier.weight") == [10, 20, 30]
     assert [attempt.start_step for attempt in load_index(resumed).ledger.attempts] == [0, 11, None]
 
 
-@pytest.mark.parametrize("framework", ["lightning", "transformers", "deepspeed", "vissl"])
+@pytest.mark.parametrize("framework", ["accelerate", "lightning", "transformers", "deepspeed", "vissl"])
 def test_a_missing_framework_names_its_extra(framework):
-    source = f"import sys; sys.modules['{framework}'] = None; import vissl_tb.integrations.{framework}"
+    hidden = f"sys.modules['{framework}'] = sys.modules['pytorch_lightning'] = None"
+    source = f"import sys; {hidden}; import vissl_tb.integrations.{framework}"
     assert f"vissl-tb[{framework}]" in python(source, code=1).stderr
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("kind", ["accelerate", "fabric"])
+def test_a_loop_of_ones_own(tmp_path, kind, world_size):
+    for name, kill_at in (("unbroken", -1), ("resumed", 7), ("resumed", 17), ("resumed", -1)):
+        printed = run_ranks(world_size, "loop_job.py", tmp_path / name, kill_at, kind, killed=kill_at > 0)
+        assert "vissl_tb:" not in printed
+    unbroken, resumed = (tmp_path / name / "tb_logs" / "7" for name in ("unbroken", "resumed"))
+    assert len(curves(unbroken)["loss"]) == 15 and len(raw_points(resumed, "loss")) == 21
+    assert (curves(resumed), len(event_files(resumed))) == (curves(unbroken), 1)
+
+
+def test_with_only_pytorch_lightning(tmp_path):
+    source = """
+        import sys
+        sys.modules["lightning"] = None
+        import pytorch_lightning
+        from pytorch_lightning.demos.boring_classes import BoringModel
+        from vissl_tb.integrations.lightning import TensorboardLogger
+        pytorch_lightning.Trainer(logger=TensorboardLogger("."), max_steps=3).fit(BoringModel())
+    """
+    python(source, cwd=tmp_path)
+    assert curves(tmp_path / "tb_logs" / "local")["Training/Learning_rate"]

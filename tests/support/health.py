@@ -48,8 +48,7 @@ def train(folder, fault, steps=40, **options):
 
 
 def job_in(folder):
-    (job,) = summaries(folder)
-    return job.as_json()
+    return summaries(folder)[0].as_json()
 
 
 def blamed(folder):

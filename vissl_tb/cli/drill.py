@@ -5,13 +5,19 @@ import signal
 import click
 
 from vissl_tb.cli.common import ignore_option, rtol_option
+from vissl_tb.cluster.foreground import end_on_term
 from vissl_tb.drill.procedure import Drill, DrillFailure
-from vissl_tb.drill.subjects import ConfiguredJob
+from vissl_tb.drill.subjects import Command, ConfiguredJob
 
 
-@click.command()
-@click.argument("config")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+class _WithCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["has_command"] = "--" in args  # click drops it
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_WithCommand)
+@click.argument("words", nargs=-1, required=True, metavar="CONFIG [KEY=VALUE]... | -- COMMAND...")
 @click.option("--kills", type=click.IntRange(min=1), default=2, show_default=True)
 @click.option(
     "--signal",
@@ -24,17 +30,22 @@ from vissl_tb.drill.subjects import ConfiguredJob
 @rtol_option
 @ignore_option
 def drill(
-    config: str,
-    overrides: tuple[str, ...],
+    words: tuple[str, ...],
     kills: int,
     signal_name: str,
     seed: int,
     rtol: float,
     ignore: tuple[str, ...],
 ) -> None:
-    """Prove that the config's ENTRYPOINT resumes exactly: run it unbroken and with kills, and compare."""
+    """Prove that a job resumes exactly: run it unbroken and with kills, and compare.
+
+    The job is a config's ENTRYPOINT, or any COMMAND in which {dir} stands for its checkpoint folder.
+    """
+    is_command = click.get_current_context().meta["has_command"] and not words[0].endswith((".yaml", ".yml"))
+    subject = Command(words) if is_command else ConfiguredJob(words[0], words[1:])
+    end_on_term()
     number = signal.Signals[f"SIG{signal_name.upper()}"]
-    plan = Drill(ConfiguredJob(config, overrides), click.echo, kills, number, seed, rtol, ignore)
+    plan = Drill(subject, click.echo, kills, number, seed, rtol, ignore)
     try:
         click.echo(plan.run())
     except DrillFailure as failure:

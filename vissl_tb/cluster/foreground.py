@@ -31,6 +31,13 @@ def entry_point(cfg: Any, file: str) -> EntryPoint:
     return EntryPoint(cfg.ENTRYPOINT)
 
 
+def end_on_term() -> None:
+    """As on Ctrl-C, so that what was started is ended too."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:  # not under nohup
+            signal.signal(number, signal.default_int_handler)
+
+
 def run_locally(
     function: Callable[[Any], Any],
     cfg: Any,
@@ -38,9 +45,7 @@ def run_locally(
     grace_sec: float = 10,
 ) -> tuple["submitit.Job[Any]", str | None]:
     """The job, and why it failed. `watch(job)` gives a function that is called while it runs."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:  # not under nohup
-            signal.signal(number, signal.default_int_handler)
+    end_on_term()
     # Inherited by submitit's controller, which would answer Ctrl-C with a traceback.
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:

@@ -30,6 +30,7 @@ class PreemptionGuard:
     """
 
     _latest_signal: ClassVar[str | None] = None  # lets the hook record how an attempt ended
+    _entered: ClassVar["PreemptionGuard | None"] = None  # and the adapters stop their trainers
 
     def __init__(
         self, *, signals: Iterable[int] | None = None, requeue: bool | Callable[[], object] = True
@@ -48,6 +49,7 @@ class PreemptionGuard:
         signals = self._preemption.signals if self._signals is None else self._signals
         self._handlers = {number: signal.signal(number, self._note) for number in signals}
         self._shield = ChildShield(signals)
+        self._outer, PreemptionGuard._entered = PreemptionGuard._entered, self
         return self
 
     def should_stop(self) -> bool:
@@ -68,6 +70,7 @@ class PreemptionGuard:
             if self._agreement is not None:
                 self._agreement.close()
             self._handlers, self._agreement, self._shield.signals = {}, None, ()
+            PreemptionGuard._entered = self._outer
 
     def _note(self, number: int, frame: FrameType | None = None) -> None:
         if self._preemption.is_final(number):
@@ -103,3 +106,20 @@ class PreemptionGuard:
 
 def latest_signal() -> str | None:
     return PreemptionGuard._latest_signal
+
+
+def signal_behind(error: BaseException | None) -> str | None:
+    """Lightning answers TERM with a `SystemExit` that has no code, as if all were well."""
+    if isinstance(error, KeyboardInterrupt):
+        return "SIGINT"
+    return "SIGTERM" if isinstance(error, SystemExit) and type(error).__name__ == "SIGTERMException" else None
+
+
+def entered_guard() -> PreemptionGuard | None:
+    return PreemptionGuard._entered
+
+
+def reclaim_signals(guard: PreemptionGuard) -> None:
+    """From a framework that has set handlers of its own since."""
+    for number in guard._handlers:
+        signal.signal(number, guard._note)

@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial, reduce
 from types import FrameType
 from typing import Any
@@ -15,6 +16,7 @@ import cloudpickle
 import submitit
 
 from vissl_tb.cluster.children import ChildShield
+from vissl_tb.cluster.guard import signal_behind
 from vissl_tb.cluster.jobs import detect_preemption
 from vissl_tb.cluster.preemption import LIMIT_VARIABLE, TALLY_VARIABLE, under_local_executor
 
@@ -65,6 +67,8 @@ class Task:
         try:
             result = function(cfg)
         except SystemExit as leaving:
+            if signal_behind(leaving):
+                raise SystemExit(128 + signal.SIGTERM) from leaving
             if leaving.code not in (0, None):
                 raise
             result = None
@@ -102,13 +106,23 @@ class Task:
         os.environ["LOCAL_RANK"] = str(local_rank)
         if "nccl" in backend and torch.cuda.is_available():
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
-        is_host = env.global_rank == 0
-        # Left to itself, the store listens on every interface.
-        listener = socket.create_server((host, port)).detach() if is_host and on_loopback else None
-        store = dist.TCPStore(  # type: ignore[attr-defined]
-            host, port, env.num_tasks, is_host, dist.default_pg_timeout, master_listen_fd=listener
-        )
+        store = meet_at(host, port, env.global_rank, env.num_tasks, dist.default_pg_timeout)
         dist.init_process_group(backend, store=store, rank=env.global_rank, world_size=env.num_tasks)
+
+
+def meet_at(host: str, port: int, rank: int, world_size: int, timeout: timedelta) -> Any:
+    """A `TCPStore` that rank 0 hosts. Left to itself, one on loopback would listen on every interface."""
+    import torch
+
+    dist: Any = torch.distributed
+    make = partial(dist.TCPStore, host, port, world_size, rank == 0, timeout)
+    if rank or not host.startswith("127."):
+        return make()
+    listener = socket.create_server((host, port)).detach()
+    try:
+        return make(master_listen_fd=listener)
+    except NotImplementedError:  # in older versions of torch, only the older server takes a socket
+        return make(master_listen_fd=listener, use_libuv=False)
 
 
 def _requeue_unguarded(trainer_pid: int, number: int, frame: FrameType | None) -> None:

@@ -1,9 +1,10 @@
 """The hook's options. A line here makes the argument, the config key, the default and the check."""
 
+import inspect
 import os
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
-from typing import Any
+from typing import Any, TypeVar
 
 from vissl_tb.config.keys import (
     Key,
@@ -22,6 +23,7 @@ from vissl_tb.core.text import nearest
 TENSORBOARD_SETUP = ("HOOKS", "TENSORBOARD_SETUP")
 
 _SAME = object()
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def _option(default: Any, parse: Callable[[Any], Any], *, at: KeyPath = (), in_config: Any = _SAME) -> Any:
@@ -78,6 +80,15 @@ class Options:
         for unknown in given.keys() - KEY_OF.keys():
             raise TypeError(f"there is no option {unknown!r}; did you mean {nearest(unknown, KEY_OF)}?")
         return cls(**given)
+
+
+def takes_options(function: _F) -> _F:
+    """Spells its `**options` out in its signature, for `help` and for parsers such as LightningCLI's."""
+    signature = inspect.signature(function)
+    own = [it for it in signature.parameters.values() if it.kind is not it.VAR_KEYWORD]
+    options = [it for it in inspect.signature(Options).parameters.values() if it.name != "checkpoint_dir"]
+    function.__signature__ = signature.replace(parameters=[*own, *options])  # type: ignore[attr-defined]
+    return function
 
 
 def absolute(path: str) -> str:

@@ -1,7 +1,7 @@
 """Hyperparameters, flattened into the three types that TensorBoard has."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from vissl_tb.core.records import Hparam
-from vissl_tb.core.values import leaves
 
 _EXACT_INTEGERS = 1 << 53
 
@@ -17,7 +16,19 @@ _EXACT_INTEGERS = 1 << 53
 def read_hparams(mapping: Mapping[Any, Any]) -> dict[str, Hparam]:
     if not isinstance(mapping, Mapping):
         raise TypeError(f"hyperparameters must be a mapping, not a {type(mapping).__name__}")
-    return {name: _hparam(value) for name, value in leaves(mapping)}
+    return dict(_leaves(mapping, ""))
+
+
+def _leaves(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Hparam]]:
+    """Any key will do: these come from a model's arguments, and must not end its training."""
+    for key, value in tree.items():
+        name = prefix + (
+            (key if isinstance(key, str) else str(key)).encode(errors="backslashreplace").decode() or "''"
+        )
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{name}/")
+        else:
+            yield name, _hparam(value)
 
 
 def _hparam(value: Any) -> Hparam:

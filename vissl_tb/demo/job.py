@@ -8,11 +8,12 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
+from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.cluster.foreground import run_locally
 from vissl_tb.cluster.task import EntryPoint
 from vissl_tb.config import load_config
 from vissl_tb.core.problems import InputError
-from vissl_tb.drill.interruption import Interrupted, Strike
+from vissl_tb.core.strike import Strike
 from vissl_tb.log.storage.files import find_logs
 from vissl_tb.log.storage.index import load_index
 
@@ -37,11 +38,10 @@ class DemoJob:
                     (ledger.end or 0) + 1, "Requeued" if stopped else f"Attempt {len(ledger.attempts)}"
                 )
 
-        marker = self.folder.resolve() / "interrupted"
-        function = Interrupted(
-            EntryPoint(self.cfg.ENTRYPOINT), Strike(self.warned_at, signal.SIGUSR2, marker)
-        )
-        return run_locally(function, self.cfg, lambda job: report)[1]
+        folder = self.folder.resolve()
+        strike = Strike(self.warned_at, signal.SIGUSR2, str(folder), str(folder / "interrupted"))
+        with changed_environment(strike.as_environment()):
+            return run_locally(EntryPoint(self.cfg.ENTRYPOINT), self.cfg, lambda job: report)[1]
 
 
 def _new_folder() -> Path:

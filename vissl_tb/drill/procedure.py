@@ -11,10 +11,12 @@ from pathlib import Path
 from vissl_tb.analysis.comparison import MAY_DIFFER, compare
 from vissl_tb.analysis.curves import read_scalars
 from vissl_tb.analysis.folders import matches
+from vissl_tb.cluster.environment import changed_environment
+from vissl_tb.core.strike import Strike
 from vissl_tb.drill.causes import likely_cause, resume_steps
-from vissl_tb.drill.interruption import Strike
 from vissl_tb.drill.subjects import Subject
 from vissl_tb.log.storage.files import find_logs
+from vissl_tb.log.storage.index import load_index
 from vissl_tb.testing import fake_job
 
 _JOB_ID = "1000"
@@ -57,7 +59,8 @@ class Drill:
         if not resumes:
             raise DrillFailure(
                 "every attempt started from the beginning, so nothing was resumed. Save a checkpoint under "
-                f"{self.subject.folder_name} before step {steps[killed - 1]}, and pass its step to on_start."
+                f"{self.subject.folder_name} before step {steps[killed - 1]}, and pass its step to on_start, "
+                "or as purge_step."
             )
         shutil.rmtree(self.scratch, ignore_errors=True)
         within = f", within rtol={self.rtol:g}" if self.rtol else ""
@@ -66,8 +69,9 @@ class Drill:
 
     def _attempt(self, folder: Path, restart_count: int, strike: Strike | None = None) -> str | None:
         folder.mkdir(exist_ok=True)
-        with fake_job("slurm", _JOB_ID, restart_count=restart_count):
-            return self.subject.attempt(folder, strike)
+        variables = {} if strike is None else strike.as_environment()
+        with fake_job("slurm", _JOB_ID, restart_count=restart_count), changed_environment(variables):
+            return self.subject.attempt(folder)
 
     def _kill_steps(self, unbroken: Path) -> list[int]:
         """One in each of `kills` equal parts of the last two thirds of the run, short of its last point."""
@@ -81,6 +85,11 @@ class Drill:
             raise DrillFailure(
                 f"the job logged nothing under {self.subject.folder_name} that could be compared"
             )
+        if all(attempt.foreign for log in find_logs(unbroken) for attempt in load_index(log).ledger.attempts):
+            raise DrillFailure(
+                "the job logs through another writer, in which a drill cannot kill it. "
+                "Import SummaryWriter from vissl_tb, and give it the first step as purge_step."
+            )
         steps = [step for step, _ in max(curves, key=len)]
         first, last = steps[len(steps) // 3], steps[max(0, len(steps) - 2)]
         share, generator = (last - first) / self.kills, random.Random(self.seed)
@@ -90,7 +99,9 @@ class Drill:
         """Returns how many kills there were."""
         for killed, step in enumerate(steps):
             self.say(f"Running attempt {killed + 1}, with {self.signal_number.name} at step {step}")
-            strike = Strike(step, self.signal_number, folder.with_name(f"kill-{killed + 1}"))
+            strike = Strike(
+                step, self.signal_number, str(folder.resolve()), str(folder.with_name(f"kill-{killed + 1}"))
+            )
             failure = self._attempt(folder, killed, strike)
             if failure is None:
                 if not killed:
@@ -99,7 +110,7 @@ class Drill:
                     f"The job ended before it could be killed again, after {killed} of {len(steps)} kills"
                 )
                 return killed
-            if not strike.marker.exists():
+            if not Path(strike.marker).exists():
                 raise DrillFailure(f"attempt {killed + 1} failed by itself: {failure}")
         self.say(f"Running attempt {len(steps) + 1}, to the end")
         if failure := self._attempt(folder, len(steps)):

@@ -1,9 +1,9 @@
-"""The hook inside other frameworks: `lightning`, `transformers`, `deepspeed` and `vissl`."""
+"""The hook inside other frameworks: one module for each."""
 
 from importlib import import_module as _import_module
 
 
 def __getattr__(name: str) -> object:
-    if name not in ("deepspeed", "lightning", "transformers", "vissl"):
+    if name not in ("accelerate", "deepspeed", "lightning", "transformers", "vissl"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _import_module(f"{__name__}.{name}")

@@ -1,7 +1,9 @@
 """What the integrations share."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+
+from vissl_tb.framework_hook import FrameworkHook
 
 STATE_KEY = "vissl_tb"  # where the hook's state goes in a framework's checkpoint
 
@@ -16,3 +18,28 @@ def importing(framework: str) -> Iterator[None]:
             f"Install vissl-tb[{framework}], as docs/frameworks.md describes.",
             name=error.name,
         ) from error
+
+
+class DataTimer:
+    """Times the section `data`, for a framework that only tells when loading begins and ends."""
+
+    def __init__(self) -> None:
+        self._section: AbstractContextManager[None] | None = None
+
+    def begin(self, hook: FrameworkHook) -> None:
+        """A later call begins anew."""
+        self.cancel()
+        if hook.is_open:
+            self._section = hook.section("data")
+            self._section.__enter__()
+
+    def end(self) -> None:
+        self._leave(None)
+
+    def cancel(self) -> None:
+        self._leave(InterruptedError)
+
+    def _leave(self, error: type[BaseException] | None) -> None:
+        section, self._section = self._section, None
+        if section is not None:
+            section.__exit__(error, None, None)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from vissl_tb.hook import FrameworkHook
-from vissl_tb.integrations._framework import importing
+from vissl_tb.cluster.guard import entered_guard
+from vissl_tb.framework_hook import FrameworkHook
+from vissl_tb.integrations._framework import DataTimer, importing
 
 with importing("transformers"):
     from transformers import TrainerCallback, TrainerState, TrainingArguments
@@ -25,7 +26,8 @@ class TensorboardCallback(TrainerCallback, ExportableState):
             key: os.fspath(it) if isinstance(it, os.PathLike) else it for key, it in options.items()
         }
         self._hook = FrameworkHook(".", **options)  # refuses a bad option now
-        self._is_training = self._is_open = False
+        self._is_training = self._is_open = self._is_stopping = False
+        self._timer = DataTimer()
 
     def state(self) -> dict[str, Any]:
         """The trainer asks for this just before it completes a checkpoint, so this is where to flush."""
@@ -52,6 +54,22 @@ class TensorboardCallback(TrainerCallback, ExportableState):
             if hasattr(config := getattr(model, "config", None), "to_json_string"):
                 self._hook.writer.add_text("model_config", config.to_json_string())  # type: ignore[union-attr]
 
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
+        """The trainer loads a step's batches between two steps, after it has logged and saved."""
+        self._timer.end()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
+        if (guard := entered_guard()) is not None and guard.should_stop():
+            self._is_stopping = control.should_save = True
+        self._timer.begin(self._hook)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
+        self._timer.begin(self._hook)
+        if self._is_stopping:  # `train` must not return, or the program would take the model for finished
+            self._hook.close()
+            self._is_training = self._is_open = self._is_stopping = False
+            raise SystemExit(1)  # the guard gives it its code
+
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
     ) -> None:
@@ -60,6 +78,7 @@ class TensorboardCallback(TrainerCallback, ExportableState):
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
         self._hook.on_epoch_end(state.global_step)
+        self._timer.cancel()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
         """The trainer has merged these over the ranks already."""
@@ -68,11 +87,16 @@ class TensorboardCallback(TrainerCallback, ExportableState):
             self._hook.on_start(None)
         logs = rewrite_logs(parts["logs"])
         scalars = {tag: value for tag, value in logs.items() if _is_scalar(value)}
-        self._hook.log(state.global_step, scalars, reduce=None)
+        if self._is_training:
+            self._hook.log(state.global_step, scalars, reduce=None)
+        else:
+            self._hook.log_evaluation(state.global_step, scalars)
         for tag in logs.keys() - scalars.keys():
             self._hook.writer.add_text(tag, str(logs[tag]), state.global_step)
         if not self._is_training:
             self._hook.writer.flush()
+        else:
+            self._timer.begin(self._hook)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
         self._hook.close()

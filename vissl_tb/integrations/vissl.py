@@ -1,10 +1,13 @@
 """VISSL's hooks, with this library's TensorBoard hook in place of VISSL's."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from vissl_tb.config.checking import options_of
-from vissl_tb.hook import FrameworkHook
+from vissl_tb.framework_hook import FrameworkHook
 from vissl_tb.integrations._framework import STATE_KEY, importing
 
 with importing("vissl"):
@@ -63,7 +66,8 @@ class _VisslHook(ClassyHook):  # type: ignore[misc]
             f"{kind}/{meter.name}_{metric}_Output_{output}": value
             for meter in task.meters
             for metric, by_output in meter.value.items()
-            for output, value in by_output.items()
+            for output, value in (by_output.items() if isinstance(by_output, Mapping) else [(0, by_output)])
+            if _is_number(value)  # the mAP meter also has a list for each class
         }
         self._hook.log(step, meters, reduce=None)  # VISSL has merged them over the ranks
         if task.train:
@@ -71,3 +75,10 @@ class _VisslHook(ClassyHook):  # type: ignore[misc]
 
     def on_end(self, task: Any) -> None:
         self._hook.close()
+
+
+def _is_number(value: Any) -> bool:
+    return (
+        not isinstance(value, Mapping | list | tuple | str | None)
+        and np.prod(getattr(value, "shape", ())) == 1
+    )

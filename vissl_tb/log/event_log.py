@@ -82,6 +82,11 @@ class EventLog(StorageWorker):
             return self._csv.reach(goal, max(0.05, deadline - time.monotonic())) and reached
         return reached
 
+    @property
+    def end(self) -> int | None:
+        """The last step of what the writer thread has taken."""
+        return None if self._opened is None else self._opened.ledger.end
+
     def put_note(self, facts: Facts) -> None:
         """It passes records that wait for a device, and is written at once."""
         self._notes.append(facts)

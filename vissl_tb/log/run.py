@@ -24,6 +24,7 @@ from vissl_tb.log.format.entries import (
 )
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.scalars import layout_of
+from vissl_tb.log.ledger import Ledger
 from vissl_tb.log.notes import Facts, FirstRewind, Start, note_of
 from vissl_tb.log.repeats import RepeatFilter
 from vissl_tb.log.reruns import folders_to_fill
@@ -49,6 +50,8 @@ class RunSettings:
     append: bool = True
     sync_every_sec: float = 300.0
     ordered: bool = True
+    is_guess: bool = False  # `start_step` is only the first step that was logged, and no checkpoint's
+    suffix: str = ""  # of a new event file's name
 
     @property
     def cut(self) -> Cut | None:
@@ -72,8 +75,14 @@ class Run:
         self.claim = claim or Claim(directory, takes_over=rewinds)
         found = take_over(directory, problems, fenced=rewinds, patient=claim is None)
         self._index = found.index
+        if settings.is_guess:
+            self.settings = settings = replace(
+                settings, start_step=_likely_start(settings.start_step, found.index.ledger)
+            )
         append_at = found.append_at if settings.append else BEGINNING
-        self._appender = Appender(directory, append_at, is_write_once=not settings.append and claim is None)
+        self._appender = Appender(
+            directory, append_at, is_write_once=not settings.append and claim is None, suffix=settings.suffix
+        )
         self._may_stay_open = claim is None
         self._stored_at = -math.inf
         self._unchecked = append_at if append_at.offset > CHECKED_AT_ONCE_BYTES else None
@@ -234,3 +243,13 @@ class Run:
             earlier = [extent for extent in self._index.extents if extent.name != end.file]
             self._index.extents = [*earlier, extent_of(self.directory / end.file, end.offset, end.offset)]
         save_index(self.directory, self._index)
+
+
+def _likely_start(first_step: int | None, ledger: Ledger) -> int | None:
+    """A run that begins where the log does starts over. One inside a finished run only adds to it."""
+    beginning = next((it.start_step for it in ledger.attempts if it.start_step is not None), None)
+    if first_step is None or beginning is None:
+        return first_step
+    if first_step <= max(beginning, ledger.attempts[0].first_step or 0):
+        return 0
+    return None if ledger.attempts[-1].ended == "closed" and not ledger.attempts[-1].cause else first_step

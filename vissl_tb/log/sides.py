@@ -84,14 +84,15 @@ class Sides:
         self._csv = csv
         self._problems = problems
         self._claim: Claim | None = None  # a log whose steps come in any order has none
-        self._projector = Projector(directory, settings.cut)
+        self._projector = Projector(directory, None)
         self._sub_runs: dict[str, _SubRun] = {}
         self._failed_at: dict[_Side, float] = {}
         self._held: dict[_Side, int] = {}  # bytes that each has been given since it failed
 
     def follow(self, main: Run) -> None:
         """Sub-runs are rewound with the main one, and a new branch has those of its parent."""
-        self._settings, self._claim, ledger = main.settings, main.claim, main.ledger
+        self._settings, self._claim, ledger = replace(main.settings, is_guess=False), main.claim, main.ledger
+        self._projector = Projector(self._directory, main.settings.cut)
         if ledger.attempts[0].parent and not ledger.is_restated:
             with suppress(OSError):
                 for name in load_index(self._directory / ledger.attempts[0].parent).ledger.sub_runs:

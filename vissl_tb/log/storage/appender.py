@@ -35,12 +35,19 @@ class Appender:
     """
 
     def __init__(
-        self, directory: Path, at: Position, *, is_write_once: bool, may_start_over: bool = True
+        self,
+        directory: Path,
+        at: Position,
+        *,
+        is_write_once: bool,
+        may_start_over: bool = True,
+        suffix: str = "",
     ) -> None:
         """Go on at the end of a file, or with the log's beginning in a new one."""
         self.directory = directory
         self.is_write_once = is_write_once
         self.unsynced = bytearray()
+        self._suffix = suffix
         self._is_sealed = False
         self._name = at.file
         self._is_made = bool(at.file)
@@ -134,10 +141,12 @@ class Appender:
     def _opened(self) -> int:
         if not self._is_made:
             self.directory.mkdir(parents=True, exist_ok=True)
-            path = next_event_file(self.directory, after=self._name)
-            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
-            self._name, self._is_made = path.name, True
-            return descriptor
+        while not self._is_made:
+            self._name = next_event_file(self.directory, self._name, self._suffix).name
+            with suppress(FileExistsError):  # another process has just made it
+                descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
+                self._is_made = True
+                return descriptor
         try:
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
         except FileNotFoundError:

@@ -20,9 +20,9 @@ def event_files(directory: Path) -> list[Path]:
     return [directory / name for name in names]
 
 
-def next_event_file(directory: Path, after: str = "") -> Path:
+def next_event_file(directory: Path, after: str = "", suffix: str = "") -> Path:
     """A new name that sorts after all others, even if this host's clock is behind or a listing is stale."""
-    name = f"events.out.tfevents.{int(time.time()):010d}.{path_component(socket.gethostname())[:64]}"
+    name = f"events.out.tfevents.{int(time.time()):010d}.{path_component(socket.gethostname())[:64]}{suffix}"
     newest = max([after, *(path.name for path in event_files(directory))])
     if name <= newest:
         numbered = re.fullmatch(r"(.*)\.next(\d{6})", newest)

@@ -1,0 +1,154 @@
+import os
+import signal
+import sys
+from contextlib import nullcontext
+
+import lightning
+import pytest
+import yaml
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy
+
+import vissl_tb
+from vissl_tb.integrations.lightning import TensorboardLogger
+from vissl_tb.testing import fake_job
+
+from support.health import job_in
+from support.lightning_model import Model
+from support.logs import accumulator, curves, raw_points
+from support.processes import wait_for
+
+pytestmark = pytest.mark.slow
+QUIET = {
+    "log_every_n_steps": 1,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "accelerator": "cpu",
+}
+
+
+def trainer(folder, logger=None, epochs=3, **options):
+    logger, last = logger or TensorboardLogger(folder), ModelCheckpoint(save_last=True)
+    return lightning.Trainer(
+        logger=logger, default_root_dir=folder, max_epochs=epochs, callbacks=[last], **QUIET, **options
+    )
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    trainer(folder := tmp_path_factory.mktemp("unbroken"), TensorboardLogger(folder, job_id="1")).fit(Model())
+    found = curves(folder / "tb_logs" / "1")
+    assert len(found["loss"]) == 30
+    return found
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"version": 3},
+        {"name": "own", "version": "v", "sub_dir": "sub", "prefix": "p"},
+        {"name": None, "version": 0},
+    ],
+)
+def test_the_stock_arguments_give_the_stock_files(tmp_path, arguments):
+    found = []
+    for kind in (TensorboardLogger, TensorBoardLogger):
+        logger = kind(save_dir=tmp_path / kind.__name__, log_graph=True, flush_secs=5, **arguments)
+        trainer(tmp_path, logger, epochs=1).fit(Model())
+        log_dir = tmp_path / logger.log_dir
+        loss = [curve for tag, curve in curves(log_dir).items() if tag.endswith("loss")]
+        hparams = yaml.safe_load((log_dir / "hparams.yaml").read_text())
+        checkpoints = [
+            str(it.relative_to(logger.save_dir)) for it in (tmp_path / kind.__name__).rglob("last.ckpt")
+        ]
+        found.append(
+            (
+                log_dir.relative_to(logger.save_dir),
+                loss,
+                hparams,
+                checkpoints,
+                accumulator(log_dir).Tags()["graph"],
+            )
+        )
+    assert all(found[0]) and found[0] == found[1]
+    assert TensorboardLogger(save_dir=tmp_path).log_dir == str(tmp_path / "lightning_logs" / "local")
+
+
+def test_evaluations_and_folds_leave_each_others_curves(tmp_path, log_dir, unbroken):
+    logger = TensorboardLogger(tmp_path)
+    for scale in (2.0, 3.0, 1.0):
+        (fitted := trainer(tmp_path, logger)).fit(model := Model(scale))
+    logger.log_hyperparams({0.5: 1, "": {None: 2}})
+    for _ in range(2):
+        fitted.test(model, verbose=False)
+        model.weight.data += 1
+    trainer(tmp_path).validate(Model(), ckpt_path=fitted.checkpoint_callback.last_model_path, verbose=False)
+    assert [curves(log_dir / name)["loss"][0] for name in ("earlier-1", "earlier-2", "")] == [
+        (0, 4),
+        (0, 9),
+        (0, 1),
+    ]
+    assert curves(log_dir)["val_epoch"] == unbroken["val_epoch"] and len(raw_points(log_dir, "test")) == 2
+    assert len(curves(log_dir / "evaluation")["val_epoch"]) == 1
+    assert len(curves(log_dir / "validation_batches")["val_step"]) == 6
+
+
+class RestoresLate(SingleDeviceStrategy):
+    restore_checkpoint_after_setup = True
+
+
+@pytest.mark.parametrize("strategy", [SingleDeviceStrategy, RestoresLate])
+def test_a_resubmitted_job_finds_the_last_checkpoint_and_follows_it(tmp_path, unbroken, strategy):
+    for job_id, epochs in (("1", 1), ("2", 2), ("3", 3)):
+        logger = TensorboardLogger(tmp_path, job_id=job_id, follow_checkpoint=True)
+        trainer(tmp_path, logger, epochs, strategy=strategy("cpu")).fit(Model(), ckpt_path="last")
+    assert curves(tmp_path / "tb_logs" / "1") == unbroken
+    assert len(curves(tmp_path / "tb_logs" / "1" / "validation_batches")["val_step"]) == 6
+
+
+def test_the_cli_starts_again_under_one_job_id(tmp_path, log_dir, unbroken, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    logger = {"class_path": "vissl_tb.integrations.lightning.TensorboardLogger"}
+    logger["init_args"] = {"checkpoint_dir": str(tmp_path), "csv": True}
+    last = {"class_path": "ModelCheckpoint", "init_args": {"save_last": True}}
+    for epochs in (1, 3):
+        settings = {"logger": logger, "callbacks": [last], "max_epochs": epochs, **QUIET}
+        LightningCLI(Model, args={"subcommand": "fit", "fit": {"trainer": settings, "ckpt_path": "last"}})
+    assert curves(log_dir) == unbroken and (log_dir / "config.yaml").exists() and (log_dir / "csv").exists()
+
+
+@pytest.mark.parametrize("guarded", ["SIGTERM", "SIGUSR1", None])
+def test_a_signal_in_the_middle_of_a_step(tmp_path, unbroken, monkeypatch, guarded):
+    """With no guard it is Lightning's own auto-requeue, and SLURM's TERM follows that."""
+    requeued = tmp_path / "requeued"
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\n[ $1 != requeue ] || {{ touch {requeued}; kill $PPID; }}")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    for signal_at in (4, 13, None):
+        model = Model()
+        model.mid_step = lambda step, at=signal_at: (
+            step == at and signal.raise_signal(signal.Signals[guarded or "SIGUSR1"])
+        )
+        with (
+            fake_job("slurm", 1),
+            pytest.raises(SystemExit) if signal_at else nullcontext(),
+            vissl_tb.PreemptionGuard() if guarded else nullcontext(),
+        ):
+            trainer(tmp_path, plugins=[SLURMEnvironment()]).fit(model)
+    assert curves(tmp_path / "tb_logs" / "1") == unbroken
+    assert requeued.exists() == (guarded != "SIGTERM")
+    assert [it["start_step"] for it in job_in(tmp_path / "tb_logs")["attempts"]] == [0, 5, 14]
+
+
+def test_an_exit_on_term_under_launch_is_no_success(tmp_path):
+    def train(cfg):
+        model = Model()
+        model.mid_step = lambda step: signal.raise_signal(signal.SIGTERM)
+        trainer(tmp_path).fit(model)
+
+    job = vissl_tb.launch(train, {"CHECKPOINT": {"DIR": str(tmp_path)}})
+    wait_for(job.done, 200)
+    assert not job.paths.result_pickle.exists() and job_in(tmp_path / "tb_logs")["state"] == "signalled"

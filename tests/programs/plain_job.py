@@ -1,0 +1,37 @@
+"""plain_job.py FOLDER [forgetful | stock]: a script as people have them, but for one import."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from vissl_tb import SummaryWriter
+
+if "stock" in sys.argv:
+    from torch.utils.tensorboard import SummaryWriter
+
+folder, is_primary = Path(sys.argv[1]), os.getenv("RANK", "0") == "0"
+helper = [sys.executable, "-c", "import time; time.sleep(300)", str(folder)]
+subprocess.Popen(helper, start_new_session=True)  # which a drill must not leave behind
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+start = 0
+if (folder / "saved").exists():
+    start, weights, momenta = torch.load(folder / "saved", weights_only=True)
+    model.load_state_dict(weights)
+    if "forgetful" not in sys.argv:
+        optimizer.load_state_dict(momenta)
+
+writer = SummaryWriter(folder / "logs", purge_step=start)
+for step in range(start, 60 * is_primary):
+    optimizer.zero_grad()
+    (loss := (model(torch.ones(4)) - 1).square()).backward()
+    optimizer.step()
+    writer.add_scalar("loss", loss, step)
+    if step % 10 == 9:
+        writer.flush()
+        torch.save((step + 1, model.state_dict(), optimizer.state_dict()), folder / "saved")
+writer.close()

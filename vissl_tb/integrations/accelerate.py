@@ -1,0 +1,65 @@
+"""An Accelerate tracker, in place of `log_with="tensorboard"`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.framework_hook import FrameworkHook
+from vissl_tb.integrations._framework import importing
+from vissl_tb.integrations._late_start import LateStart
+
+with importing("accelerate"):
+    from accelerate.tracking import GeneralTracker
+
+__all__ = ["TensorboardTracker"]
+
+
+class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
+    """Takes the options of `TensorboardHook`. Like Accelerate's own, it logs the main process's values.
+
+    With `accelerator.register_for_checkpointing(tracker)`, it resumes after the last step that the
+    loaded state covers.
+    """
+
+    name = "tensorboard"
+    requires_logging_directory = False
+
+    def __init__(self, checkpoint_dir: str | os.PathLike[str], **options: Any) -> None:
+        super().__init__()
+        # Accelerate calls a tracker on the main process alone, so there is nobody to merge with.
+        self._late = LateStart(FrameworkHook(checkpoint_dir, **{**options, "standalone": True}))
+
+    @property
+    def tracker(self) -> Any:
+        return self._late.writer
+
+    def store_init_configuration(self, values: Mapping[str, Any]) -> None:
+        self._late.hook.log_hparams(values)
+
+    def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
+        if detect_ranks().rank:
+            return
+        hook, scalars = self._late.hook, {}
+        for tag, value in values.items():
+            if isinstance(value, str):
+                self.tracker.add_text(tag, value, step, **kwargs)
+            elif isinstance(value, Mapping):
+                self.tracker.add_scalars(tag, value, step, **kwargs)
+            elif getattr(value, "ndim", 0) == 0 and not isinstance(value, list | tuple | None):
+                scalars[tag] = value
+        self._late.call(step, lambda: hook.log(step or 0, scalars, reduce=None))
+
+    def log_images(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
+        for tag, images in values.items() if detect_ranks().rank == 0 else ():
+            self.tracker.add_images(tag, images, step, **kwargs)
+
+    def state_dict(self) -> dict[str, str]:
+        """Flushes, so that the log is never behind the checkpoint."""
+        return self._late.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._late.load_state_dict(state)
+
+    def finish(self) -> None:
+        self._late.close()

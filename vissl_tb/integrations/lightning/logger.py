@@ -1,0 +1,199 @@
+"""The logger itself. Under a `Trainer`, `steps.py` drives it."""
+
+import itertools
+import os
+import sys
+import traceback
+from argparse import Namespace
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.config.options import takes_options
+from vissl_tb.core.text import path_component
+from vissl_tb.framework_hook import FrameworkHook
+from vissl_tb.integrations._late_start import LateStart
+from vissl_tb.integrations.lightning.package import pl
+from vissl_tb.integrations.lightning.steps import Steps
+
+_AUTO = "auto"
+_OF_THE_STOCK_WRITER = ("comment", "filename_suffix", "flush_secs", "max_queue")
+
+
+@dataclass(frozen=True)
+class _StockLayout:
+    root: Path
+    version: str | None
+    below: tuple[str, ...]
+
+    def __call__(self, job_id: str) -> Path:
+        return self.root.joinpath(
+            path_component(job_id) if self.version is None else self.version, *self.below
+        )
+
+
+class TensorboardLogger(pl.loggers.TensorBoardLogger):
+    """Takes the stock logger's arguments and the hook's options. It logs rank 0's values, as that one does.
+
+    With `save_dir`, `name`, `version` or `sub_dir`, it has the stock layout, and `version` defaults to
+    the job id.
+    """
+
+    @takes_options
+    def __init__(
+        self,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        name: str | None = _AUTO,
+        version: int | str | None = None,
+        log_graph: bool = False,
+        default_hp_metric: bool | None = None,
+        prefix: str = "",
+        sub_dir: str | os.PathLike[str] | None = None,
+        *,
+        save_dir: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        folder = checkpoint_dir if save_dir is None else save_dir
+        if folder is None or (checkpoint_dir is not None and save_dir is not None):
+            raise TypeError("give TensorboardLogger either checkpoint_dir or save_dir")
+        self._is_stock = name != _AUTO or (save_dir, version, sub_dir) != (None, None, None)
+        for unused in _OF_THE_STOCK_WRITER:
+            options.pop(unused, None)
+        hook = FrameworkHook(folder, **options)
+        super().__init__(
+            os.fspath(folder) if self._is_stock else hook.options.checkpoint_dir,
+            name=("lightning_logs" if self._is_stock else "tb_logs") if name == _AUTO else name,
+            version=version,
+            log_graph=log_graph,
+            default_hp_metric=self._is_stock if default_hp_metric is None else default_hp_metric,
+            prefix=prefix,
+            sub_dir=None if sub_dir is None else os.fspath(sub_dir),
+        )
+        self._late = LateStart(self._in_stock_layout(hook) if self._is_stock else hook)
+        self._steps: Steps | None = None
+        self._has_saved_hparams = False
+
+    @property
+    def version(self) -> int | str:
+        if self._version is not None:
+            return self._version
+        own = path_component(self._late.hook.job_id)
+        # The default folder of checkpoints holds the version, which a resubmitted job does not share.
+        if self._late.hook.options.follow_checkpoint and _is_called_by("_find_last_checkpoints"):
+            saved = list(Path(self.root_dir).glob("*/checkpoints/last*"))
+            return max(saved, key=os.path.getmtime).parents[1].name if saved else own
+        return own
+
+    @property
+    def log_dir(self) -> str:
+        return str(self._late.hook.log_dir)
+
+    @property
+    def experiment(self) -> Any:
+        # Lightning gives a logger no trainer. It does ask for this before its callbacks' set-up.
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "_call_setup_hook" and "trainer" in caller.f_locals:
+            self._meet(caller.f_locals["trainer"])
+        return self._late.writer
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        joined = f"{self._prefix}{self.LOGGER_JOIN_CHAR}" if self._prefix else ""
+        named = {f"{joined}{tag}" if joined else tag: value for tag, value in metrics.items()}
+        for tag in [tag for tag, value in named.items() if self._is_stock and isinstance(value, dict)]:
+            self.experiment.add_scalars(tag, named.pop(tag), step)
+        if self._steps is None:
+            self._late.call(step, partial(self._late.hook.log, step or 0, named, reduce=None))
+        else:
+            self._steps.log(step or 0, named)
+
+    def log_hyperparams(
+        self, params: dict[str, Any] | Namespace, metrics: Any = None, step: int | None = None
+    ) -> None:
+        """The HParams tab shows the real curves of the tags in `metrics`."""
+        given = vars(params) if isinstance(params, Namespace) else params or {}
+        self.hparams = {**dict(self.hparams), **given}
+        if metrics is None:
+            metrics = {"hp_metric": -1} if self._default_hp_metric else {}
+        elif not isinstance(metrics, Mapping):
+            metrics = {"hp_metric": metrics}
+        self._late.hook.log_hparams(self.hparams, metrics)
+        self._has_saved_hparams = False
+        if metrics and (self._is_stock or self._default_hp_metric):
+            self._late.call(None, partial(self._log_first_values, metrics, step))
+
+    def log_graph(self, model: Any, input_array: Any = None) -> None:
+        if (trainer := getattr(model, "_trainer", None)) is not None and self in getattr(
+            trainer, "loggers", ()
+        ):
+            self._meet(trainer)
+        if self._log_graph and detect_ranks().rank == 0:
+            example = model.example_input_array if input_array is None else input_array
+            if isinstance(example, torch.Tensor | tuple):
+                self._late.call(None, partial(self._add_graph, model, example))
+            else:
+                super().log_graph(model, input_array)  # for its warning
+
+    def save(self) -> None:
+        """Lightning calls this after every `log_metrics`; the writer thread needs no reminder."""
+        if not self._has_saved_hparams and self._late.is_started and detect_ranks().rank == 0:
+            self._has_saved_hparams, path = True, Path(self.log_dir, self.NAME_HPARAMS_FILE)
+            with suppress(OSError):  # the log reports a fault of its folder
+                if self._late.hook.options.enabled and not path.exists():
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    pl.core.saving.save_hparams_to_yaml(path, self.hparams)
+
+    def finalize(self, status: str) -> None:
+        if status == "finished":  # from Lightning's signal handler, after which training may go on
+            self._late.hook.flush()
+            return
+        self._late.release_held()
+        self.save()
+        if self._steps is not None:
+            self._steps.close()
+        self._late.close()
+        self._steps = None
+
+    def state_dict(self) -> dict[str, str]:
+        """For Fabric: put the logger into the state that is saved. It flushes."""
+        return self._late.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._late.load_state_dict(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_steps": None}
+
+    def _in_stock_layout(self, hook: FrameworkHook) -> FrameworkHook:
+        version, options = self._version, hook.options
+        below = (self.sub_dir or "", *map(path_component, filter(None, [options.branch, options.run_name])))
+        root = Path(os.path.abspath(os.path.expanduser(os.path.expandvars(self.root_dir))))
+        layout = _StockLayout(root, f"version_{version}" if isinstance(version, int) else version, below)
+        # Ranks find each other by the checkpoint folder, so it must tell such loggers apart.
+        hook = FrameworkHook(**{**vars(options), "checkpoint_dir": layout("job")})
+        hook.folder_of = layout
+        return hook
+
+    def _meet(self, trainer: "pl.Trainer") -> None:
+        if self._steps is None or self._steps not in trainer.callbacks:  # type: ignore[attr-defined]
+            self._steps = Steps(self._late, self.save)
+            self._steps.join(trainer)
+
+    def _log_first_values(self, metrics: Mapping[str, Any], step: int | None) -> None:
+        if not self._late.start_step:  # a resumed run has them, and better ones after them
+            self._late.hook.log(step or 0, metrics, reduce=None)
+
+    def _add_graph(self, model: Any, example: Any) -> None:
+        example = model._apply_batch_transfer_handler(model._on_before_batch_transfer(example))
+        with pl.core.module._jit_is_scripting():
+            self._late.hook.writer.add_graph(model, example)
+
+
+def _is_called_by(function: str) -> bool:
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), 3)
+    return any(frame.f_code.co_name == function for frame, _ in callers)
