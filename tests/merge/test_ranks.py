@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import shlex
 import signal
 import sys
@@ -370,3 +371,14 @@ def test_a_gather_uses_the_device_that_its_group_is_bound_to(monkeypatch):
     monkeypatch.setattr("vissl_tb.core.collectives.process_group", lambda: group)
     with pytest.raises(KeyError, match="meta"):
         gather_and_merge({"a": 1})
+
+
+def test_a_job_whose_store_is_a_file(tmp_path, log_dir):
+    def main(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        train(tmp_path, rank)
+        return children.warnings
+
+    assert [child.result() for child in [children.Child(main, rank) for rank in range(2)]] == [[], []]
+    assert curves(log_dir) == {"loss": means()}

@@ -13,6 +13,7 @@ from vissl_tb.core.accelerator import gpu
 RING_BYTES = 48 << 20
 _WORD = 8
 _ALIGNMENT = 64
+_MOST_SLOTS = 4096  # beyond these, the sender reads old ones itself: nobody else may want them
 
 
 class Slot:
@@ -74,7 +75,7 @@ class Ring:
 
     def _room_for(self, span: int) -> int | None:
         slots, size = self._slots, len(self._memory)
-        while slots and slots[0].is_read:
+        while slots and (slots[0].is_read or (len(slots) > _MOST_SLOTS and slots[0].read())):
             slots.popleft()
         while slots:
             oldest, end = slots[0].start, slots[-1].end
