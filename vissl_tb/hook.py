@@ -150,9 +150,7 @@ class TensorboardHook:
         """Times a part of the step, such as `with hook.section("data"):`, and compares the ranks."""
         if not self._options.enabled:
             return nullcontext()
-        return self._open_attempt().panel.sections.named(
-            name if type(name) is str and name else read_tag(name)
-        )
+        return self._open_attempt().panel.section(name if type(name) is str and name else read_tag(name))
 
     def log(
         self, step: int, metrics: Mapping[Any, Any], *, weight: Any = 1.0, reduce: str | None = "mean"

@@ -51,12 +51,12 @@ class TrainingAttempt(WritingAttempt):
 
     def _start_monitor(self) -> Monitor:
         if self.log is None:
-            return Monitor(self.vitals, None, self.exchange, self.problems)
+            return Monitor(self.vitals, None, self.exchange, self.options, self.problems)
         collector = self.exchange if isinstance(self.exchange, Collector) else None
         desk = self._replay.desk = Desk(
             self.options, self.vitals, self.log, collector, self.ranks.rank, self.problems
         )
-        monitor = Monitor(self.vitals, desk, collector, self.problems)
+        monitor = Monitor(self.vitals, desk, collector, self.options, self.problems)
         if collector is not None:
             collector.on_report = monitor.receive
             collector.read_sections(SlowRanks(desk).on_section)

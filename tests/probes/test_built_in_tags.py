@@ -1,10 +1,11 @@
 import pickle
+import time
 
 import pytest
 import torch
 from torch import nn
 
-from vissl_tb import probes, read_scalars
+from vissl_tb import read_scalars
 from vissl_tb.probes.peaks import peak_tflops
 
 from support.logs import accumulator, curves
@@ -17,7 +18,7 @@ def test_rates_and_eta_are_this_attempts(started, log_dir, monkeypatch):
         def perf_counter(self):
             return self.now
 
-    monkeypatch.setattr(probes.clock, "time", clock := Clock())
+    monkeypatch.setattr(time, "perf_counter", (clock := Clock()).perf_counter)
     with started(800, max_steps=1000, log_frequency=10) as hook:
         for step in range(800, 811):
             clock.now += 2.0

@@ -1,6 +1,7 @@
 """Each rank's thread for health. It reports and answers questions, and on rank 0 it runs the watches."""
 
 import itertools
+import math
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from vissl_tb.config.options import Options
 from vissl_tb.core.problems import Problems
 from vissl_tb.core.shapes import as_json, restored
 from vissl_tb.health.account import Account
@@ -22,7 +24,7 @@ from vissl_tb.health.watch import Desk, Report, Watch
 from vissl_tb.merge.exchange import Exchange
 
 WATCHES: tuple[type[Watch], ...] = (Failures, NonFinite, Stalls, SystemTags, Account)
-_TICK_SEC = 0.2
+_TICK_SEC, _HURRIED_TICK_SEC = 1.0, 0.05
 _LOCK_WAIT_SEC = 1.0
 
 
@@ -30,7 +32,12 @@ class Monitor:
     """It has a `desk` on rank 0, and otherwise reports through the `exchange`."""
 
     def __init__(
-        self, vitals: Vitals, desk: Desk | None, exchange: Exchange | None, problems: Problems
+        self,
+        vitals: Vitals,
+        desk: Desk | None,
+        exchange: Exchange | None,
+        options: Options,
+        problems: Problems,
     ) -> None:
         self._vitals, self._desk, self._exchange, self._problems = vitals, desk, exchange, problems
         self._watches = [] if desk is None else [kind(desk) for kind in WATCHES]
@@ -40,6 +47,10 @@ class Monitor:
         self._pid = os.getpid()
         self._lock = threading.RLock()  # for the watches, which the merge's thread feeds too
         self._hurry: SimpleQueue[threading.Event | None] = SimpleQueue()  # None ends the thread
+        periods = [(options.stall_after_sec or math.inf) / 20, (options.log_system_every_sec or math.inf) / 2]
+        self._tick_sec = max(_HURRIED_TICK_SEC, min(_TICK_SEC, *periods))  # each wake-up costs training time
+        if (asker := desk or exchange) is not None:
+            asker.on_question = lambda: self._hurry.put(threading.Event())
         threading.Thread(target=self._run, name="vissl_tb monitor", daemon=True).start()
 
     def receive(self, rank: int, fields: dict[str, Any]) -> None:
@@ -57,9 +68,12 @@ class Monitor:
             done.wait(_LOCK_WAIT_SEC)
         if error is not None:
             self._report(failure_report(error, self._vitals.step))
-        deadline = time.monotonic() + (0 if self._desk is None else self._desk.answer_sec + 2 * _TICK_SEC)
+        deadline = time.monotonic() + (
+            0 if self._desk is None else self._desk.answer_sec + _LOCK_WAIT_SEC / 2
+        )
         while any(watch.is_busy() for watch in self._watches) and time.monotonic() < deadline:
-            time.sleep(0.02)
+            time.sleep(_HURRIED_TICK_SEC)
+            self._hurry.put(threading.Event())
 
     def close(self) -> None:
         if os.getpid() == self._pid:
@@ -69,8 +83,11 @@ class Monitor:
 
     def _run(self) -> None:
         for ticks in itertools.count():
+            is_asking = self._desk is not None and self._desk.is_asking
             with suppress(Empty):
-                if (done := self._hurry.get(timeout=_TICK_SEC)) is None:
+                if (
+                    done := self._hurry.get(timeout=_HURRIED_TICK_SEC if is_asking else self._tick_sec)
+                ) is None:
                     return
                 self._report_non_finite()
                 done.set()

@@ -9,6 +9,7 @@ from vissl_tb.health.vitals import Vitals
 from vissl_tb.health.watch import Desk, Report, Watch
 
 _MOST_TAGS = 20
+_PATIENCE = 2  # a rank's monitor first has to wake
 
 
 def new_reports(vitals: Vitals, reported: set[str]) -> Iterator[Report]:
@@ -37,7 +38,7 @@ class NonFinite(Watch):
         if report.kind == "non_finite" and not self._known.issuperset(report.numbers):
             self._reports.append((rank, report))
             self._judge_at = min(
-                self._judge_at, time.monotonic() + self.desk.answer_sec
+                self._judge_at, time.monotonic() + self.desk.answer_sec * _PATIENCE
             )  # a rank may be late
 
     def on_tick(self) -> None:

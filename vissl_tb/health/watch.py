@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from vissl_tb.config.options import Options
@@ -53,6 +53,7 @@ class Desk:
     ) -> None:
         self.options, self.vitals, self.log, self.rank, self.problems = options, vitals, log, rank, problems
         self.question = (0, "")
+        self.on_question: Callable[[], None] = lambda: None
         self.quiet_sec = self.longest_gap_sec = self.stalled_sec = 0.0
         self.is_stalled = False
         self.answer_sec = 0.0 if ranks is None else min(ranks.answer_sec, max(1.0, options.timeout_sec / 2))
@@ -68,6 +69,7 @@ class Desk:
             )
             if self._ranks is not None:
                 self._ranks.question = self.question
+            self.on_question()
         return self._call
 
     @property

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +31,7 @@ class Exchange(Worker):
         self.is_retired = False  # a later hook of this process has its place
         self.model_of_rank_0 = ""  # a hash, by which a rank learns that its model is a replica
         self.question = (0, "")  # rank 0's latest
+        self.on_question: Callable[[], None] = lambda: None
         self.reports: deque[dict[str, Any]] = deque(maxlen=32)  # they pass shares that wait for a device
         self._channel = Channel(place)
         self._reach = Reach()

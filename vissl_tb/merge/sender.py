@@ -88,7 +88,10 @@ class Sender(Exchange):
         holder, taken, answered = seats[self.rank % GROUP_RANKS].tolist()
         joined.position = board.position
         if not board.is_closed:
-            self.model_of_rank_0, self.question = board.model, board.question
+            self.model_of_rank_0 = board.model
+            if board.question[0] != self.question[0]:
+                self.question = board.question
+                self.on_question()
         if holder == self._seat:
             if taken > joined.taken:
                 joined.taken, joined.sent_in_round, joined.was_sent = taken, None, False

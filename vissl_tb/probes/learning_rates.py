@@ -1,7 +1,6 @@
 """The learning rate of each of the optimizer's groups."""
 
 from functools import cache
-from typing import Any
 
 from vissl_tb.core.records import Scalars, Tags
 from vissl_tb.core.values import read_values
@@ -16,13 +15,13 @@ class LearningRates(Probe):
             self.every = context.options.log_frequency
 
     def on_step(self, step: Step) -> None:
-        tags: Tags = ()
-        values: list[Any] = []
         for index, group in enumerate(self._optimizer.param_groups):
-            if (rate := group.get("lr")) is not None:
-                tags += _tag_of(index)
-                values.append(rate)
-        self.context.own.put(Scalars(step.number, step.wall_time, tags, read_values(tags, values)))
+            if type(rate := group.get("lr")) is float:
+                step.tags += _tag_of(index)
+                step.values += (rate,)
+            elif rate is not None:
+                tags = _tag_of(index)
+                self.context.own.put(Scalars(step.number, step.wall_time, tags, read_values(tags, [rate])))
 
 
 @cache

@@ -1,15 +1,17 @@
 """All probes of one attempt. A fault in one stays there."""
 
 import time
+from dataclasses import replace
 
 from vissl_tb.core.accelerator import gpu
+from vissl_tb.core.records import Scalars
 from vissl_tb.probes.activations import Activations
 from vissl_tb.probes.histograms import ParameterHistograms
 from vissl_tb.probes.learning_rates import LearningRates
 from vissl_tb.probes.memory import Memory
 from vissl_tb.probes.norms import Norms
-from vissl_tb.probes.probe import Context, Probe, Step
-from vissl_tb.probes.sections import Sections
+from vissl_tb.probes.probe import Context, Probe, Step, Training
+from vissl_tb.probes.sections import Section, Sections
 from vissl_tb.probes.speed import Speed
 
 PROBES: tuple[type[Probe], ...] = (Speed, LearningRates, Memory, Norms, ParameterHistograms, Activations)
@@ -18,12 +20,23 @@ _POLL_SEC = 0.001
 
 class Panel:
     def __init__(self, context: Context) -> None:
-        self._problems, self._clock = context.problems, context.clock
-        self.sections = Sections(context)
-        self._probes: list[Probe] = [self.sections]
+        self._problems, self._clock, self._own = context.problems, context.clock, context.own
+        self._context = context
+        self._sections: Sections | None = None
+        self._probes: list[Probe] = []
         for kind in PROBES:
             with self._problems.shield(f"the probe {kind.__name__}"):
                 self._probes.append(kind(context))
+        self._sort()
+
+    def section(self, name: str) -> Section:
+        if self._sections is None:  # until then, steps pay nothing for it
+            self._sections = Sections(self._context)
+            self._probes.append(self._sections)
+            self._sort()
+        return self._sections.named(name)
+
+    def _sort(self) -> None:
         self._stepping = [probe for probe in self._probes if probe.every > 0]
         self._late = [probe for probe in self._probes if type(probe).owes is not Probe.owes]
 
@@ -34,6 +47,8 @@ class Panel:
                     probe.on_step(step)
                 except Exception as error:
                     self._problems.skip(_name_of(probe), error)
+        if step.tags:
+            self._own.put(Scalars(step.number, step.wall_time, step.tags, step.values))
 
     def on_epoch_end(self, step: int) -> None:
         for probe in self._probes:
@@ -62,6 +77,7 @@ class Panel:
             with self._problems.shield(_name_of(probe)):
                 probe.close()
         self._probes, self._stepping, self._late = [], [], []
+        self._context, self._sections = replace(self._context, training=Training(None)), None
         self._clock.close()
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from vissl_tb.config.options import Options
 from vissl_tb.core.problems import Problems
+from vissl_tb.core.records import Tags
 from vissl_tb.core.sinks import Sink
 from vissl_tb.core.values import Number
 from vissl_tb.health.vitals import Vitals
@@ -46,13 +47,18 @@ class Context:
 
 @dataclass(slots=True)
 class Step:
-    """One call of `on_step`. The amounts are this rank's."""
+    """One call of `on_step`. The amounts are this rank's.
+
+    On the primary rank, a probe may add floats to `tags` and `values`, which spares it a record.
+    """
 
     number: int
     wall_time: float
     images: Number | None
     tokens: Number | None
     flops: Number | None
+    tags: Tags = ()
+    values: tuple[float, ...] = ()
 
 
 class Probe:

@@ -1,5 +1,6 @@
 """The `Speed/` tags of whole steps."""
 
+import time
 from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,9 +57,14 @@ class Speed(Probe):
         if step.flops is not None:
             it.flops = step.flops + (0.0 if it.flops is None else it.flops)
         if step.number % self._frequency == 0:
-            it.end, it.last = self.context.clock.mark(), step
+            end = self.context.clock.mark() if gpu.is_built else time.perf_counter()
+            if type(end) is type(it.begin) is float:  # the host's clock has passed already
+                self._put(it, step, end - it.begin or 1e-9, is_current=True)
+                it.begin, it.steps, it.images, it.tokens, it.flops = end, 0, None, None, None
+                return
+            it.end, it.last = end, step
             self._ended.append(it)
-            self._open = _Interval(it.end)
+            self._open = _Interval(end)
         if self._ended:
             self.catch_up()
 
@@ -70,7 +76,7 @@ class Speed(Probe):
         while ended and has_passed(ended[0].end) and has_passed(ended[0].begin):
             it = ended.popleft()
             if (seconds := seconds_between(it.begin, it.end)) is not None and it.last is not None:
-                self._put(it, it.last, seconds or 1e-9)
+                self._put(it, it.last, seconds or 1e-9, is_current=False)
         return not ended
 
     def close(self) -> None:
@@ -85,9 +91,16 @@ class Speed(Probe):
                 "divides. If they count tokens or samples, set it to 1.",
             )
 
-    def _put(self, it: _Interval, step: Step, seconds: float) -> None:
+    def _put(self, it: _Interval, step: Step, seconds: float, *, is_current: bool) -> None:
         if self.context.is_primary:
-            self._put_own(it, step, seconds)
+            tags, values = self._own(it, step, seconds)
+            if is_current and (it.images is None or type(it.images) is float):
+                step.tags += tags
+                step.values += values
+            else:
+                self.context.own.put(
+                    Scalars(step.number, step.wall_time, tags, read_values(tags, list(values)))
+                )
         if it.tokens is not None:
             self._share(step, {"Speed/tokens_per_sec": it.tokens / seconds}, Reduction.SUM)
         if it.flops is not None:
@@ -96,22 +109,20 @@ class Speed(Probe):
                 step, {**rates, "Speed/MFU": tflops / self._peak} if self._peak else rates, Reduction.MEAN
             )
 
-    def _put_own(self, it: _Interval, step: Step, seconds: float) -> None:
+    def _own(self, it: _Interval, step: Step, seconds: float) -> tuple[Tags, tuple[Any, ...]]:
         passed = 0 if self._timed_until is None else step.number - self._timed_until
         self._timed_steps += max(it.steps, passed)
         self._timed_seconds += seconds
         self._timed_until = step.number
         tags: Tags = ("Speed/Batch_processing_time_ms",)
-        values: list[Any] = [1000 * seconds / it.steps]
+        values: tuple[Any, ...] = (1000 * seconds / it.steps,)
         if it.images is not None:
             tags += ("Speed/img_per_sec_per_gpu",)
-            values.append(it.images / seconds)
+            values += (it.images / seconds,)
         if (max_steps := self.context.training.max_steps) is not None:
             tags += ("Speed/ETA_hours",)
-            values.append(
-                max(0, max_steps - step.number - 1) * self._timed_seconds / self._timed_steps / 3600
-            )
-        self.context.own.put(Scalars(step.number, step.wall_time, tags, read_values(tags, values)))
+            values += (max(0, max_steps - step.number - 1) * self._timed_seconds / self._timed_steps / 3600,)
+        return tags, values
 
     def _share(self, step: Step, rates: dict[str, Number], reduction: Reduction) -> None:
         values = read_values(tags := tuple(rates), list(rates.values()))
