@@ -140,6 +140,15 @@ def test_an_evaluator_that_is_killed_at_any_point_loses_no_earlier_score(tmp_pat
     assert 0 < len(done) < 15
 
 
+def test_ordered_and_unordered_writers_may_take_turns(tmp_path):
+    for step in (10, 30):
+        with TensorboardHook(tmp_path, job_id="e") as hook:
+            hook.on_start(None)
+            hook.log(step, {"loss": step})
+        score(tmp_path, "e", [step - 5])
+    assert curves(tmp_path / "tb_logs" / "e")["loss"] == [(step, step) for step in (5, 10, 25, 30)]
+
+
 def test_the_warnings_name_the_keys_that_help(started, tmp_path, warned):
     with started() as hook:
         for step in (3, 1):

@@ -19,11 +19,10 @@ from vissl_tb.log.format.scalars import layout_of
 from vissl_tb.log.ledger import Ledger
 from vissl_tb.log.notes import Facts, Restated, note_of
 from vissl_tb.log.storage.copies import publish
-from vissl_tb.log.storage.files import event_files
+from vissl_tb.log.storage.files import SORTED_VIEW, event_files
 from vissl_tb.log.storage.reader import Batch, read_file
 from vissl_tb.log.survivors import Survivors
 
-_VIEW = re.compile(r"(.*)\.sorted-\d{9}-(\d{4})-(\w{10})")
 _PART = re.compile(r"\d{9}-\w+\.part")
 _MOST_TRIES = 5
 
@@ -40,7 +39,7 @@ class UnorderedRun:
         self._parts: dict[str, dict[tuple[int, str], bytes]] = {}
         self._is_view_stale = True
         newest = max(event_files(directory), default=None)
-        if newest is not None and not _VIEW.fullmatch(newest.name):  # it was written in order until now
+        if newest is not None and not SORTED_VIEW.fullmatch(newest.name):  # it was written in order until now
             publish(self._folder / f"{len(self._part_names()):09d}-0.part", Survivors([directory]))
 
     def add_scalars(self, points: Points, *, verbatim: bool) -> list[Points]:
@@ -71,7 +70,7 @@ class UnorderedRun:
         shown: Path | None = None
         for _ in range(_MOST_TRIES):
             names, newest = self._part_names(), max(event_files(self.directory), default=None)
-            view = _VIEW.fullmatch(newest.name) if newest else None
+            view = SORTED_VIEW.fullmatch(newest.name) if newest else None
             # TensorBoard's default server believes whichever file came last, so that must be the newest.
             if not names or (view and view[3] == _hash_of(names) and shown in (None, newest)):
                 return

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from vissl_tb.core.text import path_component
 
+# A file that `unordered.py` has written: what it follows, its revision, and a hash of what it shows.
+SORTED_VIEW = re.compile(r"(.*)\.sorted-\d{9}-(\d{4})-(\w{10})")
+
 
 def is_event_file(name: str) -> bool:
     return "tfevents" in name and not name.endswith(".profile-empty")

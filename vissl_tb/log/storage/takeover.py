@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vissl_tb.core.problems import Problems
-from vissl_tb.log.storage.files import event_files
+from vissl_tb.log.storage.files import SORTED_VIEW, event_files
 from vissl_tb.log.storage.index import Index, caught_up, load_index
 from vissl_tb.log.storage.ownership import format_1_fence, is_alive
 from vissl_tb.log.storage.reader import BEGINNING, Position, first_damage
@@ -43,6 +43,6 @@ def take_over(directory: Path, problems: Problems, *, fenced: bool, patient: boo
     is_small = extent.size <= CHECKED_AT_ONCE_BYTES
     if extent.is_sound and is_small and first_damage(directory / extent.name, extent.size, extent.size):
         return Takeover(caught_up(directory, Index()))  # the index knows tags that TensorBoard cannot read
-    is_vacant = alive is False or (alive is None and fenced)
+    is_vacant = (alive is False or (alive is None and fenced)) and not SORTED_VIEW.fullmatch(extent.name)
     reusable = is_vacant and extent.is_sound and extent.size and not format_1_fence(newest).exists()
     return Takeover(index, index.end if reusable else BEGINNING)
