@@ -92,3 +92,14 @@ def test_with_only_pytorch_lightning(tmp_path):
     """
     python(source, cwd=tmp_path)
     assert curves(tmp_path / "tb_logs" / "local")["Training/Learning_rate"]
+
+
+def test_with_no_trainer_calls_with_no_step_are_not_lost(tmp_path):
+    source = """
+        from vissl_tb.integrations.lightning import TensorboardLogger
+        first, second = (TensorboardLogger(".", job_id=name) for name in "ab")
+        first.log_metrics({"score": 1})
+        second.experiment.add_scalar("score", 1)
+    """
+    python(source, cwd=tmp_path)
+    assert [curves(tmp_path / "tb_logs" / name) for name in "ab"] == [{"score": [(0, 1)]}] * 2

@@ -1,8 +1,11 @@
 """A hook for frameworks that tell late, or never, where they resume."""
 
 import inspect
+import multiprocessing.util
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
@@ -38,15 +41,22 @@ class LateStart:
 
     def call(self, step: int | None, call: Callable[[], object]) -> None:
         self._held.append(call)
-        if not (self.is_started or self.is_driven):
-            if self._next_step is not None:
-                self.start(self._next_step)
-            elif step is not None:
-                self.hook.on_first_step(step)
-                self.start_step = None
-                self._release()
-        elif self.is_started:
+        if self.is_started:
             self._release()
+        elif not self.is_driven and self._next_step is not None:
+            self.start(self._next_step)
+        elif not self.is_driven and step is not None:
+            self.hook.on_first_step(step)
+            self.start_step = None
+            self._release()
+        elif len(self._held) == 1:  # Fabric never finalizes a logger
+            multiprocessing.util.Finalize(None, _close_if_holding, [weakref.ref(self)], exitpriority=1)
+
+    def log(self, step: int | None, metrics: Mapping[str, Any]) -> None:
+        """Metrics with no step tell nothing of a resume, and must not pile up."""
+        self.call(step, partial(self.hook.log, step or 0, metrics, reduce=None))
+        if not self.is_driven:
+            self.release_held()
 
     def state_dict(self) -> dict[str, str]:
         state = self.hook.state_dict()
@@ -80,6 +90,11 @@ class LateStart:
             call()
 
 
+def _close_if_holding(reference: "weakref.ref[LateStart]") -> None:
+    if (late := reference()) is not None and late._held:
+        late.close()
+
+
 class _HoldingWriter:
     def __init__(self, owner: LateStart) -> None:
         self.log_dir = str(owner.hook.log_dir)
@@ -96,5 +111,7 @@ class _HoldingWriter:
         def call(*args: Any, **kwargs: Any) -> None:
             step = signature.bind(None, *args, **kwargs).arguments.get("global_step")
             owner.call(step, lambda: getattr(owner.hook.writer, name)(*args, **kwargs))
+            if name in ("flush", "close") and not owner.is_driven:
+                owner.release_held()
 
         return call

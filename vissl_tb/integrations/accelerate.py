@@ -40,7 +40,7 @@ class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
     def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
         if detect_ranks().rank:
             return
-        hook, scalars = self._late.hook, {}
+        scalars = {}
         for tag, value in values.items():
             if isinstance(value, str):
                 self.tracker.add_text(tag, value, step, **kwargs)
@@ -48,7 +48,8 @@ class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
                 self.tracker.add_scalars(tag, value, step, **kwargs)
             elif getattr(value, "ndim", 0) == 0 and not isinstance(value, list | tuple | None):
                 scalars[tag] = value
-        self._late.call(step, lambda: hook.log(step or 0, scalars, reduce=None))
+        if scalars:
+            self._late.log(step, scalars)
 
     def log_images(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
         for tag, images in values.items() if detect_ranks().rank == 0 else ():

@@ -108,7 +108,7 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         for tag in [tag for tag, value in named.items() if self._is_stock and isinstance(value, dict)]:
             self.experiment.add_scalars(tag, named.pop(tag), step)
         if self._steps is None:
-            self._late.call(step, partial(self._late.hook.log, step or 0, named, reduce=None))
+            self._late.log(step, named)
         else:
             self._steps.log(step or 0, named)
 

@@ -42,7 +42,7 @@ class Steps(pl.Callback):
         if self._batch_axis is not None:
             self._log_batch(self._batch_axis, metrics)
         elif self._is_fitting:
-            self._late.call(step, partial(self._hook.log, step, metrics, reduce=None))
+            self._late.log(step, metrics)
         else:
             self._late.call(step, partial(self._hook.log_evaluation, step, metrics))
 
