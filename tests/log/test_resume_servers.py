@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -187,10 +188,12 @@ def test_an_old_writer_that_is_still_alive_is_named_and_cannot_spoil_the_log(job
 
 def test_hyperparameters_of_three_starts_are_one_session_with_real_curves(tmp_path, started, warned):
     for start in (0, 0, 5):
-        with started(start) as hook:
+        with suppress(MemoryError), started(start) as hook:
             hook.log_hparams({"optimizer": {"lr": 0.5, "name": "sgd"}, "amp": True}, metrics=["accuracy"])
             for step in range(start, start + 8):
                 hook.log(step, {"accuracy": step / 16})
+            if not start:  # a finished run would be kept, as a session of its own
+                raise MemoryError
 
     def summary(board):
         groups = board.sessions() or []

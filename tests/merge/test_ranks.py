@@ -336,8 +336,9 @@ def test_a_rank_that_raises_leaves_no_partial_step(tmp_path, log_dir, culprit):
                 hook.on_step(step, {"loss": rank + step})
         return children.warnings
 
-    (warning,) = on_ranks(2, main)[0]
-    assert f"steps 9 to 9: rank 0 is closing, and rank {culprit} did not" in warning
+    alert, dropped = sorted(on_ranks(2, main)[0], key=lambda it: "steps 9 to 9" in it)
+    assert f"rank {culprit}" in alert and "KeyError" in alert
+    assert f"steps 9 to 9: rank 0 is closing, and rank {culprit} did not" in dropped
     assert curves(log_dir) == {"loss": means(9)}
 
 

@@ -28,7 +28,7 @@ else:
     from vissl_tb.integrations.lightning import TensorboardLogger
 
     logger, ranks = TensorboardLogger(folder), int(os.getenv("WORLD_SIZE", "1"))
-    driver = Fabric("cpu", "ddp" if ranks > 1 else "auto", ranks, loggers=logger)
+    driver = Fabric(accelerator="cpu", strategy="ddp" if ranks > 1 else "auto", devices=ranks, loggers=logger)
     driver.launch()
     model, optimizer = driver.setup(model, optimizer)
     state, log, barrier = (

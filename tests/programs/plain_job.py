@@ -14,7 +14,8 @@ if "stock" in sys.argv:
 
 folder, is_primary = Path(sys.argv[1]), os.getenv("RANK", "0") == "0"
 helper = [sys.executable, "-c", "import time; time.sleep(300)", str(folder)]
-subprocess.Popen(helper, start_new_session=True)  # which a drill must not leave behind
+# A drill must not leave it behind. `accelerate launch` would wait for the end of an inherited stderr.
+subprocess.Popen(helper, start_new_session=True, stderr=subprocess.DEVNULL)
 torch.manual_seed(0)
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
