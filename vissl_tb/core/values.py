@@ -25,7 +25,7 @@ def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Sequence[float]]:
     tags = _known_tags.get(tuple(metrics)) if type(metrics) is dict else None
     if tags is not None:  # a flat dict, with keys that have been checked before
         try:
-            return tags, read_values(tags, list(metrics.values()))
+            return tags, read_values(tags, tuple(metrics.values()))
         except TypeError:
             pass  # it may be nested this time
     flat = {}
@@ -36,7 +36,7 @@ def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Sequence[float]]:
     tags = tuple(flat)
     if tags == tuple(metrics):
         _known_tags.keep(tags, tags, size_of_tags(tags))
-    return tags, read_values(tags, list(flat.values()))
+    return tags, read_values(tags, tuple(flat.values()))
 
 
 def _as_mapping(metrics: Any) -> Mapping[Any, Any]:
@@ -45,13 +45,19 @@ def _as_mapping(metrics: Any) -> Mapping[Any, Any]:
     return metrics
 
 
-def read_values(tags: Tags, values: list[Any]) -> Sequence[float]:
-    """Takes over `values`. This runs between training steps, with cold caches, so it calls little."""
-    on_host = True
-    for place, value in enumerate(values):
+def read_values(tags: Tags, given: tuple[Any, ...]) -> Sequence[float]:
+    """This runs between training steps, with cold caches, so it calls little."""
+    for value in given:
+        if type(value) is not float:
+            break
+    else:
+        return given
+    values, on_host, place = [*given], True, 0
+    for value in given:
         if type(value) is not float:
             values[place] = value = read_number(tags[place], value)
             on_host = on_host and type(value) is float
+        place += 1  # noqa: SIM113
     return tuple(values) if on_host else _Snapshot(values)
 
 
@@ -135,7 +141,7 @@ def read_amount(name: str, value: Any) -> Number:
 
 
 def read_weight(amount: Number) -> Sequence[float]:
-    return (amount,) if isinstance(amount, float) else _Snapshot([amount])
+    return (amount,) if type(amount) is float else _Snapshot([amount])
 
 
 def read_all(numbers: list[Any]) -> Sequence[float]:

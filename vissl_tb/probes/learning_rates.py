@@ -1,10 +1,10 @@
 """The learning rate of each of the optimizer's groups."""
 
-from functools import cache
-
-from vissl_tb.core.records import Scalars, Tags
+from vissl_tb.core.records import Scalars
 from vissl_tb.core.values import read_values
 from vissl_tb.probes.probe import Context, Probe, Step
+
+_TAG = "Training/Learning_rate"
 
 
 class LearningRates(Probe):
@@ -15,15 +15,12 @@ class LearningRates(Probe):
             self.every = context.options.log_frequency
 
     def on_step(self, step: Step) -> None:
-        for index, group in enumerate(self._optimizer.param_groups):
+        index = 0
+        for group in self._optimizer.param_groups:
+            tags = (f"{_TAG}_{index}" if index else _TAG,)
+            index += 1  # noqa: SIM113, as `enumerate` is slow with cold caches
             if type(rate := group.get("lr")) is float:
-                step.tags += _tag_of(index)
+                step.tags += tags
                 step.values += (rate,)
             elif rate is not None:
-                tags = _tag_of(index)
-                self.context.own.put(Scalars(step.number, step.wall_time, tags, read_values(tags, [rate])))
-
-
-@cache
-def _tag_of(group: int) -> Tags:
-    return (f"Training/Learning_rate_{group}" if group else "Training/Learning_rate",)
+                self.context.own.put(Scalars(step.number, step.wall_time, tags, read_values(tags, (rate,))))

@@ -98,9 +98,7 @@ class Speed(Probe):
                 step.tags += tags
                 step.values += values
             else:
-                self.context.own.put(
-                    Scalars(step.number, step.wall_time, tags, read_values(tags, list(values)))
-                )
+                self.context.own.put(Scalars(step.number, step.wall_time, tags, read_values(tags, values)))
         if it.tokens is not None:
             self._share(step, {"Speed/tokens_per_sec": it.tokens / seconds}, Reduction.SUM)
         if it.flops is not None:
@@ -111,7 +109,7 @@ class Speed(Probe):
 
     def _own(self, it: _Interval, step: Step, seconds: float) -> tuple[Tags, tuple[Any, ...]]:
         passed = 0 if self._timed_until is None else step.number - self._timed_until
-        self._timed_steps += max(it.steps, passed)
+        self._timed_steps += passed if passed > it.steps else it.steps  # with cold caches, `max` takes 3 µs
         self._timed_seconds += seconds
         self._timed_until = step.number
         tags: Tags = ("Speed/Batch_processing_time_ms",)
@@ -121,11 +119,12 @@ class Speed(Probe):
             values += (it.images / seconds,)
         if (max_steps := self.context.training.max_steps) is not None:
             tags += ("Speed/ETA_hours",)
-            values += (max(0, max_steps - step.number - 1) * self._timed_seconds / self._timed_steps / 3600,)
+            left = max_steps - step.number - 1 if max_steps > step.number else 0
+            values += (left * self._timed_seconds / self._timed_steps / 3600,)
         return tags, values
 
     def _share(self, step: Step, rates: dict[str, Number], reduction: Reduction) -> None:
-        values = read_values(tags := tuple(rates), list(rates.values()))
+        values = read_values(tags := tuple(rates), tuple(rates.values()))
         self.context.merged.put(
             Share(step.number, step.wall_time, tags, values, reduction=reduction, lane=Lane.LATE)
         )
