@@ -14,7 +14,7 @@ from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 from vissl_tb.attempt import Opening, WritingAttempt
 from vissl_tb.config.options import Options
-from vissl_tb.core.accelerator import refuses_capture
+from vissl_tb.core.accelerator import gpu, refuses_capture
 from vissl_tb.core.counting import count_values
 from vissl_tb.core.device import is_flattened_shard, whole_tensor
 from vissl_tb.core.hparams import read_hparams
@@ -139,6 +139,7 @@ class LogWriter(SummaryWriter):
             and tag in self._known_tags
             and 0 <= global_step < _STEP_LIMIT
             and self._problems.pending is None
+            and not (gpu.is_built and gpu.is_capturing())
         ):
             self._put_scalar((global_step, time.time(), tag, scalar_value))
             return

@@ -64,7 +64,9 @@ def test_a_call_during_a_capture_warns_and_logs_nothing(stream, started, log_dir
     with started() as hook:
         stream.is_held = True
         hook.on_step(0, {"loss": remote(0.0)})
+        hook.writer.add_scalar("float", 0.0, 0)
         stream.is_capturing = True
+        hook.writer.add_scalar("float", 1.0, 1)
         hook.on_step(1, {"loss": remote(1.0)})
         hook.log(1, {"loss": remote(1.0)})
         hook.writer.add_scalar("loss", remote(1.0), 1)
@@ -72,7 +74,7 @@ def test_a_call_during_a_capture_warns_and_logs_nothing(stream, started, log_dir
         stream.run()
         hook.flush()
         stream.is_capturing = False
-    assert curves(log_dir) == {"loss": ramp(1)}
+    assert curves(log_dir) == {"loss": ramp(1), "float": ramp(1)}
     assert not accumulator(log_dir).Tags()["histograms"]
     assert len(warned()) == len(warned("capture")) == 1
 

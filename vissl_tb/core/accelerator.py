@@ -24,7 +24,8 @@ class Cuda:
         return torch.device("cuda", index) if is_used else None
 
     def is_capturing(self) -> bool:
-        return self.current_device() is not None and torch.cuda.is_current_stream_capturing()
+        """torch asks this without making a context."""
+        return self.is_built and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
     def stream(self, device: torch.device) -> Any:
         return torch.cuda.current_stream(device)
