@@ -199,7 +199,7 @@ class LogWriter(SummaryWriter):
             self._sink().put(Histograms(step, wall_time, (tag,), count_values([values]), is_verbatim=True))
             return
         if isinstance(values, torch.Tensor):
-            values = values.detach().to_dense().cpu().double().numpy()
+            values = values.detach().to_dense().cpu().to(torch.float64, copy=True).numpy()
         numbers = np.asarray(values, dtype=np.float64)
         finite = numbers[np.isfinite(numbers)]
         if finite.size:

@@ -7,6 +7,7 @@ import torch
 from vissl_tb.core import counting
 
 from support import stand_in
+from support.logs import accumulator
 
 generator = torch.Generator().manual_seed(0)
 NORMAL = torch.randn(600_001, generator=generator)
@@ -64,3 +65,13 @@ def test_dense_tensors_are_not_copied():
     assert {chunk.untyped_storage().data_ptr() for chunk in counting.bits.chunks(tensor, 1000)} == {
         tensor.data_ptr()
     }
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("bins", ["tensorflow", 5])
+def test_a_counted_tensor_can_still_be_freed_as_fsdp_does_it(started, log_dir, dtype, bins):
+    parameter = torch.nn.Parameter(torch.ones(4, dtype=dtype))
+    with started() as hook:
+        hook.writer.add_histogram("weights", parameter, 0, bins=bins)
+        assert parameter.untyped_storage().resizable()
+    assert accumulator(log_dir).Histograms("weights")[0].histogram_value.sum == 4

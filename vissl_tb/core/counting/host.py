@@ -2,9 +2,11 @@
 
 import math
 import threading
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from vissl_tb.core.counting.bits import chunks, format_of
 from vissl_tb.core.tally import Tally
@@ -30,7 +32,7 @@ def count_on_host(tensor: torch.Tensor) -> Tally:
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
     with np.errstate(all="ignore"):
         for piece in chunks(tensor, _CPU_CHUNK):
-            chunk = (piece if piece.dtype is form.dtype else piece.to(form.dtype)).numpy(force=True)
+            chunk = _as_array(piece, form.dtype)
             chunk_squares = float(chunk @ chunk)  # first, as it is the fastest at filling the cache
             bits = chunk.view(f"u{form.width // 8}")
             buckets = np.right_shift(
@@ -44,3 +46,10 @@ def count_on_host(tensor: torch.Tensor) -> Tally:
                 low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
                 total, squares = total + float(np.einsum("i->", chunk)), squares + chunk_squares
     return Tally.of(counts.numpy(), [low, high, total, squares])
+
+
+def _as_array(piece: torch.Tensor, dtype: torch.dtype) -> NDArray[Any]:
+    """`numpy()` makes a storage fixed in size for good, and FSDP frees its parameters by resizing theirs."""
+    if type(piece) is torch.Tensor and piece.dtype is dtype and not piece.is_neg():
+        return np.from_dlpack(piece)
+    return piece.to(dtype, copy=True).numpy(force=True)
