@@ -152,3 +152,21 @@ def test_an_exit_on_term_under_launch_is_no_success(tmp_path):
     job = vissl_tb.launch(train, {"CHECKPOINT": {"DIR": str(tmp_path)}})
     wait_for(job.done, 200)
     assert not job.paths.result_pickle.exists() and job_in(tmp_path / "tb_logs")["state"] == "signalled"
+
+
+@pytest.mark.parametrize("kind", [TensorboardLogger, TensorBoardLogger])
+def test_with_no_trainer_the_folder_is_there_once_it_is_used(tmp_path, kind):
+    kind(save_dir=tmp_path, name="own", version="used").experiment  # noqa: B018
+    logger = kind(save_dir=tmp_path, name="own", version="v")
+    logger.log_hyperparams({"rate": 0.5, 3.5: "key"})
+    assert sorted(os.listdir(tmp_path / "own")) == ["used", "v"]
+    logger.save()
+    assert yaml.safe_load((tmp_path / "own/v/hparams.yaml").read_text()) == {"rate": 0.5, 3.5: "key"}
+    logger.finalize("success")
+
+
+def test_hyperparameters_that_yaml_cannot_hold_cost_a_warning(tmp_path, log_dir, warned):
+    logger = TensorboardLogger(tmp_path)
+    logger.log_hyperparams({5j: 1})
+    trainer(tmp_path, logger, epochs=1).fit(Model())
+    assert len(curves(log_dir)["loss"]) == 10 and warned() == warned("hparams.yaml") != []

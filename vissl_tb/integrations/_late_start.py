@@ -4,7 +4,7 @@ import inspect
 import multiprocessing.util
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -57,6 +57,11 @@ class LateStart:
         self.call(step, partial(self.hook.log, step or 0, metrics, reduce=None))
         if not self.is_driven:
             self.release_held()
+
+    def log_hparams(self, mapping: Mapping[Any, Any], metrics: Iterable[str] = ()) -> None:
+        self.hook.log_hparams(mapping, metrics)
+        if mapping:  # the hook holds them itself, but must be started even if nothing follows
+            self.call(None, lambda: None)
 
     def state_dict(self) -> dict[str, str]:
         state = self.hook.state_dict()

@@ -35,7 +35,8 @@ class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
         return self._late.writer
 
     def store_init_configuration(self, values: Mapping[str, Any]) -> None:
-        self._late.hook.log_hparams(values)
+        if detect_ranks().rank == 0:
+            self._late.log_hparams(values)
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
         if detect_ranks().rank:

@@ -16,6 +16,7 @@ import torch
 
 from vissl_tb.cluster.ranks import detect_ranks
 from vissl_tb.config.options import takes_options
+from vissl_tb.core.problems import Problems
 from vissl_tb.core.text import path_component
 from vissl_tb.framework_hook import FrameworkHook
 from vissl_tb.integrations._late_start import LateStart
@@ -100,6 +101,8 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         caller = sys._getframe(1)
         if caller.f_code.co_name == "_call_setup_hook" and "trainer" in caller.f_locals:
             self._meet(caller.f_locals["trainer"])
+        if not self._late.is_started:
+            self._make_folder()
         return self._late.writer
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -122,8 +125,9 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}
         elif not isinstance(metrics, Mapping):
             metrics = {"hp_metric": metrics}
-        self._late.hook.log_hparams(self.hparams, metrics)
+        self._late.log_hparams(self.hparams, metrics)
         self._has_saved_hparams = False
+        self._make_folder()
         if metrics and (self._is_stock or self._default_hp_metric):
             self._late.call(None, partial(self._log_first_values, metrics, step))
 
@@ -141,11 +145,10 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
 
     def save(self) -> None:
         """Lightning calls this after every `log_metrics`; the writer thread needs no reminder."""
-        if not self._has_saved_hparams and self._late.is_started and detect_ranks().rank == 0:
+        if not self._has_saved_hparams and self._make_folder():
             self._has_saved_hparams, path = True, Path(self.log_dir, self.NAME_HPARAMS_FILE)
-            with suppress(OSError):  # the log reports a fault of its folder
-                if self._late.hook.options.enabled and not path.exists():
-                    path.parent.mkdir(parents=True, exist_ok=True)
+            with Problems().shield(self.NAME_HPARAMS_FILE):  # YAML cannot hold everything
+                if not path.exists():
                     pl.core.saving.save_hparams_to_yaml(path, self.hparams)
 
     def finalize(self, status: str) -> None:
@@ -178,6 +181,16 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         hook = FrameworkHook(**{**vars(options), "checkpoint_dir": layout("job")})
         hook.folder_of = layout
         return hook
+
+    def _make_folder(self) -> bool:
+        """Programs put files of their own there. A followed checkpoint may still change where it is."""
+        options = self._late.hook.options
+        is_known = self._late.is_started or (self._is_stock and not options.follow_checkpoint)
+        if not (is_known and options.enabled and detect_ranks().rank == 0):
+            return False
+        with suppress(OSError):  # the log reports a fault of its folder
+            os.makedirs(self.log_dir, exist_ok=True)
+        return True
 
     def _meet(self, trainer: "pl.Trainer") -> None:
         if self._steps is None or self._steps not in trainer.callbacks:  # type: ignore[attr-defined]
