@@ -77,7 +77,7 @@ def test_a_command(drill, tmp_path, command, code, text):
 
 
 @pytest.mark.parametrize(
-    "launcher", ["torchrun --nproc-per-node=2", "accelerate launch --cpu --num_processes=1"]
+    "launcher", ["torchrun --nproc-per-node=2", "accelerate launch --multi_gpu --num_processes=2"]
 )
 def test_a_command_under_a_launcher(tmp_path, launcher):
     name, *options = launcher.split()

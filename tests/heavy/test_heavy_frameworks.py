@@ -38,10 +38,13 @@ def test_all_of_vissls_configs_load_unchanged(warned):
     assert not warned()
 
 
-def test_vissl(tmp_path):
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_vissl(tmp_path, world_size):
     def train(name, kill_at, job="7"):
         arguments = (tmp_path / name, kill_at, free_port())
-        assert "vissl_tb:" not in run_ranks(1, "vissl_job.py", *arguments, killed=kill_at >= 0, job=job)
+        assert "vissl_tb:" not in run_ranks(
+            world_size, "vissl_job.py", *arguments, killed=kill_at >= 0, job=job
+        )
         return tmp_path / name / "tb_logs" / "7"
 
     unbroken = train("unbroken", -1)

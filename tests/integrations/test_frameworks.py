@@ -12,9 +12,9 @@ from support.ranks import run_ranks
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
-def test_lightning(tmp_path, world_size):
-    def train(name, kill_at, logger="ours", job="7"):
+@pytest.mark.parametrize(("world_size", "kind"), [(1, "ours"), (2, "ours"), (2, "sharded")])
+def test_lightning(tmp_path, world_size, kind):
+    def train(name, kill_at, logger=kind, job="7"):
         arguments = (tmp_path / name, world_size, kill_at, logger)
         printed = run_ranks(world_size, "lightning_job.py", *arguments, killed=kill_at >= 0, job=job)
         assert "vissl_tb:" not in printed
@@ -97,9 +97,11 @@ def test_with_only_pytorch_lightning(tmp_path):
 def test_with_no_trainer_calls_with_no_step_are_not_lost(tmp_path):
     source = """
         from vissl_tb.integrations.lightning import TensorboardLogger
-        first, second = (TensorboardLogger(".", job_id=name) for name in "ab")
+        first, second, third = (TensorboardLogger(".", job_id=name) for name in "abc")
         first.log_metrics({"score": 1})
         second.experiment.add_scalar("score", 1)
+        third.log_hyperparams({"rate": 0.5})
     """
     python(source, cwd=tmp_path)
+    assert "_hparams_/session_start_info" in accumulator(tmp_path / "tb_logs" / "c").Tags()["tensors"]
     assert [curves(tmp_path / "tb_logs" / name) for name in "ab"] == [{"score": [(0, 1)]}] * 2

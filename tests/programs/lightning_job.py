@@ -8,6 +8,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader
 
 from vissl_tb.integrations.lightning import TensorboardLogger
@@ -20,6 +21,12 @@ class Model(lightning.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.layer = torch.nn.Linear(width, 1)
+
+    def configure_model(self):
+        if kind == "sharded" and not hasattr(self.layer, "unshard"):
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch):
         if self.global_step == kill_at:
@@ -53,7 +60,7 @@ else:
 trainer = lightning.Trainer(
     accelerator="cpu",
     devices=devices,
-    strategy="ddp" if devices > 1 else "auto",
+    strategy=ModelParallelStrategy(devices, 1) if kind == "sharded" else "ddp" if devices > 1 else "auto",
     max_epochs=4,
     log_every_n_steps=2,
     limit_val_batches=3,

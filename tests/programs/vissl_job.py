@@ -5,6 +5,7 @@ import signal
 import sys
 from importlib.resources import files
 
+import torch
 from omegaconf import OmegaConf
 from vissl.utils.distributed_launcher import launch_distributed
 from vissl.utils.hydra_config import convert_to_attrdict
@@ -12,15 +13,16 @@ from vissl.utils.hydra_config import convert_to_attrdict
 from vissl_tb.integrations.vissl import hook_generator
 
 folder, kill_at, port = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-SPLIT = """
+node, nodes = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
+SPLIT = f"""
     DATA_SOURCES: [synthetic]
     LABEL_SOURCES: [synthetic]
     LABEL_TYPE: standard
     RANDOM_SYNTHETIC_IMAGES: true
     DEFAULT_GRAY_IMG_SIZE: 32
-    DATA_LIMIT: 8
+    DATA_LIMIT: {8 * nodes}
     BATCHSIZE_PER_REPLICA: 2
-    TRANSFORMS: [{name: ToTensor}]
+    TRANSFORMS: [{{name: ToTensor}}]
 """
 CHANGES = f"""
 LOG_FREQUENCY: 1
@@ -43,7 +45,12 @@ LOSS: {{name: cross_entropy_multiple_output_single_target}}
 OPTIMIZER:
   num_epochs: 3
   param_schedulers: {{lr: {{name: linear, start_value: 0.0001, end_value: 0.0, update_interval: step}}}}
-DISTRIBUTED: {{BACKEND: gloo, NUM_PROC_PER_NODE: 1, INIT_METHOD: tcp, RUN_ID: "127.0.0.1:{port}"}}
+DISTRIBUTED:
+  BACKEND: gloo
+  NUM_NODES: {nodes}
+  NUM_PROC_PER_NODE: 1
+  INIT_METHOD: tcp
+  RUN_ID: "127.0.0.1:{port}"
 MACHINE: {{DEVICE: cpu}}
 """
 
@@ -56,13 +63,18 @@ def hooks_with_a_kill(cfg):
     def on_step(task):
         if task.iteration == kill_at:
             task.get_classy_state()  # flushes, so that the abandoned steps are on disk
+            torch.distributed.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 
     ours.on_step = on_step
     return hooks
 
 
-defaults = OmegaConf.load(str(files("vissl") / "config" / "defaults.yaml"))
-del defaults["defaults"], defaults["hydra"]
-_, cfg = convert_to_attrdict(OmegaConf.merge(defaults, {"config": OmegaConf.create(CHANGES)}))
-launch_distributed(cfg, node_id=0, engine_name="train", hook_generator=hooks_with_a_kill)
+if __name__ == "__main__":  # with several ranks, VISSL spawns
+    defaults = OmegaConf.load(str(files("vissl") / "config" / "defaults.yaml"))
+    del defaults["defaults"], defaults["hydra"]
+    _, cfg = convert_to_attrdict(OmegaConf.merge(defaults, {"config": OmegaConf.create(CHANGES)}))
+    try:
+        launch_distributed(cfg, node_id=node, engine_name="train", hook_generator=hooks_with_a_kill)
+    except torch.multiprocessing.ProcessExitedException as error:
+        os.kill(os.getpid(), -error.exit_code)
