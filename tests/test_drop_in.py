@@ -66,6 +66,19 @@ def test_any_rank_writes_and_a_closed_one_can_be_pickled_and_used_again(tmp_path
     assert curves(tmp_path) == {"loss": ramp(3)}
 
 
+@pytest.mark.parametrize("purge_step", [None, 0])
+def test_two_writers_on_one_folder_both_log_into_one_file(tmp_path, warned, purge_step):
+    writers = {tag: SummaryWriter(tmp_path, purge_step=purge_step) for tag in "ab"}
+    for step in range(4):
+        for tag, writer in writers.items():
+            writer.add_scalar(tag, float(step), step)
+        with SummaryWriter(tmp_path) as brief:
+            brief.add_scalar("c", float(step), step)
+        writers["ab"[step % 2]].close()
+    writers["a"].close()
+    assert (curves(tmp_path), len(event_files(tmp_path)), warned()) == (dict.fromkeys("abc", ramp(4)), 1, [])
+
+
 @pytest.mark.slow
 def test_under_callers_that_are_handed_a_writer(tmp_path):
     from lightning.pytorch.loggers import TensorBoardLogger

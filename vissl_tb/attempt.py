@@ -48,6 +48,7 @@ class WritingAttempt:
         self.directory = directory
         self.problems = Problems(strict=options.strict)
         self.closed = False
+        self.known_tags: set[str] = set()  # which its writers have checked; none once it is closed
         self.last_step: int | None = None  # the last that was run, which may not be one that was logged
         self.log: EventLog | None = None
         self.ranks = Ranks() if options.standalone else detect_ranks()
@@ -82,6 +83,7 @@ class WritingAttempt:
         if self.closed:
             return
         self.closed = True
+        self.known_tags.clear()
         self._at_exit.cancel()
         timeout = self.options.timeout_sec
         deadline = time.monotonic() + timeout

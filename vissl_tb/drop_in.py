@@ -5,14 +5,19 @@ import socket
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from weakref import WeakValueDictionary
 
-from vissl_tb.attempt import Opening
+from vissl_tb.attempt import Opening, WritingAttempt
 from vissl_tb.cluster.ranks import detect_ranks
 from vissl_tb.config.keys import refuse_url
 from vissl_tb.config.options import Options
 from vissl_tb.core.problems import InputError
 from vissl_tb.core.values import read_step
 from vissl_tb.writer import LogWriter
+
+_attempts: WeakValueDictionary[tuple[int, Path], WritingAttempt] = (
+    WeakValueDictionary()
+)  # by process and folder
 
 
 class SummaryWriter(LogWriter):
@@ -49,3 +54,16 @@ class SummaryWriter(LogWriter):
         with suppress(InputError):
             if detect_ranks().rank == 0:
                 self._sink()
+
+    def _open_attempt(self) -> WritingAttempt:
+        """A process's writers to one folder share an attempt, since TensorBoard follows only one file."""
+        place = (os.getpid(), self._opening.directory)
+        present = _attempts.get(place)
+        self._is_guest = False
+        if present is not None and not present.closed:
+            if self._opening.start_step is None:
+                self._is_guest = True
+                return present
+            present.close()  # its writers join the new one at their next call
+        attempt = _attempts[place] = super()._open_attempt()
+        return attempt

@@ -93,11 +93,13 @@ class LogWriter(SummaryWriter):
     If it owns its attempts, it opens one at a call when it has none, and `close` ends it.
     """
 
+    _is_guest = False  # in another writer's attempt
+
     def __init__(self, options: Options, opening: Opening, *, owns_attempts: bool) -> None:
         self._options, self._opening, self._owns_attempts = options, opening, owns_attempts
         self._attempt: WritingAttempt | None = None
         self._problems = Problems()
-        self._known_tags: set[str] = set()  # only while there is an open attempt
+        self._known_tags: set[str] = set()
         self._router = _EventRouter(self)
         super().__init__(str(opening.directory))
         self.file_writer = self._router  # type: ignore[assignment]
@@ -106,6 +108,7 @@ class LogWriter(SummaryWriter):
     def attach(self, attempt: WritingAttempt) -> None:
         assert attempt.log is not None
         self._attempt, self._put_scalar, self._problems = attempt, attempt.log.put_scalar, attempt.problems
+        self._known_tags = attempt.known_tags
         if attempt.directory != self._opening.directory:
             self.log_dir = str(attempt.directory)
         # Any later one goes on in the same log, and supersedes nothing.
@@ -244,8 +247,7 @@ class LogWriter(SummaryWriter):
         self._end(error)
 
     def _end(self, error: BaseException | None) -> None:
-        if self._attempt is not None and self._owns_attempts:
-            self._known_tags = set()
+        if self._attempt is not None and self._owns_attempts and not self._is_guest:
             self._attempt.close(error)
         elif self._attempt is not None:
             self._attempt.flush()
@@ -259,8 +261,11 @@ class LogWriter(SummaryWriter):
         self._problems.raise_pending()
         attempt = self._attempt
         if attempt is None or (attempt.closed and self._owns_attempts):
-            self.attach(attempt := WritingAttempt(replace(self._options, standalone=True), self._opening))
+            self.attach(attempt := self._open_attempt())
         return attempt.own
+
+    def _open_attempt(self) -> WritingAttempt:
+        return WritingAttempt(replace(self._options, standalone=True), self._opening)
 
 
 class _EmbeddingRenderer(SummaryWriter):
