@@ -140,6 +140,12 @@ def test_an_evaluator_that_is_killed_at_any_point_loses_no_earlier_score(tmp_pat
     assert 0 < len(done) < 15
 
 
+def test_why_knows_an_unordered_log(tmp_path):
+    score(tmp_path, "e", [30, 10])
+    told = cli("why", tmp_path / "tb_logs" / "e").stdout
+    assert "at step 30" in told and "ORDERED is false" in told and "another writer" not in told
+
+
 def test_ordered_and_unordered_writers_may_take_turns(tmp_path):
     for step in (10, 30):
         with TensorboardHook(tmp_path, job_id="e") as hook:

@@ -46,6 +46,10 @@ class Summary:
         return None if first is None else (os.path.normpath(Path(self.name, first.parent)), first.start_step)
 
     @property
+    def is_unordered(self) -> bool:
+        return self.ledger.is_restated and all(attempt.foreign for attempt in self.ledger.attempts)
+
+    @property
     def state(self) -> str:
         if not self.ledger.attempts or self.ledger.attempts[-1].foreign:
             return "unknown"
@@ -64,7 +68,8 @@ class Summary:
     def last_step(self) -> int | None:
         # Other writers resume without a rewind, so the ledger's end may be a step that they abandoned.
         attempts = self.ledger.attempts
-        step = attempts[-1].last_step if attempts and attempts[-1].foreign else self.ledger.end
+        is_foreign = attempts and attempts[-1].foreign and not self.is_unordered
+        step = attempts[-1].last_step if is_foreign else self.ledger.end
         return None if step == -1 else step
 
     @property

@@ -55,6 +55,9 @@ def story(job: Summary) -> Iterator[str]:
     yield printable(
         f"{job.name} is {job.state}, at step {_progress(job)}.".replace("is failed", "has failed")
     )
+    if job.is_unordered:
+        yield "Its steps come in any order (ORDERED is false), and such a log records no attempts."
+        return
     if job.parent is not None:
         yield printable(f"It is a branch of {job.parent[0]}, from step {job.parent[1]}.")
     attempts = zip(job.ledger.attempts, job.endings(), job.history.steps_lost, strict=True)
