@@ -3,11 +3,11 @@
 import multiprocessing.util
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vissl_tb.cluster.guard import latest_signal, signal_behind
+from vissl_tb.cluster.guard import latest_signal, signal_behind, term_put_off
 from vissl_tb.cluster.jobs import scheduler_job
 from vissl_tb.cluster.paths import parent_of_branch
 from vissl_tb.cluster.ranks import Ranks, detect_ranks
@@ -80,6 +80,11 @@ class WritingAttempt:
                 self.log.flush(goal, max(0.0, deadline - time.monotonic()))
 
     def close(self, error: BaseException | None = None) -> None:
+        # torchrun ends all ranks within 0.1 s of one's death, which is too soon to record whose it was.
+        with nullcontext() if error is None else term_put_off():
+            self._close(error)
+
+    def _close(self, error: BaseException | None) -> None:
         if self.closed:
             return
         self.closed = True

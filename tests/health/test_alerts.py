@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from vissl_tb import TensorboardHook, read_scalars
+from vissl_tb.health.monitor import Monitor
 
 from support import children
 from support.boards import boards
@@ -82,10 +83,23 @@ def test_an_exception_outlives_a_rewind_and_stays_text(tmp_path, started):
             assert text.count("**memory**") >= 2 and "&lt;b&gt;" in text
 
 
-def test_a_rank_that_was_killed_went_silent(tmp_path):
-    run(tmp_path, "kill", [0, -signal.SIGKILL, 0])
+@pytest.mark.parametrize(
+    ("fault", "code", "text"), [("kill", -signal.SIGKILL, "went silent"), ("return", 0, "left the job early")]
+)
+def test_a_rank_that_the_others_miss(tmp_path, fault, code, text):
+    run(tmp_path, fault, [0, code, 0])
     (alert,) = job_in(tmp_path)["alerts"]
-    assert (alert["kind"], alert["ranks"]) == ("failure", [1]) and "node1 went silent" in alert["message"]
+    assert (alert["kind"], alert["ranks"]) == ("failure", [1]) and f"node1 {text}" in alert["message"]
+
+
+def test_a_launchers_term_waits_until_the_killed_rank_is_named(tmp_path):
+    def main(rank):
+        leave = Monitor.leave
+        Monitor.leave = lambda *arguments: (signal.raise_signal(signal.SIGTERM), leave(*arguments))
+        train(tmp_path, "kill")
+
+    on_ranks(2, main, [-signal.SIGTERM, -signal.SIGKILL])
+    assert blamed(tmp_path) == [("failure", [1])]
 
 
 @pytest.mark.slow

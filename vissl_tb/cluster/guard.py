@@ -1,8 +1,9 @@
 """Turning a scheduler's signal, on any rank, into a stop of all ranks at one step."""
 
 import signal
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, ClassVar
 
@@ -123,3 +124,20 @@ def reclaim_signals(guard: PreemptionGuard) -> None:
     """From a framework that has set handlers of its own since."""
     for number in guard._handlers:
         signal.signal(number, guard._note)
+
+
+@contextmanager
+def term_put_off() -> Iterator[None]:
+    """If TERM would end the process at once, it does so at the end of the block."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)

@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from typing import NamedTuple
 
 from vissl_tb.health.watch import LONGEST_DETAILS, Desk, Report, RollCall, Watch
 
@@ -22,12 +23,21 @@ def _text_of(error: BaseException) -> str:
         return ""
 
 
+class _Victim(NamedTuple):
+    """A rank that failed for want of another."""
+
+    rank: int
+    report: Report
+    call: RollCall
+    gone_before: set[int]
+
+
 class Failures(Watch):
-    """A rank reports before it exits, so the first report is the cause, unless that rank was killed."""
+    """A rank reports before it exits, so the first report is the cause, unless it misses a peer."""
 
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk)
-        self._victim: tuple[int, Report, RollCall] | None = None
+        self._victim: _Victim | None = None
         self._has_alerted = False
 
     def on_report(self, rank: int, report: Report) -> None:
@@ -36,10 +46,10 @@ class Failures(Watch):
         if not _OF_A_PEER.search(report.summary):
             self._blame(rank, report)
         elif self._victim is None:
-            self._victim = rank, report, self.desk.ask("stack")
+            self._victim = _Victim(rank, report, self.desk.ask("stack"), self.desk.closed_ranks())
 
     def on_tick(self) -> None:
-        if self._victim is not None and self.desk.is_over(self._victim[2]):
+        if self._victim is not None and self.desk.is_over(self._victim.call):
             self.on_close()
 
     def is_busy(self) -> bool:
@@ -48,13 +58,15 @@ class Failures(Watch):
     def on_close(self) -> None:
         if self._victim is None:
             return
-        desk, (rank, report, call) = self.desk, self._victim
-        if not (silent := desk.silent(call) - {rank, desk.rank}):
+        desk, (rank, report, call, gone_before) = self.desk, self._victim
+        silent = desk.silent(call) - {rank, desk.rank}
+        if not (culprits := silent or gone_before):
             self._blame(rank, report)
             return
         self._victim, self._has_alerted = None, True
-        message = f"{desk.name(silent)} went silent, as when killed; then rank {rank} raised {report.summary}"
-        desk.alert("failure", report.step, silent, message, report.details)
+        what = "went silent, as when killed" if silent else "left the job early"
+        message = f"{desk.name(culprits)} {what}; then rank {rank} raised {report.summary}"
+        desk.alert("failure", report.step, culprits, message, report.details)
 
     def _blame(self, rank: int, report: Report) -> None:
         self._victim, self._has_alerted = None, True

@@ -12,6 +12,7 @@ from vissl_tb.health.vitals import Vitals
 from vissl_tb.log.event_log import EventLog
 from vissl_tb.log.notes import Alert
 from vissl_tb.merge.collector import Collector
+from vissl_tb.merge.messages import State
 
 LONGEST_DETAILS = 12_000
 _MOST_NAMED = 256
@@ -83,6 +84,10 @@ class Desk:
     def silent(self, call: RollCall) -> set[int]:
         return (call.expected & self._open_ranks()) - call.answers.keys()
 
+    def closed_ranks(self) -> set[int]:
+        """Those that have left with no error."""
+        return set(() if self._ranks is None else self._ranks.ranks_in(State.CLOSED)) - {self.rank}
+
     def is_over(self, call: RollCall) -> bool:
         return time.monotonic() > call.deadline or not self.silent(call)
 
@@ -100,7 +105,7 @@ class Desk:
         self.log.put_note(Alert(kind, step, named, self._hosts(named), message, details[:LONGEST_DETAILS]))
 
     def _open_ranks(self) -> set[int]:
-        return {self.rank, *(() if self._ranks is None else self._ranks.open_ranks())}
+        return {self.rank, *(() if self._ranks is None else self._ranks.ranks_in(State.OPEN))}
 
     def _hosts(self, ranks: Iterable[int]) -> list[str]:
         known = {**({} if self._ranks is None else self._ranks.hosts), self.rank: socket.gethostname()}

@@ -73,8 +73,8 @@ class Collector(Exchange):
         self._first_pending: float | None = None
         self._slowest, self._slowest_since = -math.inf, 0.0
 
-    def open_ranks(self) -> list[int]:
-        return list((self._merger.states == State.OPEN).nonzero()[0].tolist())
+    def ranks_in(self, state: State) -> list[int]:
+        return list((self._merger.states == state).nonzero()[0].tolist())
 
     def read_sections(self, reader: Callable[[Gathered], None]) -> None:
         self._merger.on_section = reader
