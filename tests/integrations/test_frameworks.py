@@ -1,12 +1,14 @@
 """The real Lightning and Hugging Face trainers: killed between checkpoints, resumed, and compared."""
 
+import signal
+
 import pytest
 
 from vissl_tb import read_scalars
 from vissl_tb.log.storage.index import load_index
 
 from support.logs import accumulator, curves, event_files, histogram_steps, raw_points
-from support.processes import python
+from support.processes import PROGRAMS, python
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -61,6 +63,25 @@ def test_transformers(tmp_path, world_size):
     assert found == without_timings(unbroken)
     assert histogram_steps(resumed, "Gradients/classifier.weight") == [10, 20, 30]
     assert [attempt.start_step for attempt in load_index(resumed).ledger.attempts] == [0, 11, None]
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments", "tag", "steps", "resumed_at"),
+    [
+        ("lightning_job.py", "2 {} ours", "train/loss_step", range(1, 40, 2), 14),
+        ("transformers_job.py", "{}", "train/loss", range(2, 31, 2), 15),
+    ],
+    ids=["lightning", "transformers"],
+)
+def test_a_signal_to_one_rank_stops_the_trainer_on_all(tmp_path, program, arguments, tag, steps, resumed_at):
+    for signal_at, code in ((13, 128 + signal.SIGTERM), (-1, 0)):
+        run_ranks(
+            2, "guarded.py", PROGRAMS / program, tmp_path, *arguments.format(signal_at).split(), code=code
+        )
+    log_dir = tmp_path / "tb_logs" / "7"
+    assert [step for step, _ in raw_points(log_dir, tag)] == list(steps)
+    first, second, *_ = load_index(log_dir).ledger.attempts
+    assert (first.ended, second.start_step) == ("signalled", resumed_at)
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning", "transformers", "deepspeed", "vissl"])

@@ -8,7 +8,7 @@ import tempfile
 from support.processes import PROGRAMS, free_port
 
 
-def run_ranks(world_size, program, *arguments, killed=False, job="7"):
+def run_ranks(world_size, program, *arguments, killed=False, job="7", code=0):
     """Returns what the ranks printed."""
     env = {**os.environ, "VISSL_TB_JOB_ID": job, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     env["PYTHONPATH"] = str(PROGRAMS / "loopback")
@@ -28,5 +28,5 @@ def run_ranks(world_size, program, *arguments, killed=False, job="7"):
                 process.kill()
         output.seek(0)
         printed = output.read()
-    assert codes[0] == -9 if killed else not any(codes), printed
+    assert codes[0] == -9 if killed else set(codes) == {code}, printed
     return printed
