@@ -140,6 +140,12 @@ def test_an_evaluator_that_is_killed_at_any_point_loses_no_earlier_score(tmp_pat
     assert 0 < len(done) < 15
 
 
+def test_a_branch_with_the_name_of_another_run_warns(started, warned):
+    started(run_name="eval").close()
+    started(branch="eval").close()
+    assert len(warned("give BRANCH another name")) == 1
+
+
 def test_why_knows_an_unordered_log(tmp_path):
     score(tmp_path, "e", [30, 10])
     told = cli("why", tmp_path / "tb_logs" / "e").stdout

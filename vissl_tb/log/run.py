@@ -94,6 +94,8 @@ class Run:
         self.began_at = self._index.end
         self._began = time.time()
         self.kept_as: str | None = None
+        if settings.start.parent and any(not it.parent for it in self.ledger.attempts[:1]):
+            problems.warn("branch", f"{directory} holds a run that is no branch; give BRANCH another name")
         if claim is None:
             keeps, self.kept_as = folders_to_fill(directory, self.ledger, settings.start_step)
             self.settings = replace(settings, start=replace(settings.start, keeps=keeps))
