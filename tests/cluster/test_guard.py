@@ -185,3 +185,17 @@ def test_without_gloo_the_ranks_agree_through_the_store():
     stops, requeued = zip(*on_ranks(3, main), strict=True)
     assert stops[0] == stops[1] == stops[2] and min(stops[0]) >= 20
     assert requeued == ([0, 0], [], [])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_leaving_right_after_a_collective_does_not_hang():
+    def main(rank):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # so that gloo's threads lag behind
+        stops = []
+        for _ in range(100):
+            with PreemptionGuard() as guard:
+                stops.append(guard.should_stop())
+        return stops
+
+    assert on_ranks(2, main) == [[False] * 100] * 2

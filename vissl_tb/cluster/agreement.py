@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from vissl_tb.core.distributed import group_store, process_group
+from vissl_tb.core.distributed import gloo_of, group_store, process_group
 
 
 class Agreement:
@@ -31,6 +31,7 @@ class _OverGloo(Agreement):
         import torch.distributed as dist
 
         self._group: Any = dist.new_group(backend="gloo", timeout=group_store().timeout)
+        self._gloo = gloo_of(self._group)
 
     def highest(self, numbers: Sequence[int]) -> Sequence[int]:
         import torch
@@ -46,6 +47,7 @@ class _OverGloo(Agreement):
         if process_group() is not None:
             with suppress(RuntimeError, ValueError):
                 dist.destroy_process_group(self._group)
+        del self._group, self._gloo  # in this order
 
 
 class _OverStore(Agreement):

@@ -19,6 +19,7 @@ from vissl_tb.cluster.children import ChildShield
 from vissl_tb.cluster.guard import signal_behind
 from vissl_tb.cluster.jobs import detect_preemption
 from vissl_tb.cluster.preemption import LIMIT_VARIABLE, TALLY_VARIABLE, under_local_executor
+from vissl_tb.core.distributed import gloo_of
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below the range that the kernel hands out
 _shields: list[ChildShield] = []
@@ -72,10 +73,7 @@ class Task:
             if leaving.code not in (0, None):
                 raise
             result = None
-        import torch.distributed as dist
-
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        _leave_process_group()
         return result
 
     def _join_process_group(self, env: submitit.JobEnvironment) -> None:
@@ -108,6 +106,15 @@ class Task:
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
         store = meet_at(host, port, env.global_rank, env.num_tasks, dist.default_pg_timeout)
         dist.init_process_group(backend, store=store, rank=env.global_rank, world_size=env.num_tasks)
+
+
+def _leave_process_group() -> None:
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        gloo = gloo_of(dist.group.WORLD)
+        dist.destroy_process_group()
+        del gloo
 
 
 def meet_at(host: str, port: int, rank: int, world_size: int, timeout: timedelta) -> Any:
