@@ -59,6 +59,7 @@ else:
     logger = TensorboardLogger(folder, log_params_every_n_iters=-1, follow_checkpoint=True)
 trainer = lightning.Trainer(
     accelerator="cpu",
+    default_root_dir=folder,
     devices=devices,
     strategy=ModelParallelStrategy(devices, 1) if kind == "sharded" else "ddp" if devices > 1 else "auto",
     max_epochs=4,
