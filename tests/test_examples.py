@@ -9,10 +9,11 @@ import vissl_tb
 from support.children import die, on_ranks
 from support.logs import curves, event_files, histograms, raw_points
 from support.processes import ROOT
+from support.sharding import FSDP2_ON_CPUS
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from torch 2.6")
+@FSDP2_ON_CPUS
 def test_the_fsdp2_gpt_resumes_exactly(tmp_path):
     def train(name, kill_at=None):
         def main(rank):

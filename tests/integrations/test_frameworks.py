@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+import torch
 
 from vissl_tb import read_scalars
 from vissl_tb.log.storage.index import load_index
@@ -10,11 +11,17 @@ from vissl_tb.log.storage.index import load_index
 from support.logs import accumulator, curves, event_files, histogram_steps, raw_points
 from support.processes import PROGRAMS, python
 from support.ranks import run_ranks
+from support.sharding import FSDP2_ON_CPUS
 
 pytestmark = pytest.mark.slow
+RESUMES_ON_CPU_RANKS = pytest.mark.skipif(
+    torch.__version__ < "2.6", reason="torch 2.4 cannot load Trainer's optimizer onto cpu:0"
+)
 
 
-@pytest.mark.parametrize(("world_size", "kind"), [(1, "ours"), (2, "ours"), (2, "sharded")])
+@pytest.mark.parametrize(
+    ("world_size", "kind"), [(1, "ours"), (2, "ours"), pytest.param(2, "sharded", marks=FSDP2_ON_CPUS)]
+)
 def test_lightning(tmp_path, world_size, kind):
     def train(name, kill_at, logger=kind, job="7"):
         arguments = (tmp_path / name, world_size, kill_at, logger)
@@ -42,7 +49,7 @@ def test_lightning(tmp_path, world_size, kind):
         assert stock.items() <= {**found, **batches}.items()
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=RESUMES_ON_CPU_RANKS)])
 def test_transformers(tmp_path, world_size):
     def train(name, kill_at, job="7"):
         run_ranks(world_size, "transformers_job.py", tmp_path / name, kill_at, killed=kill_at >= 0, job=job)
@@ -69,7 +76,9 @@ def test_transformers(tmp_path, world_size):
     ("program", "arguments", "tag", "steps", "resumed_at"),
     [
         ("lightning_job.py", "2 {} ours", "train/loss_step", range(1, 40, 2), 14),
-        ("transformers_job.py", "{}", "train/loss", range(2, 31, 2), 15),
+        pytest.param(
+            "transformers_job.py", "{}", "train/loss", range(2, 31, 2), 15, marks=RESUMES_ON_CPU_RANKS
+        ),
     ],
     ids=["lightning", "transformers"],
 )

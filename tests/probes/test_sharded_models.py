@@ -13,7 +13,7 @@ from vissl_tb.probes import model_probe
 from support import children
 from support.children import on_ranks
 from support.logs import accumulator, curves, histograms
-from support.sharding import DTensor, Partial, Replicate, Shard, distribute_tensor, fully_shard
+from support.sharding import FSDP2_ON_CPUS, DTensor, Partial, Replicate, Shard, distribute_tensor, fully_shard
 
 OPTIONS = {"log_params_every_n_iters": 1, "log_norms_every_n_iters": 1, "timeout_sec": 30}
 
@@ -79,7 +79,9 @@ def train(folder, model, stage=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=FSDP2_ON_CPUS) if way in ("FSDP2", "HSDP") else way for way in WAYS]
+)
 def test_the_result_is_the_plain_models(tmp_path, log_dir, way):
     def main(rank):
         model, worked, real = WAYS[way](plain_model()), [], model_probe.ModelProbe.shards
