@@ -12,7 +12,7 @@ from vissl_tb.core.counting.bits import chunks, format_of
 from vissl_tb.core.tally import Tally
 
 _CPU_CHUNK = 1 << 18  # stays in the cache over several passes
-_ONES = torch.from_numpy(np.ones(_CPU_CHUNK, np.int64))  # expanding one would double the time
+_ONES = torch.from_numpy(np.ones(_CPU_CHUNK, np.int32))  # expanding one would double the time
 
 
 class _Scratch(threading.local):
@@ -27,7 +27,7 @@ _scratch = _Scratch()
 
 def count_on_host(tensor: torch.Tensor) -> Tally:
     form = format_of(tensor)
-    counts = torch.from_numpy(np.zeros(1 << form.top_bits, np.int64))
+    counts = np.zeros(1 << form.top_bits, np.int64)
     room = _scratch.buckets
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
     with np.errstate(all="ignore"):
@@ -38,14 +38,22 @@ def count_on_host(tensor: torch.Tensor) -> Tally:
             buckets = np.right_shift(
                 bits, form.width - form.top_bits, out=room[: len(bits)], casting="unsafe"
             )
-            counts.scatter_add_(0, torch.from_numpy(buckets), _ONES)  # `bincount` takes two passes
+            counts += _count_buckets(buckets, len(counts))
             if not math.isfinite(chunk_squares):
                 chunk = chunk[np.isfinite(chunk)].astype(np.float64)
                 chunk_squares = float(chunk @ chunk)
             if len(chunk):
                 low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
                 total, squares = total + float(np.einsum("i->", chunk)), squares + chunk_squares
-    return Tally.of(counts.numpy(), [low, high, total, squares])
+    return Tally.of(counts, [low, high, total, squares])
+
+
+def _count_buckets(buckets: NDArray[np.int64], width: int) -> NDArray[Any]:
+    if len(buckets) < width:
+        return np.bincount(buckets, minlength=width)  # it is quick to start, but takes two passes
+    counts = np.zeros(width, np.int32)  # narrow ones are faster, and hold one chunk's
+    torch.from_numpy(counts).scatter_add_(0, torch.from_numpy(buckets), _ONES)
+    return counts
 
 
 def _as_array(piece: torch.Tensor, dtype: torch.dtype) -> NDArray[Any]:
