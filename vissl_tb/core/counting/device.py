@@ -30,24 +30,20 @@ class Counting(Protocol):
 
 @dataclass
 class _Rows:
-    """Rows of counts and of moments. Each tensor has the next so many of each."""
+    """Each tensor has one row of counts, and the next so many rows of moments."""
 
     counts: Transfer
     moments: Transfer
-    count_rows: Sequence[int]
     moment_rows: Sequence[int]
 
     def result(self) -> list[Tally] | None:
         counts, moments = self.counts.result(), self.moments.result()
         if counts is None or moments is None:
             return None
-        own_counts = np.split(
-            counts.numpy().reshape(sum(self.count_rows), -1), np.cumsum(self.count_rows)[:-1]
-        )
+        own_counts = counts.numpy().reshape(len(self.moment_rows), -1).astype(np.int64, copy=False)
         own_moments = np.split(moments.numpy().reshape(-1, 4), np.cumsum(self.moment_rows)[:-1])
         return [
-            Tally.of(rows.sum(axis=0, dtype=np.int64), joined_moments(parts))
-            for rows, parts in zip(own_counts, own_moments, strict=True)
+            Tally.of(row, joined_moments(parts)) for row, parts in zip(own_counts, own_moments, strict=True)
         ]
 
 
@@ -85,8 +81,8 @@ def start_counting(tensors: list[torch.Tensor]) -> Iterator[tuple[Sequence[int],
                     del others[place]
     left = list(others)
     for rows in _by_torch(list(others.values())):
-        yield left[: len(rows.count_rows)], rows
-        del left[: len(rows.count_rows)]
+        yield left[: len(rows.moment_rows)], rows
+        del left[: len(rows.moment_rows)]
 
 
 def _by_kernel(tensors: list[torch.Tensor]) -> Counting | None:
@@ -102,7 +98,7 @@ def _by_kernel(tensors: list[torch.Tensor]) -> Counting | None:
     except Exception as error:
         _give_up_kernel(dtype, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
         return None
-    rows = _Rows(transfer(counts), transfer(moments), [1] * len(tensors), pieces)
+    rows = _Rows(transfer(counts), transfer(moments), pieces)
     return rows if dtype in verdicts else _Trial(dtype, rows, list(_by_torch(tensors)))
 
 
@@ -124,20 +120,20 @@ def _by_torch(tensors: list[torch.Tensor]) -> Iterator[_Rows]:
     moments: list[torch.Tensor] = []
     rows: list[int] = []
     for place, tensor in enumerate(tensors, start=1):
-        form, before = format_of(tensor), len(counts)
+        form, pieces = format_of(tensor), 0
         for piece in chunks(tensor, CHUNK_BYTES * 8 // form.width):
             chunk = piece.to(form.dtype)
-            counts.append(
-                _count_bits(chunk.view(form.integer) >> (form.width - form.top_bits), form.top_bits)
-            )
+            row = _count_bits(chunk.view(form.integer) >> (form.width - form.top_bits), form.top_bits)
+            counts.append(counts.pop().long() + row if pieces else row)  # one chunk's fit in 32 bits
+            pieces += 1
             moments.append(chunk.nan_to_num(math.inf, math.inf, math.inf).min())
             moments.append(chunk.nan_to_num(-math.inf, -math.inf, -math.inf).max())
             chunk = chunk.nan_to_num(0, 0, 0)
             moments += [chunk.sum(), chunk.square_().sum()]
-        rows.append(len(counts) - before)
-        if place == len(tensors) or len(counts) * form.width << form.top_bits > 8 * _MOST_ROW_BYTES:
+        rows.append(pieces)
+        if place == len(tensors) or len(counts) * 8 << form.top_bits > _MOST_ROW_BYTES:
             ordered = torch.stack(counts).roll(1 << form.top_bits - 1, 1)  # the negative ones go last
-            yield _Rows(transfer(ordered), transfer(torch.stack(moments)), rows, rows)
+            yield _Rows(transfer(ordered), transfer(torch.stack(moments)), rows)
             counts, moments, rows = [], [], []
 
 
