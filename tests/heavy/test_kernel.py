@@ -1,4 +1,4 @@
-"""The Triton kernel, under Triton's interpreter."""
+"""The Triton kernel, with no GPU to run it on."""
 
 from support.processes import python
 
@@ -24,3 +24,20 @@ def test_the_kernel_counts_as_the_cpu_does():
         print(gpu.is_built, gpu.is_capturing(), hasattr(torch._C, "_cuda_hasPrimaryContext"))
     """
     assert python(source, env={"TRITON_INTERPRET": "1"}).stdout == "True False True\n"
+
+
+def test_the_kernel_compiles_for_real_gpus(tmp_path):
+    source = """
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from vissl_tb.core.counting import kernel
+
+        for kind in kernel._KINDS.values():
+            constants = {"KIND": kind, "BLOCK": kernel._BLOCK, "LOOPS": kernel._LOOPS}
+            types = {"pieces": "*i64", "rows": "*i32", "moments": "*fp32"}
+            types.update(dict.fromkeys(constants, "constexpr"))
+            for target in (GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32)):
+                compiled = triton.compile(triton.compiler.ASTSource(kernel._count, types, constants), target)
+                print(bool(compiled.asm["cubin"]))
+    """
+    assert python(source, env={"TRITON_CACHE_DIR": str(tmp_path)}).stdout == "True\n" * 6
