@@ -14,7 +14,13 @@ from support.sharding import FSDP2_ON_CPUS
 
 @pytest.mark.slow
 @FSDP2_ON_CPUS
-def test_the_fsdp2_gpt_resumes_exactly(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_fsdp2_gpt_resumes_exactly(tmp_path, monkeypatch, device):
+    ranks, backend = (2, "gloo") if device == "cpu" else (min(2, torch.cuda.device_count()), "nccl")
+    if not ranks:
+        pytest.skip("needs a CUDA GPU")
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
     def train(name, kill_at=None):
         def main(rank):
             def on_step(hook, step, *arguments, **keywords):
@@ -24,12 +30,15 @@ def test_the_fsdp2_gpt_resumes_exactly(tmp_path):
                     torch.distributed.barrier()
                     die()
 
+            if device == "cuda":
+                torch.cuda.set_device(rank)
+                torch.use_deterministic_algorithms(True)
             real, vissl_tb.TensorboardHook.on_step = vissl_tb.TensorboardHook.on_step, on_step
             runpy.run_path(ROOT / "examples" / "fsdp2_gpt.py")["train"](
-                tmp_path / name, 30, torch.device("cpu")
+                tmp_path / name, 30, torch.device(device)
             )
 
-        on_ranks(2, main, [-signal.SIGKILL if kill_at else 0] * 2)
+        on_ranks(ranks, main, [-signal.SIGKILL if kill_at else 0] * ranks, backend)
         return tmp_path / name / "tb_logs" / "local"
 
     unbroken = train("unbroken")

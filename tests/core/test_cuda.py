@@ -6,15 +6,18 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from vissl_tb import TensorboardHook, gather_and_merge, read_scalars
+from vissl_tb.core import ring
 from vissl_tb.core.counting import count_values, device
 
 from support.children import Child, on_ranks
 from support.device_logging import check, log_from
-from support.logs import accumulator, curves
+from support.logs import accumulator, curves, histograms
 from support.processes import python, wait_for
 from support.ramps import ramp
+from support.sharding import DTensor, Shard
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -142,3 +145,84 @@ def test_fsdp2_on_one_gpu_has_histograms(tmp_path, log_dir):
 
     on_ranks(1, main, backend="nccl")
     assert accumulator(log_dir).Histograms("Parameters/weight")[0].histogram_value.num == 16
+
+
+def test_compiled_graphs_keep_every_point(tmp_path, log_dir):
+    """A replay overwrites the loss of the step before, and each new shape is a new capture."""
+
+    def main():
+        model = torch.compile(nn.Linear(8, 1, bias=False).cuda(), mode="reduce-overhead", dynamic=False)
+        nn.init.constant_(model.weight, 1 / 8)
+        with TensorboardHook(tmp_path, log_frequency=1, log_norms_every_n_iters=7) as hook:
+            hook.on_start(0, model=model)
+            for step in range(300):
+                torch.compiler.cudagraph_mark_step_begin()
+                model.zero_grad()
+                output = model(torch.full((2 + step // 100, 8), float(step), device="cuda"))
+                output.sum().backward()
+                hook.on_step(step, {"loss": output[0, 0]})
+
+    Child(main).result(seconds=300)
+    assert curves(log_dir)["loss"] == ramp(300)
+
+
+def test_a_device_that_is_a_whole_ring_behind(tmp_path, log_dir):
+    def main():
+        ring.RING_BYTES = 1024
+        values = torch.arange(500.0, device="cuda")
+        with TensorboardHook(tmp_path) as hook:
+            hook.on_start(0)
+            for step in range(500):
+                torch.cuda._sleep(int(1e6))
+                hook.log(step, {"loss": values[step]})
+
+    Child(main).result()
+    assert curves(log_dir) == {"loss": ramp(500)}
+
+
+@pytest.mark.parametrize("with_kernel", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_histograms_need_little_memory(dtype, with_kernel, monkeypatch):
+    monkeypatch.setattr(device, "verdicts", {} if with_kernel else {torch.float32: False})
+    tensors = [torch.randn(size, device="cuda", dtype=dtype) for size in (500_000_000, *[1000] * 1500)]
+    for _ in range(2):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        wait_for((found := count_values(tensors)).fill)
+        assert found[0].counts.sum() == 500_000_000
+        assert torch.cuda.max_memory_allocated() - before <= 128e6
+
+
+def test_the_gpus_own_readings(started, log_dir):
+    ones = torch.ones(4, device="cuda")
+    with started(log_system_every_sec=0.5) as hook:
+        for step in range(40):
+            hook.on_step(step, {"loss": ones.sum()})
+            time.sleep(0.1)
+    found = read_scalars(log_dir)
+    assert all(found[f"System/GPU_{name}_mean"][0][1] > 0 for name in ("power_W", "temperature_C"))
+    assert {"System/GPU_utilization_percent_worst", "System/GPU_throttled_worst"} <= found.keys()
+
+
+def test_two_ranks_shards_add_up(tmp_path, log_dir):
+    """Over gloo, so that the ranks can share one GPU."""
+    whole = torch.randint(-8, 9, (1000, 64)) / 4
+
+    def log(folder, weight):
+        with TensorboardHook(folder, log_params_every_n_iters=1, log_norms_every_n_iters=1) as hook:
+            hook.on_start(0, model=nn.ParameterDict({"weight": nn.Parameter(weight)}))
+            for step in range(3):
+                hook.on_step(step)
+                hook.flush()
+
+    def main(rank):
+        torch.cuda.set_device(0)
+        own, mesh = whole.chunk(2)[rank].cuda(), init_device_mesh("cuda", (2,))
+        log(tmp_path, DTensor.from_local(own, mesh, [Shard(0)], run_check=False))
+
+    on_ranks(2, main)
+    log(tmp_path / "plain", whole)
+    plain = tmp_path / "plain" / "tb_logs" / "local"
+    assert len(histograms(log_dir)["Parameters/weight"]) == 3 and histograms(log_dir) == histograms(plain)
+    norm = pytest.approx(whole.norm().item())
+    assert curves(log_dir)["Parameter_norms/weight"] == [(step, norm) for step in range(3)]
