@@ -1,13 +1,17 @@
 """The protocol between the ranks, one turn at a time."""
 
 # ruff: noqa: B023
+import itertools
 import random
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
 
 from vissl_tb.core.records import Lane, Reduction, Share
 from vissl_tb.core.worker import Goal
+from vissl_tb.merge import collector
 from vissl_tb.merge import exchange as exchange_module
 from vissl_tb.merge.messages import State
 
@@ -81,6 +85,22 @@ def test_a_ranks_next_hook_waits_for_rank_0s_next_attempt(store):
     step(next_first, 0, loss=0.0)
     turn(next_first, next_second, times=5)
     assert (log, next_log) == ({("loss", 0): 0.5}, {("loss", 0): 50.0})
+
+
+@pytest.mark.parametrize("goal", [Goal.SYNCED, Goal.CLOSED])
+@pytest.mark.parametrize("late_from", range(8))
+def test_a_request_covers_its_values_whenever_its_time_runs_out(store, monkeypatch, warned, goal, late_from):
+    """Rank 1 has no hook, and the clock jumps at each of its readings in turn."""
+    readings = itertools.count()
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 900 * (next(readings) >= late_from))
+    monkeypatch.setattr(collector, "time", clock)
+    first = exchange(store, 0, 2, log := Written())
+    step(first, 0, loss=1.0)
+    ticket = ask(first, goal)
+    while not ticket.settled:
+        turn(first)
+    assert log == {("loss", 0): 1.0}
+    assert len(warned()) == len(warned("started no hook")) == 1
 
 
 @pytest.mark.parametrize("seed", range(40))

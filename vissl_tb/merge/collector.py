@@ -40,10 +40,7 @@ class _Request:
     serials: NDArray[Any]
     tickets: list[Ticket] = field(default_factory=list)
     since: float = field(default_factory=time.monotonic)
-
-    @property
-    def age(self) -> float:
-        return time.monotonic() - self.since
+    age: float = 0.0  # set once a cycle, so that none is answered as overdue before it was merged as such
 
     @property
     def overdue(self) -> bool:
@@ -150,6 +147,8 @@ class Collector(Exchange):
 
     def _merge(self) -> None:
         merger, now = self._merger, time.monotonic()
+        for request in self._requests:
+            request.age = now - request.since
         if merger.has_pending:
             self._first_pending = self._first_pending or now
         # The clock runs from the first value, as ranks may take very different times to get started.
