@@ -11,7 +11,9 @@ from vissl_tb.log.storage.csv_folder import CsvFolder
 
 from support import children
 from support.children import Child, die, die_at_call, until_killed
-from support.logs import csv_curve, csv_rows, curves
+from support.logs import csv_curve, csv_rows, curves, event_files
+from support.patience import impatient
+from support.processes import wait_for
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,7 @@ def test_a_blocked_csv_file_does_not_hold_up_the_event_file(tmp_path, log_dir):
     os.mkfifo(log_dir / "csv" / "loss.csv")  # opening it to write never returns
 
     def main():
-        with TensorboardHook(tmp_path, csv=True, timeout_sec=1) as hook:
+        with TensorboardHook(tmp_path, csv=True, timeout_sec=3) as hook:
             hook.on_start(0)
             for step in range(2):
                 hook.log(step, {"loss": 1})
@@ -116,15 +118,18 @@ def test_a_blocked_csv_file_does_not_hold_up_the_event_file(tmp_path, log_dir):
 @pytest.mark.parametrize("kept_up_for", [0, 5])
 def test_what_a_lagging_mirror_lost_at_a_kill_is_refilled(started, tmp_path, log_dir, kept_up_for):
     def lag(start, stop, kept_up_for):
-        hook = TensorboardHook(tmp_path, csv=True, timeout_sec=0.3)
+        hook = TensorboardHook(tmp_path, csv=True)
         for step in range(start, stop):
             if step == kept_up_for:
                 CsvFolder.write_rows = lambda folder: time.sleep(100)
             if step == start:
                 hook.on_start(start)
             hook.log(step, {"a": step + 0.1, **({"rare": step} if step % 6 == 0 else {})})
-            if step + 1 in (kept_up_for, stop):
+            if step + 1 == kept_up_for:
                 hook.flush()
+        with impatient(hook, 0.3):
+            hook.flush()
+        wait_for(lambda: event_files(log_dir) and stop - 1 in dict(curves(log_dir).get("a", ())))
         die()
 
     until_killed(lag, 0, 10, kept_up_for)

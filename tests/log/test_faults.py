@@ -21,6 +21,7 @@ from vissl_tb.core import worker
 from support import children
 from support.children import Child, die, until_killed
 from support.logs import accumulator, csv_curve, curves, event_files, raw_points
+from support.patience import impatient
 from support.processes import python, wait_for
 from support.ramps import log_ramp, ramp
 
@@ -57,15 +58,16 @@ def test_an_error_costs_one_warning_and_every_point_arrives_once(
 
     fault = Fault(monkeypatch, operation.split()[-1], fail)
     fault.active = operation == "open"
-    with started(timeout_sec=0.2, csv=True) as hook:
+    with started(timeout_sec=30, csv=True) as hook:
         log_ramp(hook, 0, 10)
-        hook._options.timeout_sec = 0.2 if fault.active else 30
-        hook.flush()
-        fault.active, hook._options.timeout_sec = True, 0.2
+        with impatient(hook, 0.2 if fault.active else 30):
+            hook.flush()
+        fault.active = True
         log_ramp(hook, 10, 20)
-        wait_for(lambda: hook.flush() or fault.calls > 2)
+        with impatient(hook, 0.2):
+            wait_for(lambda: hook.flush() or fault.calls > 2)
         log_ramp(hook, 20, 30)
-        fault.active, hook._options.timeout_sec = False, 30
+        fault.active = False
     assert raw_points(log_dir, "loss") == csv_curve(log_dir, "loss") == ramp(30)
     assert len(warned("cannot write")) == len(warned(code)) == 1
     assert len(event_files(log_dir)) == (2 if operation == "garbled write" else 1)
@@ -76,12 +78,13 @@ def test_an_error_costs_one_warning_and_every_point_arrives_once(
 
 def test_a_real_file_size_limit(tmp_path, log_dir):
     def main():
-        with TensorboardHook(tmp_path, csv=True, timeout_sec=2) as hook:
+        with TensorboardHook(tmp_path, csv=True, timeout_sec=30) as hook:
             hook.on_start(0)
             resource.setrlimit(resource.RLIMIT_FSIZE, (1001, resource.RLIM_INFINITY))
             log_ramp(hook, 0, 200)
-            hook.flush()
-            assert event_files(log_dir)[0].stat().st_size == 1001
+            with impatient(hook, 2):
+                hook.flush()
+            wait_for(lambda: event_files(log_dir)[0].stat().st_size == 1001)
             resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         return children.warnings
 

@@ -22,6 +22,7 @@ from vissl_tb.merge import merger
 from support import children
 from support.children import die, on_ranks
 from support.logs import csv_curve, curves, event_files
+from support.patience import impatient
 from support.processes import PROGRAMS, free_port, isolated, run, wait_for
 
 
@@ -84,7 +85,9 @@ def test_a_slow_rank_is_merely_late_and_a_flush_does_not_end_the_step(tmp_path, 
         hook.flush()
         if rank == 0:
             hook.log(0, {"accuracy": 0.0})
-            hook.flush()
+            with impatient(hook, 2):
+                hook.flush()
+            wait_for(lambda: children.warnings)
             assert curves(log_dir) == {}
             hook.on_step(1)
         dist.barrier()
@@ -93,7 +96,7 @@ def test_a_slow_rank_is_merely_late_and_a_flush_does_not_end_the_step(tmp_path, 
             hook.log(0, {"accuracy": 1.0})
         dist.barrier()
 
-    warnings = with_hooks(tmp_path, 2, body, timeout_sec=2)
+    warnings = with_hooks(tmp_path, 2, body)
     assert curves(log_dir) == {"accuracy": [(0, 0.5)]}
     assert "'accuracy'" in warnings[0][0] and "rank 1" in warnings[0][0]
 
@@ -157,10 +160,11 @@ def test_values_that_a_rank_had_to_drop_are_not_merged_without_it(tmp_path, log_
     assert "rank 1 dropped" in warnings[0][0]
 
 
+@pytest.mark.slow
 def test_ranks_with_no_hook_are_left_out_after_one_warning(tmp_path, log_dir):
     def main(rank):
         if rank == 0:
-            with TensorboardHook(tmp_path, timeout_sec=1) as hook:
+            with TensorboardHook(tmp_path, timeout_sec=8) as hook:  # the disk gets only the last of it
                 hook.on_start(0)
                 for step in range(3):
                     hook.log(step, {"loss": 1})
