@@ -4,6 +4,7 @@ import sys
 from statistics import median
 
 import torch
+from torch import nn
 
 import vissl_tb
 from benchmarks.measuring import duration, seconds_of
@@ -12,12 +13,18 @@ from benchmarks.writers import TAGS
 from support.logs import curves
 
 
-def _gpt2():
-    """The shapes of GPT-2 124 M, with gradients."""
-    block = [768 * rows for rows in (3 * 768, 3, 768, 1, 4 * 768, 4, 4 * 768, 1, 1, 1, 1, 1)]
-    sizes = [50257 * 768, 1024 * 768, *block * 12, 768, 768]
-    model = torch.nn.ParameterList(0.02 * torch.randn(size, device="cuda") for size in sizes)
-    for parameter in model:
+def _gpt2(width=768):
+    """The modules of GPT-2 124 M, with gradients."""
+    shapes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    with torch.device("cuda"):
+        model = nn.Sequential(nn.Embedding(50257, width), nn.Embedding(1024, width), nn.LayerNorm(width))
+        for _ in range(12):
+            layers = [nn.Linear(*shape) for shape in shapes]
+            attention = nn.Sequential(*layers[:2], nn.Dropout(), nn.Dropout())
+            mlp = nn.Sequential(*layers[2:], nn.GELU(), nn.Dropout())
+            model.append(nn.Sequential(nn.LayerNorm(width), attention, nn.LayerNorm(width), mlp))
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.02)
         parameter.grad = 1e-4 * torch.randn_like(parameter)
     return model
 
@@ -33,7 +40,7 @@ def _on_device(work, between=bool):
 
 def _model_row(scratch, work, target, **options):
     model = _gpt2()
-    tensors = [it.detach() for parameter in model for it in (parameter, parameter.grad)]
+    tensors = [it.detach() for parameter in model.parameters() for it in (parameter, parameter.grad)]
     limit = _on_device(lambda _: torch._foreach_norm(tensors))
     with vissl_tb.TensorboardHook(scratch, job_id=work, **options) as hook:
         hook.on_start(0, model=model)
