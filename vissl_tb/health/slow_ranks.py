@@ -18,8 +18,8 @@ _RATIO, _SHARE_OF_STEP = 1.5, 0.1
 class _Section:
     ranks: NDArray[np.intp]
     sums: NDArray[np.float64]  # in this window, for each rank: the section's time, and the step's
+    began: float
     count: int = 0
-    began: float = field(default_factory=time.monotonic)
     slow_sec: dict[int, float] = field(default_factory=dict)
 
 
@@ -29,12 +29,13 @@ class SlowRanks:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self._sections: dict[str, _Section] = {}
+        self._blamed: dict[str, dict[int, float]] = {}  # by section and rank: how long it has been well since
 
     def on_section(self, given: Gathered) -> None:
         name = given.tags[0].removeprefix("Speed/").removesuffix("_ms")
         section, is_regular = self._sections.get(name), given.values[:, 2].all()
         if section is None or not is_regular or not np.array_equal(section.ranks, given.ranks):
-            self._sections[name] = _Section(given.ranks, np.zeros((len(given.ranks), 2)))
+            self._sections[name] = _Section(given.ranks, np.zeros((len(given.ranks), 2)), time.monotonic())
             return
         section.sums += given.values[:, :2]
         section.count += 1
@@ -51,6 +52,13 @@ class SlowRanks:
         counted = min(seconds, SLOW_FOR_SEC / 3)
         section.slow_sec = {rank: before.get(rank, 0.0) + counted for rank in section.ranks[is_slow].tolist()}
         proven = [rank for rank, total in section.slow_sec.items() if total >= SLOW_FOR_SEC]
-        if any(before.get(rank, 0.0) < SLOW_FOR_SEC for rank in proven):
+        # Recovery takes as long to prove, or each checkpoint's long step would end the spell.
+        well_sec = {
+            rank: 0.0 if rank in section.slow_sec else total + counted
+            for rank, total in self._blamed.get(name, {}).items()
+        }
+        blamed = {rank: total for rank, total in well_sec.items() if total < SLOW_FOR_SEC}
+        self._blamed[name] = blamed | dict.fromkeys(proven, 0.0)
+        if any(rank not in blamed for rank in proven):
             took = f"up to {own[is_slow].max():.3g} ms, where the median rank takes {typical:.3g} ms"
             self._desk.alert("slow", step, proven, f"{name!r} is slow on {self._desk.name(proven)}: {took}")
