@@ -8,6 +8,8 @@ import torch
 from vissl_tb.core.accelerator import gpu
 from vissl_tb.core.ring import Ring
 
+_MARKS_OF_A_SHARD = frozenset({"_fsdp_flattened", "_is_flat_param", "ds_id"})
+
 
 class Transfer(Protocol):
     def result(self) -> torch.Tensor | None:
@@ -46,4 +48,4 @@ def whole_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def is_flattened_shard(tensor: object) -> bool:
     """As a parameter is under FSDP1 and DeepSpeed's ZeRO-3."""
-    return any(hasattr(tensor, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
+    return not _MARKS_OF_A_SHARD.isdisjoint(getattr(tensor, "__dict__", ()))

@@ -58,7 +58,7 @@ def read_values(tags: Tags, given: tuple[Any, ...]) -> Sequence[float]:
             values[place] = value = read_number(tags[place], value)
             on_host = on_host and type(value) is float
         place += 1  # noqa: SIM113
-    return tuple(values) if on_host else _Snapshot(values)
+    return tuple(values) if on_host else _snapshot(values)
 
 
 def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -141,29 +141,34 @@ def read_amount(name: str, value: Any) -> Number:
 
 
 def read_weight(amount: Number) -> Sequence[float]:
-    return (amount,) if type(amount) is float else _Snapshot([amount])
+    return (amount,) if type(amount) is float else _snapshot([amount])
 
 
-def read_all(numbers: list[Any]) -> Sequence[float]:
-    """Of floats and tensors with no dimensions, which this library has made itself."""
-    return _Snapshot(numbers)
+def _snapshot(numbers: list[Any]) -> "Snapshot":
+    # One copy for each device and dtype: stacking across dtypes would round.
+    groups = defaultdict(list)
+    for place, number in enumerate(numbers):
+        if type(number) is not float:
+            groups[number.device, number.dtype].append(place)
+    return Snapshot(
+        [number if type(number) is float else math.nan for number in numbers],
+        [(places, [numbers[place] for place in places]) for places in groups.values()],
+    )
 
 
-class _Snapshot(Arriving[float]):
+class Snapshot(Arriving[float]):
+    """Floats, with places that groups of tensors fill. Those of a group are alike and have no dimensions.
+
+    It keeps no tensor, as a view would keep the whole of a large one alive.
+    """
+
     __slots__ = ("_transfers",)
 
-    def __init__(self, numbers: list[Any]) -> None:
-        # One copy for each device and dtype: stacking across dtypes would round.
-        groups = defaultdict(list)
-        for place, number in enumerate(numbers):
-            if type(number) is not float:
-                groups[number.device, number.dtype].append(place)
-        self._transfers = [
-            (places, transfer(torch.stack([numbers[place] for place in places]).detach()))
-            for places in groups.values()
-        ]
-        # A view would keep the whole of a large tensor alive.
-        super().__init__([number if type(number) is float else math.nan for number in numbers])
+    def __init__(
+        self, floats: list[float], groups: Sequence[tuple[list[int], Sequence[torch.Tensor]]]
+    ) -> None:
+        super().__init__(floats)
+        self._transfers = [(places, transfer(torch.stack([*it]).detach())) for places, it in groups]
 
     def fill(self) -> bool:
         for places, pending in self._transfers:  # two threads may be here at once

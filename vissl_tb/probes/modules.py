@@ -1,7 +1,5 @@
 """A model's parts, under the names that they have without any wrapper."""
 
-from collections.abc import Iterator
-
 from torch import nn
 
 from vissl_tb.core.text import short_hash
@@ -10,11 +8,12 @@ _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
-def named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    yield name, module
-    for child_name, child in module.named_children():
-        is_wrapper = child_name in _WRAPPED or (child_name == "module" and isinstance(module, _PARALLEL))
-        yield from named_modules(child, name if is_wrapper else joined(name, child_name))
+def named_modules(module: nn.Module, name: str = "") -> list[tuple[str, nn.Module]]:
+    found = [(name, module)]
+    for key, child in module.named_children() if module._modules else ():
+        is_wrapper = key in _WRAPPED or (key == "module" and isinstance(module, _PARALLEL))
+        found += named_modules(child, name if is_wrapper else joined(name, key))
+    return found
 
 
 def joined(prefix: str, name: str) -> str:

@@ -26,27 +26,27 @@ class Shard(NamedTuple):
 
 def shards_of(model: nn.Module, problems: Problems) -> Iterator[Shard]:
     """Empty ones are left out, and so are replicas that another rank is known to have."""
-    modules = list(named_modules(model))
-    prefixes = {id(module): prefix for prefix, module in reversed(modules)}
+    modules = named_modules(model)
+    prefixes: dict[int, str] = {}
     seen: set[int] = set()
     for prefix, module in modules:
         if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None:
+            prefixes = prefixes or {id(module): prefix for prefix, module in reversed(modules)}
             seen.update(map(id, [flat, *(flat._params or ()), *(flat._shared_params or ())]))
             yield from _of_fsdp1(flat, prefixes)
         for own_name, parameter in module._parameters.items():
-            if parameter is None or id(parameter) in seen or nn.parameter.is_lazy(parameter):
+            if parameter is None or id(parameter) in seen:
                 continue
             seen.add(id(parameter))
             name = joined(prefix, own_name)
-            if type(parameter) is nn.Parameter and not is_flattened_shard(parameter) and parameter.is_meta:
-                continue
-            if hasattr(parameter, "ds_id"):
-                yield from _of_zero3(name, parameter)
-            elif is_flattened_shard(parameter):
-                problems.warn(
-                    "fsdp root", f"skipping {name} and its like: give on_start FSDP's outermost module"
-                )
-            else:
+            if is_flattened_shard(parameter):
+                yield from _of_flattened(name, parameter, problems)
+            elif type(parameter) is nn.Parameter:
+                if (size := parameter.numel()) and not parameter.is_meta:
+                    yield Shard(name, parameter, part := Part(0, size, size), is_plain=True)
+                    if (gradient := parameter.grad) is not None:
+                        yield Shard(name, gradient, part, is_gradient=True, is_plain=True)
+            elif not nn.parameter.is_lazy(parameter):
                 yield from _of_tensor(name, parameter, problems, is_gradient=False)
                 if parameter.grad is not None:
                     yield from _of_tensor(name, parameter.grad, problems, is_gradient=True)
@@ -93,8 +93,11 @@ def _of_fsdp1(flat: Any, prefixes: dict[int, str]) -> Iterator[Shard]:
             yield Shard(name, gradient, part, is_gradient=True)
 
 
-def _of_zero3(name: str, parameter: Any) -> Iterator[Shard]:
-    """Its gradients are in the optimizer, which gives them only after a sync."""
+def _of_flattened(name: str, parameter: Any, problems: Problems) -> Iterator[Shard]:
+    """ZeRO-3's gradients are in the optimizer, which gives them only after a sync."""
+    if not hasattr(parameter, "ds_id"):
+        problems.warn("fsdp root", f"skipping {name} and its like: give on_start FSDP's outermost module")
+        return
     local = parameter.ds_tensor
     start = local.ds_numel * torch.distributed.get_rank(parameter.ds_process_group)
     local = local[: max(0, parameter.ds_numel - start)]  # the last ones are padded
