@@ -27,11 +27,10 @@ class Shard(NamedTuple):
 def shards_of(model: nn.Module, problems: Problems) -> Iterator[Shard]:
     """Empty ones are left out, and so are replicas that another rank is known to have."""
     modules = named_modules(model)
-    prefixes: dict[int, str] = {}
+    prefixes = {id(module): prefix for prefix, module in reversed(modules)}
     seen: set[int] = set()
     for prefix, module in modules:
         if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None:
-            prefixes = prefixes or {id(module): prefix for prefix, module in reversed(modules)}
             seen.update(map(id, [flat, *(flat._params or ()), *(flat._shared_params or ())]))
             yield from _of_fsdp1(flat, prefixes)
         for own_name, parameter in module._parameters.items():
@@ -41,15 +40,14 @@ def shards_of(model: nn.Module, problems: Problems) -> Iterator[Shard]:
             name = joined(prefix, own_name)
             if is_flattened_shard(parameter):
                 yield from _of_flattened(name, parameter, problems)
-            elif type(parameter) is nn.Parameter:
-                if (size := parameter.numel()) and not parameter.is_meta:
-                    yield Shard(name, parameter, part := Part(0, size, size), is_plain=True)
-                    if (gradient := parameter.grad) is not None:
-                        yield Shard(name, gradient, part, is_gradient=True, is_plain=True)
-            elif not nn.parameter.is_lazy(parameter):
+            elif _has_values(parameter):
                 yield from _of_tensor(name, parameter, problems, is_gradient=False)
                 if parameter.grad is not None:
                     yield from _of_tensor(name, parameter.grad, problems, is_gradient=True)
+
+
+def _has_values(parameter: nn.Parameter) -> bool:
+    return not (parameter.is_meta if type(parameter) is nn.Parameter else nn.parameter.is_lazy(parameter))
 
 
 def _of_tensor(name: str, tensor: Any, problems: Problems, *, is_gradient: bool) -> Iterator[Shard]:
