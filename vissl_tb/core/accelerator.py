@@ -15,9 +15,6 @@ class Cuda:
     device_type = "cuda"
     is_built = bool(torch.version.cuda or torch.version.hip)
 
-    def __init__(self) -> None:
-        self._streams: dict[tuple[int, ...], Any] = {}
-
     def current_device(self) -> torch.device | None:
         """None until the program has used it: anything that we did there would cost a context."""
         if not (self.is_built and torch.cuda.is_initialized()):
@@ -31,11 +28,7 @@ class Cuda:
         return self.is_built and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
     def stream(self, device: torch.device) -> Any:
-        """torch takes longer to make a `Stream` than to record an event in it."""
-        key = torch._C._cuda_getCurrentStream(device.index)  # type: ignore[attr-defined, unused-ignore]
-        if key not in self._streams:
-            self._streams[key] = torch.cuda.current_stream(device)
-        return self._streams[key]
+        return torch.cuda.current_stream(device)
 
     def timed_event(self, device: torch.device) -> Any:
         event = torch.cuda.Event(enable_timing=True)
