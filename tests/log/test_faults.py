@@ -84,7 +84,7 @@ def test_a_real_file_size_limit(tmp_path, log_dir):
             log_ramp(hook, 0, 200)
             with impatient(hook, 2):
                 hook.flush()
-            wait_for(lambda: event_files(log_dir)[0].stat().st_size == 1001)
+            assert event_files(log_dir)[0].stat().st_size == 1001
             resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         return children.warnings
 

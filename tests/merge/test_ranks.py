@@ -87,7 +87,6 @@ def test_a_slow_rank_is_merely_late_and_a_flush_does_not_end_the_step(tmp_path, 
             hook.log(0, {"accuracy": 0.0})
             with impatient(hook, 2):
                 hook.flush()
-            wait_for(lambda: children.warnings)
             assert curves(log_dir) == {}
             hook.on_step(1)
         dist.barrier()
