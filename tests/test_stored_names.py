@@ -1,0 +1,98 @@
+"""Spell out every name that is stored on disk, so that a rename in the code cannot change one."""
+
+import json
+import math
+import pickle
+
+import pytest
+import submitit
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+import vissl_tb
+
+from support.logs import curves, event_files
+from support.processes import PROGRAMS, ROOT
+
+START = "host pid machine born csv again sound_tags since scheduler job_id world_size max_steps parent keeps"
+ATTEMPT = f"{START} started last_write start_step first_step last_step ended cause foreign first_write spent"
+SPENT = "checkpoint_sec stalled_sec is_stalled step_size uses_gpu"
+ALERT = "kind step ranks hosts message details attempt"
+NOTES = {
+    "start": START,
+    "stop": "ended cause last_step",
+    "spent": SPENT,
+    "alert": ALERT,
+    "sub_run": "name",
+    "kept": "name",
+    "restated": "begins",
+    "first_rewind": "",
+}
+LEDGER = (
+    "attempts latest ceilings unordered sub_runs alerts spans end stride has_rewind sound_tags kept "
+    "is_restated"
+)
+
+
+def keys(names):
+    return set(names.split())
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    """A log with a sub-run, an alert, an archived run and a branch."""
+    folder = tmp_path_factory.mktemp("stored")
+    for start, branch in ((None, ""), (0, ""), (0, ""), (2, "other")):
+        with vissl_tb.TensorboardHook(folder, log_frequency=1, csv=True, branch=branch) as hook:
+            hook.on_start(start)
+            for step in range(start or 0, 4):
+                hook.on_step(step, {"loss": 0.5, "other": math.nan})
+                hook.writer.add_scalars("group", {"a": 1.0}, step)
+                hook.state_dict()
+    return folder / "tb_logs" / "local"
+
+
+def test_the_keys_of_each_kind_of_note(log):
+    paths = [*event_files(log), *event_files(log / "other")]
+    events = [event for path in paths for event in LegacyEventFileLoader(str(path)).Load()]
+    notes = [json.loads(event.session_log.msg) for event in events if event.session_log.msg]
+    assert {note["vissl_tb"] for note in notes} == {2}
+    found = {note["event"]: note.keys() - {"vissl_tb", "event"} for note in notes}
+    assert found == {kind: keys(names) for kind, names in NOTES.items()}
+
+
+def test_the_keys_and_positions_of_the_index(log):
+    header, index = map(json.loads, (log / "vissl_tb.index").read_text().splitlines())
+    assert (header.keys(), index.keys()) == ({"version", "crc32c"}, {"ledger", "extents"})
+    ledger, (path,) = index["ledger"], event_files(log)
+    assert ledger.keys() == keys(LEDGER)
+    assert ledger["attempts"][-1].keys() == keys(ATTEMPT)
+    assert ledger["attempts"][-1]["spent"].keys() == keys(SPENT)
+    assert ledger["alerts"][-1].keys() == keys(ALERT)
+    assert ledger["latest"]["loss"] == [3, 0.5]
+    assert ledger["spans"].keys() == {"closed", "low", "high"}
+    size = path.stat().st_size
+    end, _low, _high, tag_count, weight = ledger["spans"]["closed"][-1]
+    assert (end, tag_count, weight) == ([path.name, size], len(ledger["latest"]), 1)
+    ((name, whole_size, indexed_size, _fingerprint, is_sound),) = index["extents"]
+    assert (name, whole_size, indexed_size, is_sound) == (path.name, size, size, True)
+
+
+def test_the_names_of_files_and_the_keys_of_the_hooks_state(log, tmp_path):
+    names = {path.name for path in log.iterdir()} - {path.name for path in event_files(log)}
+    own = {f"vissl_tb.{suffix}" for suffix in ("index", "owner", "pulse", "csv-position")}
+    assert names == own | {"csv", "earlier-1", "group_a", "other"}
+    state = vissl_tb.TensorboardHook(tmp_path).state_dict()
+    assert json.loads(state["state"]) == {"version": 1, "job_id": None, "last_step": None}
+
+
+@pytest.mark.slow
+def test_jobs_that_an_earlier_release_submitted_still_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(PROGRAMS))
+    monkeypatch.chdir(tmp_path)
+    stored = ROOT / "tests" / "data" / "queued_job"
+    executor = submitit.LocalExecutor(tmp_path)
+    tasks = [pickle.loads((stored / f"{name}.pkl").read_bytes()) for name in ("function", "entry_point")]
+    function, entry_point = [executor.submit(task) for task in tasks]
+    greeting, name_count, log_dir = function.result()
+    assert (greeting, name_count, entry_point.result()) == ("hello", 17, 1)
+    assert curves(tmp_path / log_dir) == {"index": [(0, 0), (1, 1), (2, 2)]}
