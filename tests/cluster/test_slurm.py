@@ -9,9 +9,10 @@ import pytest
 
 from vissl_tb.log.storage.index import load_index
 
+from support.commands import command
 from support.health import blamed
 from support.logs import csv_curve, curves, event_files
-from support.processes import DEMO_CONFIG, PROGRAMS, ROOT, cli, wait_for
+from support.processes import DEMO_CONFIG, PROGRAMS, ROOT, wait_for
 from support.slurm import Slurm, missing_programs
 
 pytestmark = pytest.mark.slow
@@ -55,9 +56,9 @@ def launch_and_wait(slurm, folder, *overrides):
     """The `launch --wait` process and its job id, once the job stands still at step 120."""
     arguments = [CONFIG, STEPS, "ENTRYPOINT=jobs:patient_demo", f"CHECKPOINT.DIR={folder}", *overrides]
     with (folder / "shown").open("w") as output:
-        command = slurm.popen(*VISSL_TB, "launch", "--wait", *arguments, output=output)
-    wait_for(lambda: (folder / "waiting").exists() or command.poll() is not None, 200)
-    return command, re.match(r"Submitted job (\d+)", (folder / "shown").read_text())[1]
+        launching = slurm.popen(*VISSL_TB, "launch", "--wait", *arguments, output=output)
+    wait_for(lambda: (folder / "waiting").exists() or launching.poll() is not None, 200)
+    return launching, re.match(r"Submitted job (\d+)", (folder / "shown").read_text())[1]
 
 
 def assert_resumed_exactly(folder, job, unbroken, cause):
@@ -67,7 +68,7 @@ def assert_resumed_exactly(folder, job, unbroken, cause):
     assert curves(log_dir) == curves(unbroken)
     for tag in ("Training/Loss", "Testing/accuracy"):
         assert csv_curve(log_dir, tag) == csv_curve(unbroken, tag)
-    (summary,) = json.loads(cli("runs", folder, "--json").stdout)
+    (summary,) = json.loads(command("runs", folder, "--json"))
     attempts = [(it["start_step"], it["ended"], it["cause"]) for it in summary["attempts"]]
     assert attempts == [(0, "signalled", cause), (121, "closed", "")]
     assert summary["steps_redone"] == 0
@@ -76,7 +77,7 @@ def assert_resumed_exactly(folder, job, unbroken, cause):
 @pytest.mark.parametrize("event", ["preemption", "preemption with grace", "scontrol requeue", "time limit"])
 def test_a_two_node_job_survives(slurm, unbroken, tmp_path, event):
     partition = "grace" if "grace" in event else "low"
-    command, job = launch_and_wait(slurm, tmp_path, f"SLURM.PARTITION={partition}")
+    launching, job = launch_and_wait(slurm, tmp_path, f"SLURM.PARTITION={partition}")
     if event == "time limit":  # SLURM then sends the warning at its next check, within 30 s
         slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=1")
         wait_for(lambda: slurm.state(job) != "RUNNING", 100, interval=0.5)
@@ -85,14 +86,14 @@ def test_a_two_node_job_survives(slurm, unbroken, tmp_path, event):
         slurm.run("scontrol", "requeue", job)
     else:
         slurm.preempt()
-    assert command.wait(200) == 0, (tmp_path / "shown").read_text()
+    assert launching.wait(200) == 0, (tmp_path / "shown").read_text()
     assert_resumed_exactly(tmp_path, job, unbroken, "SIGUSR2" if event == "time limit" else "SIGTERM")
 
 
 def test_scancel_ends_the_job_for_good(slurm, tmp_path):
-    command, job = launch_and_wait(slurm, tmp_path)
+    launching, job = launch_and_wait(slurm, tmp_path)
     slurm.run("scancel", job)
-    assert command.wait(100) == 1
+    assert launching.wait(100) == 1
     assert "reports it as CANCELLED" in (tmp_path / "shown").read_text()
     assert slurm.state(job) == "CANCELLED"
     assert [it.ended for it in load_index(tmp_path / "tb_logs" / job).ledger.attempts] == ["signalled"]

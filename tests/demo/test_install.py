@@ -15,9 +15,9 @@ PIP = (sys.executable, "-m", "pip")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_with_no_checkout(tmp_path, source):
-    project, site, home = tmp_path / "project", tmp_path / "site", tmp_path / "home"
+def install(tmp_path, source):
+    """Install a copy of the project from a wheel or from git, delete the copy, and return the folder."""
+    project, site = tmp_path / "project", tmp_path / source
     shutil.copytree(ROOT / "vissl_tb", project / "vissl_tb", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, project)
@@ -29,15 +29,25 @@ def test_the_demo_runs_with_no_checkout(tmp_path, source):
         for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
             run(*git, *arguments)
         requirement = f"git+file://{project}"
-    run(*PIP, "install", *OFFLINE, "--target", site, requirement)
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, requirement)
     shutil.rmtree(project)
+    return site
+
+
+def files_of(site):
+    paths = [*(site / "vissl_tb").rglob("*"), site / "bin" / "vissl-tb"]
+    return {path.relative_to(site): path.read_bytes() for path in paths if path.is_file()}
+
+
+def test_the_demo_runs_with_no_checkout(tmp_path):
+    site, home = install(tmp_path, "wheel"), tmp_path / "home"
+    assert files_of(install(tmp_path, "git")) == files_of(site)  # so one run of the demo covers both
     assert (site / "vissl_tb" / "py.typed").exists()
+
     (home / "runs" / "demo-1").mkdir(parents=True)  # as after an earlier run
     options = {"cwd": home, "env": {"PYTHONPATH": str(site)}}
-    assert run(
-        sys.executable, "-c", "import vissl_tb; print(vissl_tb.__file__)", **options
-    ).stdout.startswith(str(site))
-
+    imported = run(sys.executable, "-c", "import vissl_tb; print(vissl_tb.__file__)", **options).stdout
+    assert imported.startswith(str(site))
     shown = run(site / "bin" / "vissl-tb", "demo", **options).stdout
     assert float(re.search(r"Test accuracy: (.*)%", shown)[1]) > 95
     assert "Attempts: 2, steps redone: 0" in shown and "Where the time went" in shown

@@ -17,9 +17,10 @@ from vissl_tb.health.monitor import Monitor
 from support import children
 from support.boards import boards
 from support.children import on_ranks
+from support.commands import command
 from support.health import blamed, job_in, train
 from support.logs import event_files
-from support.processes import cli, wait_for
+from support.processes import wait_for
 from support.stand_in import Remote
 
 
@@ -52,9 +53,9 @@ def test_a_hang_is_named_while_it_lasts(tmp_path, log_dir):
     try:
         wait_for(lambda: event_files(log_dir) and job_in(tmp_path)["state"] == "stalled")
         assert blamed(tmp_path) == [("stall", [1])]
-        told = cli("why", tmp_path).stdout
+        told = command("why", tmp_path)
         assert "stuck_in_the_loader" in told and "ranks 0, 2 on node0, node2, after step 12" in told
-        cli("runs", tmp_path, "--check", code=1)
+        command("runs", tmp_path, "--check", code=1)
     finally:
         (tmp_path / "go").touch()
         job.join()
@@ -75,7 +76,7 @@ def test_an_exception_outlives_a_rewind_and_stays_text(tmp_path, started):
     run(tmp_path, "exception")
     assert (job_in(tmp_path)["state"], blamed(tmp_path)) == ("failed", [("failure", [1])])
     started(5).close()
-    told = cli("why", tmp_path).stdout
+    told = command("why", tmp_path)
     assert "rank 1 on node1 raised MemoryError" in told and "in train" in told and "\x1b" not in told
     with boards(tmp_path) as servers:
         for board in servers:

@@ -1,5 +1,6 @@
 """The real VISSL and DeepSpeed, which need an environment of their own: `make test-heavy`."""
 
+from functools import partial
 from importlib.metadata import distribution
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import yaml
 from vissl_tb import ConfigError, TensorboardHook, load_config
 from vissl_tb.framework_hook import FrameworkHook
 
+from support.fork_server import TORCH
 from support.logs import (
     csv_curve,
     csv_rows,
@@ -20,7 +22,9 @@ from support.logs import (
 )
 from support.pages import run_page
 from support.processes import ROOT, free_port
-from support.ranks import run_ranks
+from support.ranks import run_ranks as run_on_ranks
+
+run_ranks = partial(run_on_ranks, preloaded=TORCH)  # this environment has no Lightning
 
 
 def test_all_of_vissls_configs_load_unchanged(warned):

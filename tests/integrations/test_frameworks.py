@@ -1,6 +1,8 @@
 """The real Lightning and Hugging Face trainers: killed between checkpoints, resumed, and compared."""
 
+import importlib
 import signal
+import sys
 
 import pytest
 import torch
@@ -8,8 +10,9 @@ import torch
 from vissl_tb import read_scalars
 from vissl_tb.log.storage.index import load_index
 
+from support.children import Child
 from support.logs import accumulator, curves, event_files, histogram_steps, raw_points
-from support.processes import PROGRAMS, python
+from support.processes import PROGRAMS, forked_python, python
 from support.ranks import run_ranks
 from support.sharding import FSDP2_ON_CPUS
 
@@ -95,9 +98,13 @@ def test_a_signal_to_one_rank_stops_the_trainer_on_all(tmp_path, program, argume
 
 @pytest.mark.parametrize("framework", ["accelerate", "lightning", "transformers", "deepspeed", "vissl"])
 def test_a_missing_framework_names_its_extra(framework):
-    hidden = f"sys.modules['{framework}'] = sys.modules['pytorch_lightning'] = None"
-    source = f"import sys; {hidden}; import vissl_tb.integrations.{framework}"
-    assert f"vissl-tb[{framework}]" in python(source, code=1).stderr
+    def main():
+        sys.modules[framework] = sys.modules["pytorch_lightning"] = None
+        with pytest.raises(ModuleNotFoundError) as raised:
+            importlib.import_module(f"vissl_tb.integrations.{framework}")
+        return str(raised.value)
+
+    assert f"vissl-tb[{framework}]" in Child(main).result()
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
@@ -132,6 +139,6 @@ def test_with_no_trainer_calls_with_no_step_are_not_lost(tmp_path):
         second.experiment.add_scalar("score", 1)
         third.log_hyperparams({"rate": 0.5})
     """
-    python(source, cwd=tmp_path)
+    forked_python(source, cwd=tmp_path)
     assert "_hparams_/session_start_info" in accumulator(tmp_path / "tb_logs" / "c").Tags()["tensors"]
     assert [curves(tmp_path / "tb_logs" / name) for name in "ab"] == [{"score": [(0, 1)]}] * 2

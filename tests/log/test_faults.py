@@ -22,7 +22,7 @@ from support import children
 from support.children import Child, die, until_killed
 from support.logs import accumulator, csv_curve, curves, event_files, raw_points
 from support.patience import impatient
-from support.processes import python, wait_for
+from support.processes import forked_python, wait_for
 from support.ramps import log_ramp, ramp
 
 
@@ -193,7 +193,7 @@ def test_a_program_that_ends_without_close(tmp_path, log_dir, ending, code):
         main()
         {ending}
     """
-    python(source, tmp_path, code=code)
+    forked_python(source, tmp_path, code=code)
     assert curves(log_dir)["loss"] == csv_curve(log_dir, "loss") == ramp(100)
 
 

@@ -18,8 +18,8 @@ from vissl_tb.testing import fake_job
 
 from support.boards import boards
 from support.children import Child, die, die_at_call, until_killed
+from support.commands import command
 from support.logs import accumulator, csv_curve, curves, event_files, raw_points
-from support.processes import cli
 from support.ramps import log_ramp, ramp
 
 
@@ -84,7 +84,7 @@ def test_a_branch_has_its_parents_history_and_its_own_hyperparameters(served, wa
         board.expect(
             lambda it: sorted(group["hparams"]["value"] for group in it.sessions() or ())[:2], [1, 2]
         )
-    jobs = {job["run"]: job for job in json.loads(cli("runs", folder, "--json").stdout)}
+    jobs = {job["run"]: job for job in json.loads(command("runs", folder, "--json"))}
     assert jobs["tb_logs/b/lower"]["parent"] == {"run": "tb_logs/b", "step": 20}
     assert [it["last_step"] for it in jobs["tb_logs/b/lower"]["attempts"]] == [34, 44, 59]
 
@@ -148,7 +148,7 @@ def test_a_branch_with_the_name_of_another_run_warns(started, warned):
 
 def test_why_knows_an_unordered_log(tmp_path):
     score(tmp_path, "e", [30, 10])
-    told = cli("why", tmp_path / "tb_logs" / "e").stdout
+    told = command("why", tmp_path / "tb_logs" / "e")
     assert "at step 30" in told and "ORDERED is false" in told and "another writer" not in told
 
 

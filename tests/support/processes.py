@@ -4,12 +4,15 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+from support.fork_server import FRAMEWORKS, run_together
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests" / "programs"
@@ -52,6 +55,20 @@ def cli(*arguments, **options):
 
 def python(source, *arguments, **options):
     return run(sys.executable, "-c", textwrap.dedent(source), *arguments, **options)
+
+
+def forked_python(source, *arguments, code=0, env=None, cwd=None, preloaded=FRAMEWORKS):
+    """Run source code as a script in a process of the fork server, and return what it printed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        script, output = Path(scratch, "script.py"), Path(scratch, "output")
+        script.write_text(textwrap.dedent(source))
+        environment = {**os.environ, **(env or {})}
+        if cwd is not None:  # as `python -c` does
+            environment["PYTHONPATH"] = os.pathsep.join([environment.get("PYTHONPATH", ""), str(cwd)])
+        codes = run_together(preloaded, [script, *arguments], [environment], output, cwd)
+        printed = output.read_text()
+    assert codes == [code], printed
+    return printed
 
 
 def isolated():
