@@ -65,6 +65,6 @@ def gpu(scratch, steps=2000):
     yield "`on_step` with 20 CUDA scalars", duration(took), "", duration(took), "half of dd948e8"
     work = "All histograms of GPT-2 124 M"
     yield _model_row(scratch, work, "5x; 25x faster than dd948e8", log_params_every_n_iters=1)
-    sys.modules["vissl_tb.core.counting.kernel"] = None
+    sys.modules["vissl_tb.device.histograms.kernel"] = None
     yield _model_row(scratch, "The same without Triton", "4x faster than dd948e8", log_params_every_n_iters=1)
     yield _model_row(scratch, "All its norms", "1.5x", log_params_every_n_iters=0, log_norms_every_n_iters=1)

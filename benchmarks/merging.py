@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from benchmarks.measuring import duration, seconds_of
 from benchmarks.writers import TAGS
-from vissl_tb.core.records import Lane, Reach, Reduction, Share
+from vissl_tb.common.records import Lane, Reach, Reduction, Share
 from vissl_tb.merge.channel import Channel, Place
-from vissl_tb.merge.messages import Message, Packer, Post, Progress
+from vissl_tb.merge.protocol import Message, Packer, Post, Progress
 
 from support.exchanges import Written, exchange
 

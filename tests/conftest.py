@@ -4,8 +4,8 @@ import pytest
 
 import vissl_tb
 from vissl_tb.cluster.guard import PreemptionGuard
-from vissl_tb.cluster.launcher import job_environment
-from vissl_tb.core import device
+from vissl_tb.device import transfer as device
+from vissl_tb.launching.submit import job_environment
 
 from support import stand_in
 

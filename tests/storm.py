@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import vissl_tb
-from vissl_tb.core.files import replacing
+from vissl_tb.common.files import replacing
 
 from support.boards import boards
 from support.children import Child, die, on_ranks

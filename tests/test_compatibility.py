@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import vissl_tb
-from vissl_tb.analysis.history import history_of
-from vissl_tb.log.storage.index import load_index
+from vissl_tb.log.read.goodput import history_of
+from vissl_tb.log.read.index import load_index
 
 from support.logs import csv_curve, curves, event_files
 from support.processes import ROOT
@@ -57,7 +57,7 @@ def test_a_version_2_log_resumes_with_its_alerts_branch_rerun_and_scores(tmp_pat
 
 
 def test_a_version_1_index_spares_the_scan(tmp_path, monkeypatch):
-    monkeypatch.delattr("vissl_tb.log.storage.index.caught_up")
+    monkeypatch.delattr("vissl_tb.log.read.index.caught_up")
     assert len(load_index(ROOT / "tests" / "data" / "format_1" / "tb_logs" / "7").ledger.attempts) == 2
 
 

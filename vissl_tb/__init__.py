@@ -7,41 +7,43 @@ They load on first use, so that a login node never has to import torch.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from vissl_tb.common import moved_modules as _moved_modules
+
 if TYPE_CHECKING:
     from vissl_tb.analysis.curves import read_scalars as read_scalars
-    from vissl_tb.checkpoint import AtomicCheckpointer as AtomicCheckpointer
+    from vissl_tb.api.drop_in import SummaryWriter as SummaryWriter
+    from vissl_tb.api.hook import TensorboardHook as TensorboardHook
+    from vissl_tb.api.hook import open_writer as open_writer
     from vissl_tb.cluster.guard import PreemptionGuard as PreemptionGuard
     from vissl_tb.cluster.jobs import detect_job as detect_job
     from vissl_tb.cluster.jobs import register_job_resolver as register_job_resolver
-    from vissl_tb.cluster.launcher import launch as launch
     from vissl_tb.cluster.ranks import Ranks as Ranks
     from vissl_tb.cluster.ranks import detect_ranks as detect_ranks
     from vissl_tb.cluster.schedulers import Job as Job
     from vissl_tb.config import ConfigError as ConfigError
     from vissl_tb.config import load_config as load_config
-    from vissl_tb.data.sampler import ShardedSampler as ShardedSampler
-    from vissl_tb.data.table import SampleTable as SampleTable
-    from vissl_tb.drop_in import SummaryWriter as SummaryWriter
-    from vissl_tb.hook import TensorboardHook as TensorboardHook
-    from vissl_tb.hook import open_writer as open_writer
-    from vissl_tb.merge.gather import gather_and_merge as gather_and_merge
+    from vissl_tb.launching.submit import launch as launch
+    from vissl_tb.training.checkpoint import AtomicCheckpointer as AtomicCheckpointer
+    from vissl_tb.training.gather import gather_and_merge as gather_and_merge
+    from vissl_tb.training.sample_table import SampleTable as SampleTable
+    from vissl_tb.training.sampler import ShardedSampler as ShardedSampler
 
 _HOMES = {
-    "AtomicCheckpointer": "checkpoint",
+    "AtomicCheckpointer": "training.checkpoint",
     "ConfigError": "config",
     "Job": "cluster.schedulers",
     "PreemptionGuard": "cluster.guard",
     "Ranks": "cluster.ranks",
-    "SampleTable": "data.table",
-    "ShardedSampler": "data.sampler",
-    "SummaryWriter": "drop_in",
-    "TensorboardHook": "hook",
+    "SampleTable": "training.sample_table",
+    "ShardedSampler": "training.sampler",
+    "SummaryWriter": "api.drop_in",
+    "TensorboardHook": "api.hook",
     "detect_job": "cluster.jobs",
     "detect_ranks": "cluster.ranks",
-    "gather_and_merge": "merge.gather",
-    "launch": "cluster.launcher",
+    "gather_and_merge": "training.gather",
+    "launch": "launching.submit",
     "load_config": "config",
-    "open_writer": "hook",
+    "open_writer": "api.hook",
     "read_scalars": "analysis.curves",
     "register_job_resolver": "cluster.jobs",
 }
@@ -59,3 +61,6 @@ if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
 
 def __dir__() -> list[str]:
     return [*__all__, "integrations", "testing"]
+
+
+_moved_modules.keep_old_paths_importable()

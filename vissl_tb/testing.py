@@ -10,7 +10,7 @@ from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.cluster.jobs import EXPLICIT_ID
 from vissl_tb.cluster.ranks import INNER_RANK_VARIABLES
 from vissl_tb.cluster.schedulers import JOB_VARIABLES, SCHEDULERS, Job
-from vissl_tb.core.text import nearest
+from vissl_tb.common.text import nearest
 
 __all__ = ["fake_job"]
 

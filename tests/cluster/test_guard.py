@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import vissl_tb
 from vissl_tb import PreemptionGuard, TensorboardHook
 from vissl_tb.cluster import slurm
-from vissl_tb.log.storage.index import load_index
+from vissl_tb.log.read.index import load_index
 from vissl_tb.testing import fake_job
 
 from support import children

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from vissl_tb.log.storage.index import load_index
+from vissl_tb.log.read.index import load_index
 
 from support.commands import command
 from support.health import blamed

@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from vissl_tb.core.strike import Strike
+from vissl_tb.common.strike import Strike
 
 from support.processes import DEMO_CONFIG, PROGRAMS, cli, isolated, python, run
 

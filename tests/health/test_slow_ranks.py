@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from vissl_tb.core.reductions import Gathered
-from vissl_tb.health import slow_ranks
+from vissl_tb.health.checks import slow_rank as slow_ranks
+from vissl_tb.merge.reductions import Gathered
 
 # For each of 3 ranks: the section's milliseconds, the step's, and whether it ran in the interval before.
 SLOW = [[20, 200, 1], [100, 200, 1], [20, 200, 1]]

@@ -6,8 +6,8 @@ from support.processes import python
 def test_the_kernel_counts_as_the_cpu_does():
     source = """
         import torch
-        from vissl_tb.core.accelerator import gpu
-        from vissl_tb.core.counting import count_values, device, kernel
+        from vissl_tb.device.cuda import gpu
+        from vissl_tb.device.histograms import count_values, kernel, on_device as device
 
         kernel._PIECES_PER_ROW, kernel.MOST_SHARED_ROWS = 1, 4
         device.transfer = lambda tensor: type("Arrived", (), {"result": staticmethod(tensor.flatten)})
@@ -30,7 +30,7 @@ def test_the_kernel_compiles_for_real_gpus(tmp_path):
     source = """
         import triton
         from triton.backends.compiler import GPUTarget
-        from vissl_tb.core.counting import kernel
+        from vissl_tb.device.histograms import kernel
 
         for kind in kernel._KINDS.values():
             constants = {"KIND": kind, "BLOCK": kernel._BLOCK, "LOOPS": kernel._LOOPS}

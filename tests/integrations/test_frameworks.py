@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from vissl_tb import read_scalars
-from vissl_tb.log.storage.index import load_index
+from vissl_tb.log.read.index import load_index
 
 from support.children import Child
 from support.logs import accumulator, curves, event_files, histogram_steps, raw_points

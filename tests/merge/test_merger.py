@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from vissl_tb.core.problems import Problems
-from vissl_tb.core.records import Lane, Reach, Reduction
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.records import Lane, Reach, Reduction
 from vissl_tb.merge.merger import Merger
-from vissl_tb.merge.messages import Batch, Message, Post, Progress, State
+from vissl_tb.merge.protocol import Batch, Message, Post, Progress, State
 
 from support.exchanges import Written
 

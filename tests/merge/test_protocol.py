@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from vissl_tb.core.records import Lane, Reduction, Share
-from vissl_tb.core.worker import Goal
+from vissl_tb.common.records import Lane, Reduction, Share
+from vissl_tb.common.worker import Goal
 from vissl_tb.merge import collector
 from vissl_tb.merge import exchange as exchange_module
-from vissl_tb.merge.messages import State
+from vissl_tb.merge.protocol import State
 
 from support.exchanges import FlakyStore, Written, ask, exchange, turn
 

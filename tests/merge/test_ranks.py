@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 import vissl_tb
 from vissl_tb import TensorboardHook, gather_and_merge
-from vissl_tb.core import worker
-from vissl_tb.core.distributed import group_store
+from vissl_tb.cluster.process_group import group_store
+from vissl_tb.common import worker
 from vissl_tb.merge import merger
 
 from support import children
@@ -372,7 +372,7 @@ def test_a_gather_uses_the_device_that_its_group_is_bound_to(monkeypatch):
     monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
     monkeypatch.setattr(dist, "all_gather", note)
     group = SimpleNamespace(bound_device_id=torch.device("meta"), size=lambda: 2)
-    monkeypatch.setattr("vissl_tb.core.collectives.process_group", lambda: group)
+    monkeypatch.setattr("vissl_tb.cluster.collectives.process_group", lambda: group)
     with pytest.raises(KeyError, match="meta"):
         gather_and_merge({"a": 1})
 

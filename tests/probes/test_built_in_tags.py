@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from vissl_tb import read_scalars
-from vissl_tb.probes.peaks import peak_tflops
+from vissl_tb.probes.speed import peak_tflops
 
 from support.logs import accumulator, curves
 

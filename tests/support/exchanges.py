@@ -1,7 +1,7 @@
 """Exchanges with no threads, which a test turns by hand, on a store that can be made to fail."""
 
-from vissl_tb.core.problems import Problems
-from vissl_tb.core.worker import Ticket
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.worker import Ticket
 from vissl_tb.merge.channel import Place
 from vissl_tb.merge.collector import Collector
 from vissl_tb.merge.sender import Sender

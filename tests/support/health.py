@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import vissl_tb
-from vissl_tb.analysis.runs import summaries
-from vissl_tb.health import slow_ranks
+from vissl_tb.analysis.jobs import summaries
+from vissl_tb.health.checks import slow_rank as slow_ranks
 
 from support.children import die
 

@@ -5,9 +5,9 @@ import threading
 import torch
 from torch.utils._pytree import tree_map
 
-from vissl_tb.core import device
-from vissl_tb.core.accelerator import gpu
-from vissl_tb.core.counting import device as counting
+from vissl_tb.device import transfer as device
+from vissl_tb.device.cuda import gpu
+from vissl_tb.device.histograms import on_device as counting
 
 aten = torch.ops.aten
 WAITING = (aten._local_scalar_dense, aten.nonzero, aten.bincount, aten.masked_select, aten.index, aten.equal)

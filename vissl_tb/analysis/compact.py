@@ -10,11 +10,12 @@ from pathlib import Path
 from vissl_tb.analysis.curves import warn_of_damage
 from vissl_tb.analysis.export import Selection
 from vissl_tb.analysis.folders import matches
-from vissl_tb.core.problems import InputError
-from vissl_tb.log.storage.copies import COPY_NAME, publish
-from vissl_tb.log.storage.files import find_logs
-from vissl_tb.log.storage.projector import copy_embeddings
-from vissl_tb.log.survivors import Survivors
+from vissl_tb.common.problems import InputError
+from vissl_tb.log.layout import find_logs
+from vissl_tb.log.read.current_events import Survivors
+from vissl_tb.log.write.appender import publish
+from vissl_tb.log.write.history_copy import COPY_NAME
+from vissl_tb.log.write.projector import copy_embeddings
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vissl_tb.analysis.folders import matches
 from vissl_tb.analysis.point_store import PointStore, Row, point_store
-from vissl_tb.log.storage.files import find_logs
+from vissl_tb.log.layout import find_logs
 
 MAY_DIFFER = ("Speed/*", "Memory/*", "Job/*", "System/*")
 

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from vissl_tb.core.problems import logger
+from vissl_tb.common.problems import logger
 from vissl_tb.log.format.entries import Decoder, Points
-from vissl_tb.log.storage.files import event_files, find_logs
-from vissl_tb.log.storage.index import load_index
-from vissl_tb.log.storage.ownership import is_alive
-from vissl_tb.log.storage.reader import INCOMPLETE, Damage
-from vissl_tb.log.timeline import Change, Cut, Timeline
+from vissl_tb.log.layout import event_files, find_logs
+from vissl_tb.log.read.index import load_index
+from vissl_tb.log.read.liveness import is_alive
+from vissl_tb.log.read.records import INCOMPLETE, Damage
+from vissl_tb.log.read.timeline import Change, Cut, Timeline
 
 Curves = dict[str, list[tuple[int, float]]]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from vissl_tb.analysis.folders import jobs_of, logs_under, matches
 from vissl_tb.analysis.point_store import PointStore, point_store
-from vissl_tb.core.problems import InputError
-from vissl_tb.core.text import csv_cell, nearest
-from vissl_tb.log.storage.index import load_index
+from vissl_tb.common.problems import InputError
+from vissl_tb.common.text import csv_cell, nearest
+from vissl_tb.log.read.index import load_index
 
 
 @dataclass(frozen=True)

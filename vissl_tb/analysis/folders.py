@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from vissl_tb.core.problems import InputError
-from vissl_tb.log.storage.files import event_files, find_logs
+from vissl_tb.common.problems import InputError
+from vissl_tb.log.layout import event_files, find_logs
 
 
 def logs_under(folder: Path) -> list[Path]:

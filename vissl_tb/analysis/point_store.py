@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vissl_tb.analysis.curves import changes_of
-from vissl_tb.core.problems import InputError
+from vissl_tb.common.problems import InputError
 from vissl_tb.log.format.entries import Points
-from vissl_tb.log.storage.reader import Position
-from vissl_tb.log.timeline import Begin, Cut, Timeline
+from vissl_tb.log.read.records import Position
+from vissl_tb.log.read.timeline import Begin, Cut, Timeline
 
 _BATCH = 20_000
 

@@ -5,8 +5,8 @@ import shlex
 import click
 from rich.progress import MofNCompleteColumn, Progress
 
-from vissl_tb.analysis.runs import summaries
-from vissl_tb.analysis.wording import time_account
+from vissl_tb.analysis.job_text import time_account
+from vissl_tb.analysis.jobs import summaries
 from vissl_tb.demo.job import DemoJob
 
 

@@ -5,9 +5,9 @@ import signal
 import click
 
 from vissl_tb.cli.common import ignore_option, rtol_option
-from vissl_tb.cluster.foreground import end_on_term
+from vissl_tb.cluster.signals import end_on_term
 from vissl_tb.drill.procedure import Drill, DrillFailure
-from vissl_tb.drill.subjects import Command, ConfiguredJob
+from vissl_tb.drill.targets import Command, ConfiguredJob
 
 
 class _WithCommand(click.Command):

@@ -5,7 +5,7 @@ import os
 import click
 
 from vissl_tb.cluster.jobs import explain_job
-from vissl_tb.cluster.paths import log_directory
+from vissl_tb.cluster.log_paths import log_directory
 from vissl_tb.cluster.ranks import explain_ranks
 from vissl_tb.config import load_config
 from vissl_tb.config.checking import options_of

@@ -10,7 +10,7 @@ import click
 
 from vissl_tb.analysis.export import Selection, csv_lines
 from vissl_tb.cli.common import FOLDER, attempt_option, reading, stitch_option
-from vissl_tb.core.files import replacing
+from vissl_tb.common.files import replacing
 
 
 @click.command()

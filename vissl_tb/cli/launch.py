@@ -9,15 +9,15 @@ import click
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from vissl_tb.cluster import launcher
-from vissl_tb.cluster.following import follow_slurm
-from vissl_tb.cluster.foreground import entry_point, run_locally
 from vissl_tb.cluster.jobs import explain_job
-from vissl_tb.cluster.paths import log_directory
+from vissl_tb.cluster.log_paths import log_directory
+from vissl_tb.common.problems import InputError
 from vissl_tb.config import load_config
 from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options
-from vissl_tb.core.problems import InputError
+from vissl_tb.launching import submit as launcher
+from vissl_tb.launching.follow import follow_slurm
+from vissl_tb.launching.foreground import entry_point, run_locally
 
 
 @click.command()

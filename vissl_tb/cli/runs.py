@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-from vissl_tb.analysis.runs import NEEDS_ATTENTION, summaries
-from vissl_tb.analysis.wording import table
+from vissl_tb.analysis.job_text import table
+from vissl_tb.analysis.jobs import NEEDS_ATTENTION, summaries
 from vissl_tb.cli.common import FOLDER
 
 _WATCH_SEC = 5

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from vissl_tb.analysis.folders import only_job
-from vissl_tb.analysis.runs import summaries
-from vissl_tb.analysis.wording import story
+from vissl_tb.analysis.job_text import story
+from vissl_tb.analysis.jobs import summaries
 from vissl_tb.cli.common import FOLDER
 
 

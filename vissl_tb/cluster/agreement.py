@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from vissl_tb.core.distributed import gloo_of, group_store, process_group
+from vissl_tb.cluster.process_group import gloo_of, group_store, process_group
 
 
 class Agreement:
@@ -58,7 +58,7 @@ class _OverStore(Agreement):
     """
 
     def __init__(self, world_size: int) -> None:
-        from vissl_tb.core.collectives import gather_results
+        from vissl_tb.cluster.collectives import gather_results
 
         self._prefix = f"vissl_tb/guard/{gather_results(lambda: uuid.uuid4().hex)[0]}"
         self._store, self._world_size = group_store(), world_size

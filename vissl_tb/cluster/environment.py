@@ -1,8 +1,47 @@
-"""Changing this process's environment for the length of a block."""
+"""Reading a scheduler's or a launcher's environment variables."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+
+from vissl_tb.common.problems import InputError
+
+Env = Mapping[str, str]
+
+
+def checked(env: Env, name: str, pattern: str, expected: str) -> str | None:
+    """A variable that is unset or blank gives None."""
+    value = env.get(name, "").strip()
+    if value and not re.fullmatch(pattern, value, re.ASCII):
+        raise InputError(f"the variable {name} must be {expected}; it is {value!r}")
+    return value or None
+
+
+def count(env: Env, *names: str) -> int | None:
+    """From the first of these variables that is set."""
+    for name in names:
+        if (value := checked(env, name, r"\d{1,18}", "a whole number")) is not None:
+            return int(value)
+    return None
+
+
+class WatchedEnv(Mapping[str, str]):
+    """Remembers which variables were read and found, to tell users what decided an answer."""
+
+    def __init__(self, env: Env) -> None:
+        self.found: dict[str, str] = {}
+        self._env = env
+
+    def __getitem__(self, name: str) -> str:
+        self.found[name] = self._env[name]
+        return self.found[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._env)
+
+    def __len__(self) -> int:
+        return len(self._env)
 
 
 @contextmanager

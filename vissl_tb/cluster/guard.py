@@ -1,18 +1,17 @@
 """Turning a scheduler's signal, on any rank, into a stop of all ranks at one step."""
 
 import signal
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import FrameType
 from typing import Any, ClassVar
 
 from vissl_tb.cluster.agreement import Agreement, agreement
-from vissl_tb.cluster.children import ChildShield
 from vissl_tb.cluster.jobs import detect_preemption
 from vissl_tb.cluster.preemption import Preemption
 from vissl_tb.cluster.ranks import detect_ranks
-from vissl_tb.core.problems import logger
+from vissl_tb.cluster.signals import ChildShield
+from vissl_tb.common.problems import logger
 
 
 class PreemptionGuard:
@@ -109,13 +108,6 @@ def latest_signal() -> str | None:
     return PreemptionGuard._latest_signal
 
 
-def signal_behind(error: BaseException | None) -> str | None:
-    """Lightning answers TERM with a `SystemExit` that has no code, as if all were well."""
-    if isinstance(error, KeyboardInterrupt):
-        return "SIGINT"
-    return "SIGTERM" if isinstance(error, SystemExit) and type(error).__name__ == "SIGTERMException" else None
-
-
 def entered_guard() -> PreemptionGuard | None:
     return PreemptionGuard._entered
 
@@ -124,20 +116,3 @@ def reclaim_signals(guard: PreemptionGuard) -> None:
     """From a framework that has set handlers of its own since."""
     for number in guard._handlers:
         signal.signal(number, guard._note)
-
-
-@contextmanager
-def term_put_off() -> Iterator[None]:
-    """If TERM would end the process at once, it does so at the end of the block."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        yield
-        return
-    received = []
-    signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(signal.SIGTERM)

@@ -10,11 +10,11 @@ from typing import Any, overload
 
 from fvcore.common.registry import Registry
 
+from vissl_tb.cluster.environment import Env, WatchedEnv
 from vissl_tb.cluster.preemption import LOCAL_EXECUTOR, Preemption, under_local_executor
 from vissl_tb.cluster.schedulers import SCHEDULERS, Job, Scheduler
-from vissl_tb.cluster.variables import Env, WatchedEnv
-from vissl_tb.core.problems import InputError, logger
-from vissl_tb.core.text import nearest
+from vissl_tb.common.problems import InputError, logger
+from vissl_tb.common.text import nearest
 
 EXPLICIT_ID = "VISSL_TB_JOB_ID"
 ENTRY_POINT_GROUP = "vissl_tb.job_resolvers"

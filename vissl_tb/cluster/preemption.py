@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from signal import SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, Signals
 
-from vissl_tb.core.problems import logger
+from vissl_tb.common.problems import logger
 
 # Set by `launch`: how many requeues the job may ask for, and a file that grows by a byte with each.
 LIMIT_VARIABLE = "VISSL_TB_MAX_REQUEUES"

@@ -4,9 +4,9 @@ import os
 import re
 from typing import NamedTuple
 
-from vissl_tb.cluster.variables import Env, WatchedEnv, count
-from vissl_tb.core.distributed import process_group
-from vissl_tb.core.problems import InputError
+from vissl_tb.cluster.environment import Env, WatchedEnv, count
+from vissl_tb.cluster.process_group import process_group
+from vissl_tb.common.problems import InputError
 
 
 class Ranks(NamedTuple):

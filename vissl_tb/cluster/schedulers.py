@@ -8,9 +8,9 @@ from signal import SIGALRM, SIGINT, SIGUSR1, SIGUSR2
 from typing import NamedTuple
 
 from vissl_tb.cluster import slurm
+from vissl_tb.cluster.environment import Env, checked, count
 from vissl_tb.cluster.preemption import Preemption
-from vissl_tb.cluster.variables import Env, checked, count
-from vissl_tb.core.problems import InputError
+from vissl_tb.common.problems import InputError
 
 
 class Job(NamedTuple):

@@ -15,11 +15,10 @@ from typing import Any
 import cloudpickle
 import submitit
 
-from vissl_tb.cluster.children import ChildShield
-from vissl_tb.cluster.guard import signal_behind
 from vissl_tb.cluster.jobs import detect_preemption
 from vissl_tb.cluster.preemption import LIMIT_VARIABLE, TALLY_VARIABLE, under_local_executor
-from vissl_tb.core.distributed import gloo_of
+from vissl_tb.cluster.process_group import gloo_of
+from vissl_tb.cluster.signals import ChildShield, signal_behind
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below the range that the kernel hands out
 _shields: list[ChildShield] = []

@@ -8,11 +8,11 @@ from typing import Any
 
 from fvcore.common.config import BASE_KEY, CfgNode
 
+from vissl_tb.common.text import nearest
 from vissl_tb.config.checking import ROOT, checked_values, key_paths, unrooted
 from vissl_tb.config.keys import KeyPath
 from vissl_tb.config.parsing import Document, read_text
 from vissl_tb.config.schema import KEYS, SBATCH_OPTIONS, ConfigError, dotted
-from vissl_tb.core.text import nearest
 
 __all__ = ["ConfigError", "load_config"]
 

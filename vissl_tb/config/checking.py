@@ -4,17 +4,11 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from vissl_tb.common.problems import logger
+from vissl_tb.common.text import nearest
 from vissl_tb.config.keys import Key, KeyPath
 from vissl_tb.config.options import HOOK_KEYS, KEY_OF, TENSORBOARD_SETUP, Options
-from vissl_tb.config.schema import (
-    CLOSED_SECTIONS,
-    KEYS,
-    SLURM,
-    ConfigError,
-    dotted,
-)
-from vissl_tb.core.problems import logger
-from vissl_tb.core.text import nearest
+from vissl_tb.config.schema import CLOSED_SECTIONS, KEYS, SLURM, ConfigError, dotted
 
 ROOT = "config"  # VISSL's files keep everything under this key
 DEEPEST = 64

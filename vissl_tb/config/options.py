@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, TypeVar
 
+from vissl_tb.common.text import nearest
 from vissl_tb.config.keys import (
     Key,
     KeyPath,
@@ -18,7 +19,6 @@ from vissl_tb.config.keys import (
     text,
     whole,
 )
-from vissl_tb.core.text import nearest
 
 TENSORBOARD_SETUP = ("HOOKS", "TENSORBOARD_SETUP")
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vissl_tb.common.problems import InputError
 from vissl_tb.config.keys import Key, KeyPath, flag, folder_or_default, name, number, or_auto, text, whole
 from vissl_tb.config.options import HOOK_KEYS, TENSORBOARD_SETUP
-from vissl_tb.core.problems import InputError
 
 SLURM = ("SLURM",)
 CLOSED_SECTIONS = (TENSORBOARD_SETUP, SLURM)  # no key but ours may be in these

@@ -9,13 +9,13 @@ from importlib.resources import files
 from pathlib import Path
 
 from vissl_tb.cluster.environment import changed_environment
-from vissl_tb.cluster.foreground import run_locally
 from vissl_tb.cluster.task import EntryPoint
+from vissl_tb.common.problems import InputError
+from vissl_tb.common.strike import Strike
 from vissl_tb.config import load_config
-from vissl_tb.core.problems import InputError
-from vissl_tb.core.strike import Strike
-from vissl_tb.log.storage.files import find_logs
-from vissl_tb.log.storage.index import load_index
+from vissl_tb.launching.foreground import run_locally
+from vissl_tb.log.layout import find_logs
+from vissl_tb.log.read.index import load_index
 
 
 class DemoJob:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from vissl_tb.analysis.comparison import Difference
-from vissl_tb.log.storage.files import find_logs
-from vissl_tb.log.storage.index import load_index
+from vissl_tb.log.layout import find_logs
+from vissl_tb.log.read.index import load_index
 
 
 def resume_steps(folder: Path) -> list[int]:

@@ -12,11 +12,11 @@ from vissl_tb.analysis.comparison import MAY_DIFFER, compare
 from vissl_tb.analysis.curves import read_scalars
 from vissl_tb.analysis.folders import matches
 from vissl_tb.cluster.environment import changed_environment
-from vissl_tb.core.strike import Strike
+from vissl_tb.common.strike import Strike
 from vissl_tb.drill.causes import likely_cause, resume_steps
-from vissl_tb.drill.subjects import Subject
-from vissl_tb.log.storage.files import find_logs
-from vissl_tb.log.storage.index import load_index
+from vissl_tb.drill.targets import Subject
+from vissl_tb.log.layout import find_logs
+from vissl_tb.log.read.index import load_index
 from vissl_tb.testing import fake_job
 
 _JOB_ID = "1000"

@@ -10,17 +10,17 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.typed_json import as_json, restored
 from vissl_tb.config.options import Options
-from vissl_tb.core.problems import Problems
-from vissl_tb.core.shapes import as_json, restored
-from vissl_tb.health.account import Account
-from vissl_tb.health.failures import Failures, failure_report
-from vissl_tb.health.non_finite import NonFinite, new_reports
-from vissl_tb.health.pulse import Pulse
-from vissl_tb.health.stalls import Stalls
-from vissl_tb.health.system import Sampler, SystemTags
-from vissl_tb.health.vitals import Vitals
-from vissl_tb.health.watch import Desk, Report, Watch
+from vissl_tb.health.activity import Pulse
+from vissl_tb.health.checks.failure import Failures, failure_report
+from vissl_tb.health.checks.non_finite import NonFinite, new_reports
+from vissl_tb.health.checks.stall import Stalls
+from vissl_tb.health.checks.system import Sampler, SystemTags
+from vissl_tb.health.checks.time_spent import Account
+from vissl_tb.health.context import Desk, Report, Watch
+from vissl_tb.health.status import Vitals
 from vissl_tb.merge.exchange import Exchange
 
 WATCHES: tuple[type[Watch], ...] = (Failures, NonFinite, Stalls, SystemTags, Account)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from vissl_tb.framework_hook import FrameworkHook
+from vissl_tb.api.framework_hook import FrameworkHook
 
 STATE_KEY = "vissl_tb"  # where the hook's state goes in a framework's checkpoint
 

@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.ranks import detect_ranks
-from vissl_tb.framework_hook import FrameworkHook
+from vissl_tb.integrations._deferred_hook import LateStart
 from vissl_tb.integrations._framework import importing
-from vissl_tb.integrations._late_start import LateStart
 
 with importing("accelerate"):
     from accelerate.tracking import GeneralTracker

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vissl_tb.hook import TensorboardHook
+from vissl_tb.api.hook import TensorboardHook
 from vissl_tb.integrations._framework import STATE_KEY, importing
 
 with importing("deepspeed"):

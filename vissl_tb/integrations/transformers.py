@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.guard import entered_guard
-from vissl_tb.framework_hook import FrameworkHook
 from vissl_tb.integrations._framework import DataTimer, importing
 
 with importing("transformers"):

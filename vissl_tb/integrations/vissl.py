@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.config.checking import options_of
-from vissl_tb.framework_hook import FrameworkHook
 from vissl_tb.integrations._framework import STATE_KEY, importing
 
 with importing("vissl"):

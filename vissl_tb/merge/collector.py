@@ -10,15 +10,15 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.core.problems import Problems
-from vissl_tb.core.reductions import Gathered
-from vissl_tb.core.sinks import Sink
-from vissl_tb.core.text import name_ranks
-from vissl_tb.core.worker import Goal, Ticket
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.records import Sink
+from vissl_tb.common.text import name_ranks
+from vissl_tb.common.worker import Goal, Ticket
 from vissl_tb.merge.channel import GROUP_RANKS, Place
 from vissl_tb.merge.exchange import IDLE_PERIODS, Exchange
 from vissl_tb.merge.merger import Merger
-from vissl_tb.merge.messages import SEAT, Awaited, Batch, Board, Progress, State, Unpacker
+from vissl_tb.merge.protocol import SEAT, Awaited, Batch, Board, Progress, State, Unpacker
+from vissl_tb.merge.reductions import Gathered
 
 _SHARE_FOR_WAITING = 0.8  # of a flush's time; the rest is for the disk and the reply
 _PATIENCE_SEC = 1.0  # for ranks that are unlikely to add anything

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from vissl_tb.core.cache import size_of_tags
-from vissl_tb.core.problems import Problems
-from vissl_tb.core.records import Lane, Reach, Record, Share, Tags
-from vissl_tb.core.worker import Goal, Ticket, Worker
+from vissl_tb.common.cache import size_of_tags
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.records import Lane, Reach, Record, Share, Tags
+from vissl_tb.common.worker import Goal, Ticket, Worker
 from vissl_tb.merge.channel import Channel, Place
-from vissl_tb.merge.messages import Awaited, Message, Post, Progress, State
+from vissl_tb.merge.protocol import Awaited, Message, Post, Progress, State
 
 MESSAGE_BYTES = 1 << 20  # a TCPStore drops the connection at 8 MiB
 IDLE_PERIODS = 4  # between a rank's looks at the board, while it has nothing to send

@@ -2,10 +2,10 @@
 
 from weakref import WeakValueDictionary
 
+from vissl_tb.cluster.process_group import group_store, process_group
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.text import short_hash
 from vissl_tb.config.options import Options
-from vissl_tb.core.distributed import group_store, process_group
-from vissl_tb.core.problems import Problems
-from vissl_tb.core.text import short_hash
 from vissl_tb.merge.channel import Place
 from vissl_tb.merge.collector import Collector, Log
 from vissl_tb.merge.exchange import Exchange

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.core.pieces import Given, assembled
-from vissl_tb.core.problems import Problems
-from vissl_tb.core.records import Lane, Reach, Reduction
-from vissl_tb.core.reductions import Gathered, reduced
-from vissl_tb.core.sinks import Sink
-from vissl_tb.core.text import name_ranks
-from vissl_tb.merge.messages import Batch, State
-from vissl_tb.merge.table import Block, Group, Table
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.records import Lane, Reach, Reduction, Sink
+from vissl_tb.common.text import name_ranks
+from vissl_tb.merge.pending_step import Block, Group, Table
+from vissl_tb.merge.protocol import Batch, State
+from vissl_tb.merge.reductions import Gathered, reduced
+from vissl_tb.merge.shard_stats import Given, assembled
 
 ROOM_BYTES = 128 << 20
 ROOM_BYTES_PER_RANK = 1 << 20  # so that a large job has room for some steps too

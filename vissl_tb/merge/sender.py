@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vissl_tb.core.problems import Problems
-from vissl_tb.core.records import Reach
-from vissl_tb.core.worker import Goal, Ticket
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.records import Reach
+from vissl_tb.common.worker import Goal, Ticket
 from vissl_tb.merge.channel import GROUP_RANKS, Place
 from vissl_tb.merge.exchange import IDLE_PERIODS, Exchange
-from vissl_tb.merge.messages import Awaited, Board, Message, Packer, Progress, State
+from vissl_tb.merge.protocol import Awaited, Board, Message, Packer, Progress, State
 
 _KEPT_BYTES = 16 << 20
 _ROUNDS_UNTIL_LOST = 3

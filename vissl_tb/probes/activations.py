@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from vissl_tb.core.accelerator import gpu
-from vissl_tb.core.device import whole_tensor
-from vissl_tb.core.records import Scalars
-from vissl_tb.core.values import read_metrics
-from vissl_tb.probes.modules import named_modules
+from vissl_tb.common.records import Scalars
+from vissl_tb.device.cuda import gpu
+from vissl_tb.device.transfer import whole_tensor
+from vissl_tb.device.values import read_metrics
 from vissl_tb.probes.probe import Context, Probe, Step
+from vissl_tb.probes.shards import named_modules
 
 
 class Activations(Probe):

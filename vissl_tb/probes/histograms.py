@@ -3,9 +3,9 @@
 import time
 from functools import partial
 
-from vissl_tb.core.counting import count_values
-from vissl_tb.core.pieces import packed_tally
-from vissl_tb.core.records import Derived, Histograms, Lane, Piece, Reduction
+from vissl_tb.common.records import Derived, Histograms, Lane, Piece, Reduction
+from vissl_tb.device.histograms import count_values
+from vissl_tb.merge.shard_stats import packed_tally
 from vissl_tb.probes.model_probe import ModelProbe
 from vissl_tb.probes.probe import Context, Step
 from vissl_tb.probes.shards import Shard

@@ -1,7 +1,7 @@
 """The learning rate of each of the optimizer's groups."""
 
-from vissl_tb.core.records import Scalars
-from vissl_tb.core.values import read_values
+from vissl_tb.common.records import Scalars
+from vissl_tb.device.values import read_values
 from vissl_tb.probes.probe import Context, Probe, Step
 
 _TAG = "Training/Learning_rate"

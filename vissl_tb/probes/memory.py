@@ -1,7 +1,7 @@
 """The `Memory/` tags, from the allocator's own counters, which take no sync."""
 
-from vissl_tb.core.accelerator import gpu
-from vissl_tb.core.records import Reduction, Share
+from vissl_tb.common.records import Reduction, Share
+from vissl_tb.device.cuda import gpu
 from vissl_tb.probes.probe import Context, Probe, Step
 
 _OF_THE_FULLEST = (

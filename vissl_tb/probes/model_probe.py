@@ -1,8 +1,7 @@
 """What the probes of a model's tensors share: which rank measures what."""
 
-from vissl_tb.probes.modules import fingerprint, is_replicated_everywhere
 from vissl_tb.probes.probe import Context, Probe
-from vissl_tb.probes.shards import Shard, shards_of
+from vissl_tb.probes.shards import Shard, fingerprint, is_replicated_everywhere, shards_of
 
 
 class ModelProbe(Probe):

@@ -7,10 +7,10 @@ from functools import partial
 
 import torch
 
-from vissl_tb.core.counting import real_values
-from vissl_tb.core.pieces import packed_norms, total_tags, with_totals
-from vissl_tb.core.records import Derived, Piece, Reduction, Scalars
-from vissl_tb.core.values import Snapshot
+from vissl_tb.common.records import Derived, Piece, Reduction, Scalars
+from vissl_tb.device.histograms import real_values
+from vissl_tb.device.values import Snapshot
+from vissl_tb.merge.shard_stats import packed_norms, total_tags, with_totals
 from vissl_tb.probes.model_probe import ModelProbe
 from vissl_tb.probes.probe import Context, Step
 from vissl_tb.probes.shards import Shard

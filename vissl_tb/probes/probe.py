@@ -5,14 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.records import Sink, Tags
 from vissl_tb.config.options import Options
-from vissl_tb.core.problems import Problems
-from vissl_tb.core.records import Tags
-from vissl_tb.core.sinks import Sink
-from vissl_tb.core.values import Number
-from vissl_tb.health.vitals import Vitals
+from vissl_tb.device.values import Number
+from vissl_tb.health.status import Vitals
 from vissl_tb.merge.exchange import Exchange
-from vissl_tb.probes.clock import Clock
+from vissl_tb.probes.device_clock import Clock
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vissl_tb.core.accelerator import gpu
-from vissl_tb.core.records import Lane, Reduction, Scalars, Share
-from vissl_tb.probes.clock import Mark, has_passed, seconds_between
+from vissl_tb.common.records import Lane, Reduction, Scalars, Share
+from vissl_tb.device.cuda import gpu
+from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
 from vissl_tb.probes.probe import Context, Probe, Step
 
 _MOST_UNREAD = 256

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from vissl_tb.core.device import is_flattened_shard
-from vissl_tb.core.pieces import Part
-from vissl_tb.core.problems import Problems
-from vissl_tb.probes.modules import joined, named_modules
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.text import short_hash
+from vissl_tb.device.transfer import is_flattened_shard
+from vissl_tb.merge.shard_stats import Part
 
 
 class Shard(NamedTuple):
@@ -101,3 +101,30 @@ def _of_flattened(name: str, parameter: Any, problems: Problems) -> Iterator[Sha
     local = local[: max(0, parameter.ds_numel - start)]  # the last ones are padded
     if local.numel():
         yield Shard(name, local, Part(start, local.numel(), parameter.ds_numel))
+
+
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def named_modules(module: nn.Module, name: str = "") -> list[tuple[str, nn.Module]]:
+    found = [(name, module)]
+    for key, child in module.named_children() if module._modules else ():
+        is_wrapper = key in _WRAPPED or (key == "module" and isinstance(module, _PARALLEL))
+        found += named_modules(child, name if is_wrapper else joined(name, key))
+    return found
+
+
+def joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def is_replicated_everywhere(model: nn.Module, world_size: int) -> bool:
+    """Whether DDP, over all ranks, is the outermost wrapper or is under `torch.compile` alone."""
+    model = getattr(model, "_orig_mod", model)
+    return isinstance(model, nn.parallel.DistributedDataParallel) and model.process_group.size() == world_size
+
+
+def fingerprint(model: nn.Module) -> str:
+    shapes = [(name, nn.parameter.is_lazy(it) or tuple(it.shape)) for name, it in model.named_parameters()]
+    return short_hash(repr(shapes))

@@ -1,16 +1,16 @@
 """The `Speed/` tags of whole steps."""
 
+import re
 import time
 from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from vissl_tb.core.accelerator import gpu
-from vissl_tb.core.records import Lane, Reduction, Scalars, Share, Tags
-from vissl_tb.core.values import Number, read_values
-from vissl_tb.probes.clock import Mark, has_passed, seconds_between
-from vissl_tb.probes.peaks import peak_tflops
+from vissl_tb.common.records import Lane, Reduction, Scalars, Share, Tags
+from vissl_tb.device.cuda import gpu
+from vissl_tb.device.values import Number, read_values
+from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
 from vissl_tb.probes.probe import Context, Probe, Step
 
 _JUMPS_OF_A_HABIT = 3
@@ -139,3 +139,21 @@ class Speed(Probe):
                 "peak", f"no Speed/MFU, as the peak of {name} is unknown; set PEAK_TFLOPS"
             )
         return peak
+
+
+_PEAKS = {  # the first match counts
+    r"MIG": None,  # a slice of a GPU has its name, but not its peak
+    r"A100": 312.0,
+    r"H[12]00\b.*\bNVL": 835.0,
+    r"H100\b.*\bPCIe": 756.0,
+    r"H[12]00": 989.0,
+    r"GB200": 2500.0,
+    r"B200": 2250.0,
+    r"MI250X": 191.5,  # for each die, which is what a rank has
+    r"MI300X": 1300.0,
+    r"MI355X": 2500.0,
+}
+
+
+def peak_tflops(device_name: str) -> float | None:
+    return next((peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", device_name)), None)

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
+from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.text import path_component
 from vissl_tb.config.options import takes_options
-from vissl_tb.core.problems import Problems
-from vissl_tb.core.text import path_component
-from vissl_tb.framework_hook import FrameworkHook
-from vissl_tb.integrations._late_start import LateStart
-from vissl_tb.integrations.lightning.package import pl
-from vissl_tb.integrations.lightning.steps import Steps
+from vissl_tb.integrations._deferred_hook import LateStart
+from vissl_tb.integrations.lightning.callback import Steps
+from vissl_tb.integrations.lightning.internals import pl
 
 _AUTO = "auto"
 _OF_THE_STOCK_WRITER = ("comment", "filename_suffix", "flush_secs", "max_queue")

@@ -10,7 +10,7 @@ from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog, SourceMetadata
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from vissl_tb.core.cache import Cache, size_of_tags
+from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.scalars import STEP_OFFSET, Layout, read_step
 

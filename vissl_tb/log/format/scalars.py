@@ -12,7 +12,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from vissl_tb.core.cache import Cache, size_of_tags
+from vissl_tb.common.cache import Cache, size_of_tags
 
 STEP_OFFSET = 9
 

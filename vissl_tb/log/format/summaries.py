@@ -9,8 +9,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 
-from vissl_tb.core.records import Hparam
-from vissl_tb.core.tally import Histogram
+from vissl_tb.common.bucket_counts import Histogram
+from vissl_tb.common.records import Hparam
 from vissl_tb.log.format.scalars import varint
 
 _BUCKET_LIMIT_KEY, _BUCKET_KEY = b"\x32", b"\x3a"  # fields 6 and 7 of HistogramProto

@@ -1,0 +1,126 @@
+"""Jobs in words: the table of `runs`, and the story of `why`. Everything from a log stays plain text."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from vissl_tb.analysis.jobs import Summary
+from vissl_tb.common.text import duration, printable
+from vissl_tb.log.read.goodput import History, utc
+from vissl_tb.log.read.summary import Attempt
+
+_TIMES = {
+    "useful": "Useful steps",
+    "redone": "Redone steps",
+    "startup": "Start-up",
+    "checkpoint": "Checkpoints",
+    "stalled": "Stalls",
+}
+_ENDINGS = {
+    "closed": "closed",
+    "signalled": "stopped at a signal",
+    "killed": "was killed",
+    "running": "is running",
+    "unknown": "was another writer's, which does not say how it ended",
+}
+
+
+def table(jobs: Sequence[Summary], metrics: Sequence[str], width: int) -> Iterator[str]:
+    """One line for each job. Empty columns are left out, and the last is cut to the width."""
+    rows = [["Run", "Step", "State", "ETA", "Goodput", "GPU-h", "Branch of", *metrics, "Attempts"]]
+    rows += [_row(job, metrics) for job in jobs]
+    shown = [
+        at for at, title in enumerate(rows[0]) if title in metrics or any(it[at] != "-" for it in rows[1:])
+    ]
+    rows = [[printable(row[at]).replace("\n", " ") for at in shown or [0]] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
+    room = max(10, width - sum(widths) - 2 * len(widths))
+    for *cells, last in rows:
+        cut = last if len(last) <= room else "..." + last[3 - room :]
+        yield "  ".join([*map(str.ljust, cells, widths), cut]).rstrip()
+    chains = defaultdict(list)
+    for job in jobs:
+        if job.history.gpu_hours is not None:
+            chains[Path(job.name).parent].append(job.history.gpu_hours)
+    for folder, hours in chains.items():
+        if len(hours) > 1 and len(chains) > 1:
+            yield f"GPU-hours of the {len(hours)} jobs in {printable(str(folder))}: {sum(hours):.1f}"
+    if chains:
+        yield f"GPU-hours in all: {sum(map(sum, chains.values())):.1f}"
+
+
+def story(job: Summary) -> Iterator[str]:
+    yield printable(
+        f"{job.name} is {job.state}, at step {_progress(job)}.".replace("is failed", "has failed")
+    )
+    if job.is_unordered:
+        yield "Its steps come in any order (ORDERED is false), and such a log records no attempts."
+        return
+    if job.parent is not None:
+        yield printable(f"It is a branch of {job.parent[0]}, from step {job.parent[1]}.")
+    attempts = zip(job.ledger.attempts, job.endings(), job.history.steps_lost, strict=True)
+    for number, (attempt, ending, lost) in enumerate(attempts, start=1):
+        yield ""
+        yield printable(f"Attempt {number} {_account_of(attempt, ending, lost)}")
+        for alert in job.ledger.alerts:
+            if alert.attempt == number:
+                yield printable(f"  Alert ({alert.kind}): {alert.message}")
+                yield from textwrap.indent(printable(alert.details), "    ").splitlines()
+    yield ""
+    yield from time_account(job.history)
+
+
+def time_account(history: History) -> Iterator[str]:
+    seconds = history.seconds
+    if history.goodput is None or not seconds.allocated:
+        yield "The log does not tell where the time went."
+        return
+    yield "Where the time went:"
+    for name, title in _TIMES.items():
+        part = getattr(seconds, name)
+        yield f"  {title:<17}{duration(part):>8}{part / seconds.allocated:>6.0%}"
+    yield f"  {'Between attempts':<17}{duration(seconds.queued):>8}"
+    if history.gpu_hours is not None:
+        yield f"  {'GPU-hours':<17}{history.gpu_hours:>8.1f}"
+
+
+def _row(job: Summary, metrics: Sequence[str]) -> list[str]:
+    causes = (attempt.cause for attempt in job.ledger.attempts)
+    endings = groupby(
+        f"{ended} ({it})" if it else ended for ended, it in zip(job.endings(), causes, strict=True)
+    )
+    counted = [(ending, len(list(repeats))) for ending, repeats in endings]
+    eta = job.eta_hours
+    return [
+        job.name,
+        _progress(job),
+        job.state,
+        "-" if eta is None else duration(3600 * eta),
+        _shown(job.history.goodput, ".0%"),
+        _shown(job.history.gpu_hours, ".1f"),
+        "-" if job.parent is None else f"{Path(job.parent[0]).name} at {_shown(job.parent[1], 'd')}",
+        *(_shown(job.latest(tag), ".4g") for tag in metrics),
+        ", ".join(ending if count == 1 else f"{ending} x{count}" for ending, count in counted),
+    ]
+
+
+def _progress(job: Summary) -> str:
+    return _shown(job.last_step, "d") + ("" if job.max_steps is None else f"/{job.max_steps}")
+
+
+def _shown(number: float | None, form: str) -> str:
+    return "-" if number is None else format(number, form)
+
+
+def _account_of(attempt: Attempt, ending: str, lost: int) -> str:
+    start = attempt.first_step if attempt.start_step is None else attempt.start_step
+    steps = "no step" if attempt.last_step is None else f"steps {start} to {attempt.last_step}"
+    ended = _ENDINGS.get(ending, ending)
+    if attempt.cause:
+        ended = f"ended with {attempt.cause}" if ending == "closed" else f"stopped at {attempt.cause}"
+    began = " on ".join(filter(None, [utc(attempt.started), attempt.host]))
+    return f"({began}) ran {steps}, and {ended}." + (
+        f" {lost} of them were redone or abandoned." if lost else ""
+    )

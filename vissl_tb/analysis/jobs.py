@@ -1,0 +1,177 @@
+"""What happened to each job under a folder, and how it is doing now."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vissl_tb.analysis.curves import read_scalars, warn_of_damage
+from vissl_tb.analysis.folders import logs_under
+from vissl_tb.cluster.schedulers import SCHEDULERS
+from vissl_tb.common.problems import logger
+from vissl_tb.log.read.goodput import History, ending_of, history_of, utc
+from vissl_tb.log.read.index import load_index
+from vissl_tb.log.read.liveness import Examiner, Liveness
+from vissl_tb.log.read.summary import Attempt, Ledger
+
+NEEDS_ATTENTION = ("stalled", "diverged", "failed", "killed")
+_NOT_METRICS = (
+    "Speed/",
+    "System/",
+    "Gradient_norms/",
+    "Training/Gradient_norm",
+)  # a loss scaler's are routine
+
+
+@dataclass
+class Summary:
+    name: str
+    log: Path
+    ledger: Ledger
+    history: History
+    liveness: Liveness
+    is_queued: bool = False
+
+    @property
+    def training(self) -> Attempt:
+        return self.ledger.training or self.ledger.attempts[-1]
+
+    @property
+    def parent(self) -> tuple[str, int | None] | None:
+        """Of a branch: the name of the run that it branched off, and at which step."""
+        first = next((attempt for attempt in self.ledger.attempts[:1] if attempt.parent), None)
+        return None if first is None else (os.path.normpath(Path(self.name, first.parent)), first.start_step)
+
+    @property
+    def is_unordered(self) -> bool:
+        return self.ledger.is_restated and all(attempt.foreign for attempt in self.ledger.attempts)
+
+    @property
+    def state(self) -> str:
+        if not self.ledger.attempts or self.ledger.attempts[-1].foreign:
+            return "unknown"
+        if self.liveness is Liveness.DEAD:
+            return "queued" if self.is_queued else self._outcome()
+        last = self.ledger.attempts[-1]
+        if self._has_failed(last):
+            return "failed"
+        if self.liveness is Liveness.FROZEN or last.spent.is_stalled:
+            return "stalled"
+        latest = (it for tag, it in self.ledger.latest.items() if it and not tag.startswith(_NOT_METRICS))
+        is_finite = all(math.isfinite(value) or step < (last.start_step or 0) for step, value in latest)
+        return "running" if is_finite else "diverged"
+
+    @property
+    def last_step(self) -> int | None:
+        # Other writers resume without a rewind, so the ledger's end may be a step that they abandoned.
+        attempts = self.ledger.attempts
+        is_foreign = attempts and attempts[-1].foreign and not self.is_unordered
+        step = attempts[-1].last_step if is_foreign else self.ledger.end
+        return None if step == -1 else step
+
+    @property
+    def max_steps(self) -> int | None:
+        return self.training.max_steps if self.ledger.attempts else None
+
+    @property
+    def eta_hours(self) -> float | None:
+        latest = self.ledger.latest.get("Speed/ETA_hours")
+        return latest[1] if latest and self.state in ("running", "diverged") else None
+
+    def endings(self) -> list[str]:
+        last = self.ledger.attempts[-1:]
+        is_alive = self.liveness is not Liveness.DEAD
+        return [ending_of(it, alive=is_alive and it is last[0]) for it in self.ledger.attempts]
+
+    def latest(self, tag: str) -> float | None:
+        if (point := self.ledger.latest.get(tag)) is not None:
+            return point[1]
+        # A rewind took its newest point, and only the curve knows the one before.
+        curve = read_scalars(self.log).get(tag) if tag in self.ledger.latest else None
+        return curve[-1][1] if curve else None
+
+    def as_json(self, metrics: Sequence[str] = ()) -> dict[str, Any]:
+        attempts, history = self.ledger.attempts, self.history
+        values = {tag: self.latest(tag) for tag in metrics}
+        return {
+            "run": self.name,
+            "log_dir": str(self.log.resolve()),
+            "state": self.state,
+            "parent": self.parent and dict(zip(("run", "step"), self.parent, strict=True)),
+            "last_step": self.last_step,
+            "max_steps": self.max_steps,
+            "last_write": utc(attempts[-1].last_write) if attempts else None,
+            "eta_hours": self.eta_hours,
+            "world_size": self.training.world_size if attempts else None,
+            "gpu_hours": history.gpu_hours,
+            "restarts": history.restarts,
+            "steps_redone": history.steps_redone,
+            "goodput": history.goodput,
+            "seconds": vars(history.seconds),
+            # JSON has no NaN, so it is given as text.
+            "metrics": {
+                tag: it if it is None or math.isfinite(it) else str(it) for tag, it in values.items()
+            },
+            "alerts": [
+                {name: getattr(alert, name) for name in ("kind", "step", "ranks", "hosts", "message")}
+                for alert in self.ledger.alerts
+            ],
+            "attempts": [
+                {
+                    "started": utc(attempt.started),
+                    "host": attempt.host,
+                    "start_step": attempt.start_step,
+                    "last_step": attempt.last_step,
+                    "steps_lost": lost,
+                    "ended": ended,
+                    "cause": attempt.cause,
+                }
+                for attempt, lost, ended in zip(attempts, history.steps_lost, self.endings(), strict=True)
+            ],
+        }
+
+    def _outcome(self) -> str:
+        attempt = self.training
+        if self._has_failed(attempt):
+            return "failed"
+        if attempt.ended != "closed":
+            return "signalled" if attempt.ended else "killed"
+        return "finished" if attempt.has_finished(self.ledger.end) else "stopped"
+
+    def _has_failed(self, attempt: Attempt) -> bool:
+        number = next(number for number, it in enumerate(self.ledger.attempts, start=1) if it is attempt)
+        has_alert = any(alert.kind == "failure" and alert.attempt == number for alert in self.ledger.alerts)
+        return has_alert or (attempt.ended == "closed" and bool(attempt.cause))
+
+
+def summaries(folder: Path) -> list[Summary]:
+    """Each scheduler is asked once."""
+    examiner, found = Examiner(), []
+    for log in logs_under(folder):
+        try:
+            found.append(
+                _summary(log, str(log.relative_to(folder)) if log != folder else log.resolve().name, examiner)
+            )
+        except OSError as error:
+            logger.warning("vissl_tb: skipping %s: %s", log, error)
+    ended = defaultdict(list)
+    for summary in found:
+        if summary.state in ("signalled", "killed", "failed", "stopped"):
+            ended[summary.training.scheduler].append(summary)
+    for row in SCHEDULERS:
+        if row.waiting is not None and ended[row.name]:
+            waiting = row.waiting({summary.training.job_id for summary in ended[row.name]})
+            for summary in ended[row.name]:
+                summary.is_queued = summary.training.job_id in waiting
+    return found
+
+
+def _summary(log: Path, name: str, examiner: Examiner) -> Summary:
+    index = load_index(log, warn_of_damage)
+    attempts, liveness = index.ledger.attempts, Liveness.DEAD
+    if attempts and not (attempts[-1].ended or attempts[-1].foreign):
+        liveness = examiner.liveness(attempts[-1], log / index.end.file)
+    return Summary(name, log, index.ledger, history_of(attempts), liveness)

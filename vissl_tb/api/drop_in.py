@@ -1,0 +1,69 @@
+"""torch's constructor, on this library's log."""
+
+import os
+import socket
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from vissl_tb.api.attempt import Opening, WritingAttempt
+from vissl_tb.api.writer import LogWriter
+from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.common.problems import InputError
+from vissl_tb.config.keys import refuse_url
+from vissl_tb.config.options import Options
+from vissl_tb.device.values import read_step
+
+_attempts: WeakValueDictionary[tuple[int, Path], WritingAttempt] = (
+    WeakValueDictionary()
+)  # by process and folder
+
+
+class SummaryWriter(LogWriter):
+    """In place of `torch.utils.tensorboard.SummaryWriter`. It writes to exactly `log_dir`, on any rank.
+
+    Give a resumed run's first step as `purge_step`, and call `flush()` before saving a checkpoint.
+    `max_queue` and `flush_secs` are only kept: data reaches the OS within about a second.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | None = None,
+        comment: str = "",
+        purge_step: int | None = None,
+        max_queue: int = 10,
+        flush_secs: int = 120,
+        filename_suffix: str = "",
+    ) -> None:
+        if not log_dir:
+            log_dir = os.path.join("runs", f"{datetime.now():%b%d_%H-%M-%S}_{socket.gethostname()}{comment}")
+        refuse_url("log_dir", log_dir)
+        if os.sep in filename_suffix:
+            raise ValueError(f"filename_suffix cannot hold a folder: {filename_suffix!r}")
+        directory = Path(os.path.abspath(log_dir))
+        start_step = None if purge_step is None else read_step(purge_step)
+        super().__init__(
+            Options(), Opening(directory, start_step, suffix=filename_suffix), owns_attempts=True
+        )
+        self.log_dir, self.purge_step, self.filename_suffix = log_dir, purge_step, filename_suffix
+        self.max_queue, self.flush_secs = max_queue, flush_secs
+        with suppress(OSError):  # programs put files of their own there; a fault is the log's to report
+            directory.mkdir(parents=True, exist_ok=True)
+        # Many scripts build a writer on every rank and log on one. The others must not take the log over.
+        with suppress(InputError):
+            if detect_ranks().rank == 0:
+                self._sink()
+
+    def _open_attempt(self) -> WritingAttempt:
+        """A process's writers to one folder share an attempt, since TensorBoard follows only one file."""
+        place = (os.getpid(), self._opening.directory)
+        present = _attempts.get(place)
+        self._is_guest = False
+        if present is not None and not present.closed:
+            if self._opening.start_step is None:
+                self._is_guest = True
+                return present
+            present.close()  # its writers join the new one at their next call
+        attempt = _attempts[place] = super()._open_attempt()
+        return attempt

@@ -1,0 +1,73 @@
+"""The hook as the adapters see it. Not public."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from vissl_tb.api.attempt import Opening
+from vissl_tb.api.hook import TensorboardHook
+from vissl_tb.api.writer import writer_for
+from vissl_tb.common.records import Placed, Verbatim
+from vissl_tb.common.text import path_component
+from vissl_tb.config.options import Options
+from vissl_tb.device.values import read_metrics, read_step
+
+
+class FrameworkHook(TensorboardHook):
+    folder_of: Callable[[str], Path] | None = None  # a framework's own layout, from a job id
+    _is_guess = False
+
+    @property
+    def log_dir(self) -> Path:
+        return super().log_dir if self.folder_of is None else self.folder_of(self.job_id)
+
+    @property
+    def is_open(self) -> bool:
+        return self._attempt is not None and not self._attempt.closed
+
+    @property
+    def log_end(self) -> int | None:
+        """After a flush: the last step in the log, on the rank that writes it."""
+        return self._attempt.log.end if self._attempt is not None and self._attempt.log is not None else None
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @property
+    def job_id(self) -> str:
+        return self._job_id or self._find_job_id()
+
+    def log_evaluation(self, step: int, metrics: Mapping[Any, Any]) -> None:
+        """Rank 0's own values, from a run that does not train. It never writes below the training's end."""
+        if self._options.enabled:
+            record = Verbatim(read_step(step), time.time(), *read_metrics(metrics))
+            self._open_attempt().own.put(Placed(record, "evaluation", only_below_end=True))
+
+    def on_epoch_end(self, step: int) -> None:
+        if self._attempt is not None:
+            self._attempt.on_epoch_end(step)
+
+    def side_writer(self, name: str, start_step: int) -> SummaryWriter:
+        """For a sub-run with an axis of its own."""
+        run_name = self._options.run_name
+        options = replace(self._options, run_name=f"{run_name}_{name}" if run_name else name)
+        directory = (self.log_dir.parent if run_name else self.log_dir) / path_component(
+            options.run_name or ""
+        )
+        return writer_for(options, Opening(directory, start_step))
+
+    def on_first_step(self, step: int) -> None:
+        """`on_start` for a run that has loaded no state, so that its first step is all that is known."""
+        self._is_guess = True
+        try:
+            self.on_start(step)
+        finally:
+            self._is_guess = False
+
+    def _opening(self, start_step: int | None, covered: int | None) -> Opening:
+        return replace(super()._opening(start_step, covered), is_guess=self._is_guess)

@@ -1,0 +1,271 @@
+"""The hook: it takes a training loop's values, checks them, and hands them to the attempt."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+from vissl_tb.api.attempt import Opening
+from vissl_tb.api.hook_state import HookState
+from vissl_tb.api.training_parts import TrainingAttempt
+from vissl_tb.api.writer import LogWriter, null_writer, put_hparams, writer_for
+from vissl_tb.cluster.jobs import explain_job
+from vissl_tb.cluster.log_paths import log_directory
+from vissl_tb.common.records import UNIT_WEIGHT, Hparam, Lane, Reduction, Share, Verbatim
+from vissl_tb.common.strike import arm
+from vissl_tb.config.checking import options_of
+from vissl_tb.config.options import Options, takes_options
+from vissl_tb.device.cuda import gpu, refuses_capture
+from vissl_tb.device.hparams import read_hparams
+from vissl_tb.device.values import read_amount, read_metrics, read_step, read_tag, read_weight
+from vissl_tb.probes.probe import Step, Training
+
+_REDUCTIONS = {it.value: it for it in (Reduction.MEAN, Reduction.SUM, Reduction.MIN, Reduction.MAX)}
+_MEAN, _STEP, _LOG = Reduction.MEAN, Lane.STEP, Lane.LOG  # an enum's members are slow to look up
+
+
+class TensorboardHook:
+    """Logs a job's metrics so that a preempted run reads like an unbroken one. Use it on every rank:
+
+        with TensorboardHook(checkpoint_dir) as hook:
+            hook.load_state_dict(checkpoint["hook"])            # when resuming
+            hook.on_start(start_step, model=model, optimizer=optimizer)
+            for step in range(start_step, max_steps):
+                ...                                             # forward, backward, optimizer.step()
+                hook.on_step(step, {"Training/Loss": loss})
+                if step % 100 == 99:
+                    hook.log(step, {"Testing/accuracy": accuracy})
+                    save({"next_step": step + 1, "hook": hook.state_dict()})
+
+    docs/configuration.md describes the options. When it is not `enabled`, every method does nothing.
+    """
+
+    @takes_options
+    def __init__(self, checkpoint_dir: str | os.PathLike[str], **options: Any) -> None:
+        self._options = Options.of(checkpoint_dir=checkpoint_dir, **options)
+        self._loaded = HookState()
+        self._job_id: str | None = None
+        self._last_logged = -1
+        self._early_hparams: dict[str, Hparam] = {}
+        self._early_hparam_metrics: list[str] = []
+        self._attempt: TrainingAttempt | None = None
+        self._writer: SummaryWriter | None = None
+
+    @classmethod
+    def from_config(cls, cfg: Mapping[Any, Any]) -> "TensorboardHook":
+        """From a `CfgNode`, an OmegaConf node or a plain mapping."""
+        return cls(**vars(options_of(cfg)))
+
+    @property
+    def log_dir(self) -> Path:
+        """The same on all ranks, and final after `on_start`."""
+        return log_directory(self._options, self._job_id or self._find_job_id())
+
+    @property
+    def writer(self) -> SummaryWriter:
+        """Writes rank 0's own values to this log. On other ranks its methods do nothing."""
+        if not self._options.enabled:
+            self._writer = self._writer or null_writer(self.log_dir)
+        if self._writer is None:
+            raise RuntimeError("call on_start before using the hook's writer")
+        return self._writer
+
+    def on_start(
+        self,
+        start_step: int | None,
+        *,
+        model: nn.Module | None = None,
+        optimizer: Any = None,
+        max_steps: int | None = None,
+    ) -> None:
+        """Begin an attempt, which supersedes earlier points at or after `start_step`. None keeps all."""
+        if not self._options.enabled:
+            return
+        if optimizer is not None and not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"optimizer must have param_groups, which a {type(optimizer).__name__} has not")
+        if not isinstance(model, nn.Module | None):
+            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        start_step = None if start_step is None else read_step(start_step)
+        max_steps = None if max_steps is None else read_step(max_steps)
+        self.close()
+        self._job_id = self._find_job_id()
+        covered = self._loaded.last_step if self._loaded.job_id == self._job_id else None
+        hides = covered is not None and start_step is not None and start_step <= covered
+        self._last_logged = -1 if covered is None or hides else covered
+        training = Training(start_step, model, optimizer, max_steps)
+        self._attempt = attempt = TrainingAttempt(self._options, self._opening(start_step, covered), training)
+        if attempt.log is None:
+            self._writer = null_writer(attempt.directory)
+        else:
+            if not isinstance(self._writer, LogWriter):  # else the program may have kept it
+                self._writer = LogWriter(self._options, Opening(attempt.directory, None), owns_attempts=False)
+            self._writer.attach(attempt)
+        if self._early_hparams:
+            put_hparams(attempt.own, self._early_hparams, list(dict.fromkeys(self._early_hparam_metrics)))
+        self._early_hparams, self._early_hparam_metrics = {}, []
+
+    def on_step(
+        self,
+        step: int,
+        metrics: Mapping[Any, Any] | None = None,
+        *,
+        batch_size: Any = None,
+        tokens: Any = None,
+        flops: Any = None,
+    ) -> None:
+        """Call once per optimizer step, before the gradients are cleared.
+
+        Every `log_frequency` steps this writes the built-in tags, and `metrics` as a mean over the
+        ranks that is weighted by `batch_size`. The amounts are this rank's, in this step.
+        """
+        if not self._options.enabled:
+            return
+        attempt, step, now = self._open_attempt(), read_step(step), time.time()
+        if gpu.is_built and refuses_capture(attempt.problems):
+            return
+        images = None if batch_size is None else read_amount("batch_size", batch_size)
+        tokens = None if tokens is None else read_amount("tokens", tokens)
+        flops = None if flops is None else read_amount("flops", flops)
+        vitals, is_logged = attempt.vitals, step % self._options.log_frequency == 0
+        if metrics is not None:
+            tags, values = read_metrics(metrics)
+            weight = UNIT_WEIGHT if images is None else read_weight(images)
+            vitals.inspect(step, tags, values, weight)
+            if is_logged and tags:
+                vitals.first_logged = vitals.first_logged or (step, tags)
+                attempt.merged.put(Share(step, now, tags, values, weight, _MEAN, _STEP))
+        if is_logged and step > self._last_logged:
+            self._last_logged = step
+        attempt.panel.on_step(Step(step, now, images, tokens, flops))
+        if attempt.exchange is not None:
+            attempt.exchange.stepped(step, attempt.panel.probed(step))
+        vitals.stepped(step, now)
+
+    def section(self, name: str) -> AbstractContextManager[None]:
+        """Times a part of the step, such as `with hook.section("data"):`, and compares the ranks."""
+        if not self._options.enabled:
+            return nullcontext()
+        return self._open_attempt().panel.section(name if type(name) is str and name else read_tag(name))
+
+    def log(
+        self, step: int, metrics: Mapping[Any, Any], *, weight: Any = 1.0, reduce: str | None = "mean"
+    ) -> None:
+        """Write `metrics`, merged over the ranks that give them with a weight above 0.
+
+        `reduce` is `mean` (weighted), `sum`, `min`, `max`, or None for rank 0's own values.
+        """
+        if not self._options.enabled:
+            return
+        attempt, step = self._open_attempt(), read_step(step)
+        if reduce is not None and reduce not in _REDUCTIONS:
+            raise ValueError(f"reduce must be one of {', '.join(_REDUCTIONS)} or None; it is {reduce!r}")
+        if gpu.is_built and refuses_capture(attempt.problems):
+            return
+        is_unit = type(weight) is float and weight == 1.0
+        weight = UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
+        tags, values = read_metrics(metrics)
+        attempt.vitals.signs += 1
+        if reduce is not None or attempt.log is not None:
+            attempt.vitals.inspect(step, tags, values, weight)
+        if tags and reduce is not None:
+            attempt.merged.put(Share(step, time.time(), tags, values, weight, _REDUCTIONS[reduce], _LOG))
+        elif tags:
+            attempt.own.put(Verbatim(step, time.time(), tags, values))
+        if attempt.exchange is not None:
+            attempt.exchange.logged(step)
+        if tags and step > self._last_logged:
+            self._last_logged = step
+
+    def log_hparams(self, mapping: Mapping[Any, Any], metrics: Iterable[str] = ()) -> None:
+        """Let the HParams tab compare jobs by the tags in `metrics`. A log keeps its first values."""
+        if not self._options.enabled:
+            return
+        hparams = read_hparams(mapping)
+        tags = [read_tag(tag) for tag in ([metrics] if isinstance(metrics, str) else metrics)]
+        if self._attempt is None or self._attempt.closed:
+            self._early_hparams.update(hparams)
+            self._early_hparam_metrics += tags
+        elif hparams:
+            put_hparams(self._attempt.own, hparams, tags)
+
+    def flush(self) -> None:
+        """Return once all that was logged is synced to disk, or at `timeout_sec` with a warning."""
+        if self._attempt is not None:
+            self._attempt.flush()
+            self._attempt.problems.raise_pending()
+
+    def state_dict(self) -> dict[str, str]:
+        """Flushes, so that the log is never behind the checkpoint that this goes into."""
+        if self._attempt is not None:
+            self._attempt.vitals.begin_saving()
+        self.flush()
+        if self._job_id is None:
+            return self._loaded.to_dict()
+        return HookState(self._job_id, self._last_logged if self._last_logged >= 0 else None).to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Call before `on_start`."""
+        if not self._options.enabled:
+            return
+        self._loaded = HookState.from_dict(state)
+        if self._attempt is not None and not self._attempt.closed:
+            message = (
+                "the hook's state was loaded after on_start; it has no effect until on_start is called again"
+            )
+            self._attempt.problems.warn("late state", message)
+
+    def close(self) -> None:
+        """Flush and end the attempt. This also runs at exit."""
+        self._close(None)
+
+    def __enter__(self) -> "TensorboardHook":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close(error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is unstarted, since threads and locks stay with this process."""
+        return {**vars(self), "_attempt": None, "_writer": None}
+
+    def _opening(self, start_step: int | None, covered: int | None) -> Opening:
+        return Opening(self.log_dir, start_step, covered)
+
+    def _find_job_id(self) -> str:
+        followed = self._loaded.job_id if self._options.follow_checkpoint else None
+        return followed or explain_job(os.environ, self._options.job_id, self._options.job_resolver)[0].id
+
+    def _open_attempt(self) -> TrainingAttempt:
+        attempt = self._attempt
+        if attempt is None or attempt.closed:
+            raise RuntimeError(f"the hook is {'closed' if attempt else 'not started'}; call on_start first")
+        if attempt.problems.pending is not None:
+            attempt.problems.raise_pending()
+        return attempt
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._attempt is not None:
+            self._attempt.close(error)
+            if error is None:
+                self._attempt.problems.raise_pending()
+
+
+def open_writer(
+    checkpoint_dir: str | os.PathLike[str], *, start_step: int | None, **options: Any
+) -> SummaryWriter:
+    """What `TensorboardHook.writer` gives, without a hook. It takes the hook's options.
+
+    Call `flush()` on it before saving a checkpoint.
+    """
+    hook = TensorboardHook(checkpoint_dir, **options)
+    return writer_for(
+        hook._options, Opening(hook.log_dir, None if start_step is None else read_step(start_step))
+    )
+
+
+arm(TensorboardHook, lambda it: it._attempt and it._attempt.log and it.log_dir, on_step="step", log="step")

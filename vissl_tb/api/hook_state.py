@@ -1,0 +1,28 @@
+"""What a hook keeps in a checkpoint: one key with a JSON string, so that any format can hold it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_VERSION = 1
+
+
+class HookState(NamedTuple):
+    job_id: str | None = None
+    last_step: int | None = None  # the highest that was logged
+
+    def to_dict(self) -> dict[str, str]:
+        return {"state": json.dumps({"version": _VERSION, **self._asdict()})}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "HookState":
+        try:
+            fields = json.loads(saved["state"])
+            version, state = fields["version"], cls(fields["job_id"], fields["last_step"])
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"this is not what a TensorboardHook's state_dict returns: {error!r}") from None
+        if version != _VERSION:
+            raise ValueError(f"the hook's state has format version {version!r}; upgrade vissl_tb to load it")
+        if not (isinstance(state.job_id, str | None) and isinstance(state.last_step, int | None)):
+            raise ValueError(f"the hook's state is damaged: {saved['state']!r}")
+        return state

@@ -1,0 +1,322 @@
+"""torch's `SummaryWriter`, writing to an attempt's log, and its stand-in on the other ranks."""
+
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from torch.utils.tensorboard import FileWriter, SummaryWriter
+
+from vissl_tb.api.attempt import Opening, WritingAttempt
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.records import Embedding, Encoded, Histograms, Hparam, Placed, Session, Sink, Verbatim
+from vissl_tb.common.strike import arm
+from vissl_tb.common.text import path_component
+from vissl_tb.common.worker import Goal
+from vissl_tb.config.options import Options
+from vissl_tb.device.cuda import gpu, refuses_capture
+from vissl_tb.device.histograms import count_values
+from vissl_tb.device.hparams import read_hparams
+from vissl_tb.device.transfer import is_flattened_shard, whole_tensor
+from vissl_tb.device.values import read_metrics, read_tag
+from vissl_tb.log.format.summaries import hparams_summaries
+from vissl_tb.log.write.projector import CONFIG_NAME
+
+_STEP_LIMIT = 1 << 63
+
+
+def _step_of(global_step: Any) -> int:
+    step = 0 if global_step is None else int(global_step)
+    if not -_STEP_LIMIT <= step < _STEP_LIMIT:
+        raise ValueError(f"step {step} does not fit in 64 bits")
+    return step
+
+
+def _time_of(walltime: float | None) -> float:
+    return time.time() if walltime is None else float(walltime)
+
+
+def put_hparams(sink: Sink, hparams: Mapping[str, Hparam], metrics: Sequence[str]) -> None:
+    for record in _encoded_hparams(hparams, metrics, {}):
+        sink.put(Placed(record))  # so that it does not count as heavy
+
+
+def _encoded_hparams(
+    hparams: Mapping[str, Hparam], metrics: Sequence[str], domains: Mapping[str, Sequence[Hparam]]
+) -> list[Encoded]:
+    return [
+        Encoded(Event(wall_time=time.time(), summary=it))
+        for it in hparams_summaries(hparams, metrics, domains)
+    ]
+
+
+class _EventRouter(FileWriter):
+    """Where the inherited `add_*` methods send their events."""
+
+    def __init__(self, writer: "LogWriter") -> None:
+        self._writer = writer
+
+    def get_logdir(self) -> str:
+        return str(self._writer.log_dir)
+
+    def add_event(self, event: Event, step: Any = None, walltime: float | None = None) -> None:
+        sink = self._writer._sink()
+        kept = Event()
+        kept.CopyFrom(event)
+        kept.wall_time = _time_of(walltime)
+        kept.step = event.step if step is None else _step_of(step)
+        scalars = {v.tag: v.simple_value for v in kept.summary.value if v.HasField("simple_value")}
+        if scalars:
+            sink.put(Placed(Verbatim(kept.step, kept.wall_time, tuple(scalars), tuple(scalars.values()))))
+            others = [value for value in event.summary.value if value.tag not in scalars]
+            kept.ClearField("summary")
+            kept.summary.value.extend(others)
+        if not scalars or kept.summary.value:
+            sink.put(Encoded(kept))
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class LogWriter(SummaryWriter):
+    """A `SummaryWriter` whose calls never wait for storage, and whose points survive a resume.
+
+    If it owns its attempts, it opens one at a call when it has none, and `close` ends it.
+    """
+
+    _is_guest = False  # in another writer's attempt
+
+    def __init__(self, options: Options, opening: Opening, *, owns_attempts: bool) -> None:
+        self._options, self._opening, self._owns_attempts = options, opening, owns_attempts
+        self._attempt: WritingAttempt | None = None
+        self._problems = Problems()
+        self._known_tags: set[str] = set()
+        self._router = _EventRouter(self)
+        super().__init__(str(opening.directory))
+        self.file_writer = self._router  # type: ignore[assignment]
+        self.all_writers = {self.log_dir: self._router}  # type: ignore[assignment]
+
+    def attach(self, attempt: WritingAttempt) -> None:
+        assert attempt.log is not None
+        self._attempt, self._put_scalar, self._problems = attempt, attempt.log.put_scalar, attempt.problems
+        self._known_tags = attempt.known_tags
+        if attempt.directory != self._opening.directory:
+            self.log_dir = str(attempt.directory)
+        # Any later one goes on in the same log, and supersedes nothing.
+        self._opening = replace(self._opening, directory=attempt.directory, start_step=None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Threads stay with this process."""
+        return {
+            **vars(self),
+            "_attempt": None,
+            "_put_scalar": None,
+            "_known_tags": set(),
+            "_owns_attempts": True,
+        }
+
+    def add_scalar(
+        self,
+        tag: str,
+        scalar_value: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+        new_style: bool = False,
+        double_precision: bool = False,
+    ) -> None:
+        """Always a `simple_value`, the one kind of scalar that every reader rewinds."""
+        if (
+            type(scalar_value) is float
+            and type(global_step) is int
+            and walltime is None
+            and type(tag) is str  # an enum or NumPy's text may equal a known tag
+            and tag in self._known_tags
+            and 0 <= global_step < _STEP_LIMIT
+            and self._problems.pending is None
+            and not (gpu.is_built and gpu.is_capturing())
+        ):
+            self._put_scalar((global_step, time.time(), tag, scalar_value))
+            return
+        if refuses_capture(self._problems):
+            return
+        record = Verbatim(_step_of(global_step), _time_of(walltime), *read_metrics({tag: scalar_value}))
+        if record.tags:
+            self._sink().put(record if walltime is None else Placed(record))
+            self._known_tags.update([tag] if type(tag) is str else ())
+
+    def add_scalars(
+        self, main_tag: str, tag_scalar_dict: Any, global_step: Any = None, walltime: float | None = None
+    ) -> None:
+        """One sub-run for each key, named as by torch, and rewound along with this log."""
+        if refuses_capture(self._problems):
+            return
+        sink, step, wall_time = self._sink(), _step_of(global_step), _time_of(walltime)
+        for key, value in tag_scalar_dict.items():
+            record = Verbatim(step, wall_time, *read_metrics({main_tag: value}))
+            if record.tags:
+                sink.put(Placed(record, path_component(f"{read_tag(main_tag)}_{key}".replace("/", "_"))))
+
+    def add_hparams(
+        self,
+        hparam_dict: Any,
+        metric_dict: Any,
+        hparam_domain_discrete: Any = None,
+        run_name: str | None = None,
+        global_step: Any = None,
+    ) -> None:
+        """Into this run, unless it has others or `run_name` is given. The step defaults to its last."""
+        sink, sub_run = self._sink(), path_component(run_name or "")
+        record = Verbatim(_step_of(global_step), time.time(), *read_metrics(metric_dict))
+        hparams = _encoded_hparams(read_hparams(hparam_dict), record.tags, hparam_domain_discrete or {})
+        sink.put(Session(hparams, Placed(record, sub_run, at_last_step=global_step is None)))
+
+    def add_histogram(
+        self,
+        tag: str,
+        values: Any,
+        global_step: Any = None,
+        bins: Any = "tensorflow",
+        walltime: float | None = None,
+        max_bins: int | None = None,
+    ) -> None:
+        """Counts on the tensor's own device, unless the buckets are given."""
+        tag, step, wall_time = read_tag(tag), _step_of(global_step), _time_of(walltime)
+        if refuses_capture(self._problems):
+            return
+        if is_flattened_shard(values) or (
+            isinstance(values, torch.Tensor) and (values := whole_tensor(values)) is None
+        ):
+            message = f"skipping the histogram {tag!r} of a shard; give the model to on_start instead"
+            self._problems.warn("shard", message)
+            return
+        if isinstance(bins, str) and bins == "tensorflow" and max_bins is None:
+            self._sink().put(Histograms(step, wall_time, (tag,), count_values([values]), is_verbatim=True))
+            return
+        if isinstance(values, torch.Tensor):
+            values = values.detach().to_dense().cpu().to(torch.float64, copy=True).numpy()
+        numbers = np.asarray(values, dtype=np.float64)
+        finite = numbers[np.isfinite(numbers)]
+        if finite.size:
+            super().add_histogram(tag, finite, step, bins, wall_time, max_bins)
+        if finite.size < numbers.size:
+            self.add_scalar(f"{tag}/non_finite", numbers.size - finite.size, step, wall_time)
+
+    def add_embedding(
+        self,
+        mat: Any,
+        metadata: Any = None,
+        label_img: Any = None,
+        global_step: Any = None,
+        tag: str = "default",
+        metadata_header: Any = None,
+    ) -> None:
+        """torch renders the files in a scratch folder, and the writer thread stores them."""
+        sink = self._sink()
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                renderer = _EmbeddingRenderer(scratch)
+                renderer.add_embedding(mat, metadata, label_img, _step_of(global_step), tag, metadata_header)
+                paths = [p for p in Path(scratch).rglob("*") if p.is_file() and p.name != CONFIG_NAME]
+                files = {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
+        except NotADirectoryError:
+            raise
+        except OSError as error:
+            self._problems.storage_fault("embedding", f"skipping the embedding {tag!r}: {error}", error)
+        else:
+            sink.put(Embedding(renderer._projector_config.embeddings[0], files))
+
+    def flush(self) -> None:
+        """Hand everything to the OS, where it survives a kill. The hook's `flush` also syncs it."""
+        if self._attempt is not None:
+            self._attempt.flush(Goal.WRITTEN)
+        self._problems.raise_pending()
+
+    def close(self) -> None:
+        self._end(None)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        if self._attempt is not None and self._owns_attempts and not self._is_guest:
+            self._attempt.close(error)
+        elif self._attempt is not None:
+            self._attempt.flush()
+        if error is None:
+            self._problems.raise_pending()
+
+    def _get_file_writer(self) -> FileWriter:
+        return self._router
+
+    def _sink(self) -> Sink:
+        self._problems.raise_pending()
+        attempt = self._attempt
+        if attempt is None or (attempt.closed and self._owns_attempts):
+            self.attach(attempt := self._open_attempt())
+        return attempt.own
+
+    def _open_attempt(self) -> WritingAttempt:
+        return WritingAttempt(replace(self._options, standalone=True), self._opening)
+
+
+class _EmbeddingRenderer(SummaryWriter):
+    """Just enough of a writer for torch's `add_embedding`."""
+
+    def __init__(self, folder: str) -> None:
+        self.log_dir = folder
+
+    def _get_file_writer(self) -> SummaryWriter:
+        return self
+
+    @staticmethod
+    def _encode(rawstr: str) -> str:
+        return path_component(rawstr)
+
+
+class NullWriter:
+    """Has the methods of a `SummaryWriter`, and does nothing."""
+
+    def __init__(self, log_dir: Path, on_close: Callable[[], None]) -> None:
+        self.log_dir = str(log_dir)
+        self.close = on_close
+
+    def get_logdir(self) -> str:
+        return self.log_dir
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_") or not hasattr(SummaryWriter, name):
+            raise AttributeError(f"'SummaryWriter' object has no attribute {name!r}")
+        return lambda *args, **kwargs: None
+
+    def __enter__(self) -> "NullWriter":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def writer_for(options: Options, opening: Opening) -> SummaryWriter:
+    """With an attempt of its own, on the primary rank."""
+    if not options.enabled:
+        return null_writer(opening.directory)
+    attempt = WritingAttempt(options, opening)
+    if attempt.log is None:
+        return null_writer(opening.directory, attempt.close)
+    writer = LogWriter(options, opening, owns_attempts=True)
+    writer.attach(attempt)
+    return writer
+
+
+def null_writer(directory: Path, on_close: Callable[[], None] = lambda: None) -> SummaryWriter:
+    return cast(SummaryWriter, NullWriter(directory, on_close))
+
+
+arm(LogWriter, lambda it: it._attempt and it._attempt.directory, add_scalar="global_step")

@@ -1,0 +1,1 @@
+"""Small pieces that every layer uses: records, the worker thread, warnings, files and text. No torch."""

@@ -1,0 +1,68 @@
+"""Replacing a file so that a kill leaves either the old one or the new one."""
+
+import glob
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+from vissl_tb.common.text import hide_from_tensorboard, short_hash
+
+_ABANDONED_AFTER_SEC = 3600
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Open a draft that takes the place of `path` if the block ends without an error.
+
+    Unless it is `durable`, it is a cache with a checksum, and processes may share a draft.
+    """
+    draft = _own_draft(path) if durable else path.with_name(f".{path.name}.draft")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+    if durable:
+        sync_directory(path.parent)
+
+
+def _own_draft(path: Path) -> Path:
+    """Also deletes what killed processes left behind."""
+    host, name = short_hash(socket.gethostname()), hide_from_tensorboard(path.name)
+    for other in path.parent.glob(f".{glob.escape(name)}.*draft"):
+        owner = re.fullmatch(r"(?:(\w{10})-(\d+)-\d+\.)?draft", other.name[len(name) + 2 :])
+        with suppress(OSError):
+            is_dead = owner and owner[1] == host and not psutil.pid_exists(int(owner[2]))
+            if is_dead or (owner and time.time() - other.stat().st_mtime > _ABANDONED_AFTER_SEC):
+                other.unlink()
+    return path.with_name(f".{name}.{host}-{os.getpid()}-{threading.get_native_id()}.draft")
+
+
+def sync_directory(directory: Path) -> None:
+    """Make new names in `directory` durable, where the file system can."""
+    with suppress(OSError):
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(descriptor, view) :]

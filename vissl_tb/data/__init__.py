@@ -1,1 +1,0 @@
-"""The sampler and the sample table."""

@@ -1,0 +1,137 @@
+"""Pinned memory through which a GPU's values reach other threads as plain bytes."""
+
+import threading
+from collections import deque
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vissl_tb.device.cuda import gpu
+
+RING_BYTES = 48 << 20
+_WORD = 8
+_ALIGNMENT = 64
+_MOST_SLOTS = 4096  # beyond these, the sender reads old ones itself: nobody else may want them
+
+
+class Slot:
+    """A word that the device sets once it has filled the bytes after it. Any thread may ask."""
+
+    __slots__ = ("_copy", "_dtype", "_memory", "_size", "end", "start")
+
+    def __init__(self, memory: NDArray[np.uint8], start: int, size: int, dtype: torch.dtype) -> None:
+        self.start, self.end = start, start + _span_of(size)
+        self._memory, self._size, self._dtype = memory, size, dtype
+        self._copy: bytearray | None = None
+
+    @property
+    def is_read(self) -> bool:
+        return self._copy is not None
+
+    def read(self) -> bool:
+        if self._copy is None and self._memory[self.start]:
+            first = self.start + _WORD
+            copy = bytearray(self._memory[first : first + self._size].data)
+            if self._copy is None:  # if another thread was faster, the ring may have moved on under this one
+                self._copy = copy
+        return self._copy is not None
+
+    def result(self) -> torch.Tensor | None:
+        return torch.frombuffer(self._copy, dtype=self._dtype) if self.read() else None
+
+
+class Ring:
+    """Invariant: a slot's room is used again only after its bytes have been copied out."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self._bytes = gpu.pinned(RING_BYTES)
+            self._words = self._bytes.view(torch.int64)
+        self._memory = self._bytes.numpy()
+        self._slots: deque[Slot] = deque()
+        self._ones: dict[Any, torch.Tensor] = {}  # by stream, since another stream might find one unfilled
+        self._lock = threading.Lock()
+
+    def send(self, flat: torch.Tensor) -> Slot | None:
+        """Enqueue two copies on the current stream. None if the device is a whole ring behind."""
+        if not self._lock.acquire(blocking=False):  # a signal handler must not wait for its own thread
+            return None
+        try:
+            size = flat.numel() * flat.element_size()
+            if (start := self._room_for(_span_of(size))) is None:
+                return None
+            stream = gpu.stream(flat.device)
+            if stream not in self._ones:
+                self._ones[stream] = flat.new_ones(1, dtype=torch.int64)
+            self._memory[start] = 0
+            self._bytes[start + _WORD : start + _WORD + size].view(flat.dtype).copy_(flat, non_blocking=True)
+            self._words[start // _WORD : start // _WORD + 1].copy_(self._ones[stream], non_blocking=True)
+            self._slots.append(Slot(self._memory, start, size, flat.dtype))
+            return self._slots[-1]
+        finally:
+            self._lock.release()
+
+    def _room_for(self, span: int) -> int | None:
+        slots, size = self._slots, len(self._memory)
+        while slots and (slots[0].is_read or (len(slots) > _MOST_SLOTS and slots[0].read())):
+            slots.popleft()
+        while slots:
+            oldest, end = slots[0].start, slots[-1].end
+            if end + span <= (size if oldest < end else oldest):
+                return end
+            if span <= oldest < end:
+                return 0
+            if not slots[0].read():  # so that a stalled reader never fills the ring
+                return None
+            slots.popleft()
+        return 0 if span <= size else None
+
+
+def _span_of(size: int) -> int:
+    return -(-(_WORD + size) // _ALIGNMENT) * _ALIGNMENT
+
+
+_MARKS_OF_A_SHARD = frozenset({"_fsdp_flattened", "_is_flat_param", "ds_id"})
+
+
+class Transfer(Protocol):
+    def result(self) -> torch.Tensor | None:
+        """The values on the host, flat, or None until they have arrived. Any thread may ask."""
+
+
+class _PlainTransfer(NamedTuple):
+    """The thread that asks does the copy, and waits for it."""
+
+    flat: torch.Tensor
+
+    def result(self) -> torch.Tensor:
+        return self.flat.cpu()
+
+
+_the_ring = cache(Ring)
+
+
+def transfer(tensor: torch.Tensor) -> Transfer:
+    """Of a contiguous tensor that is not empty, and that nobody else will change."""
+    flat = tensor if tensor.dim() == 1 else tensor.view(-1)
+    if flat.device.type != gpu.device_type:
+        return _PlainTransfer(flat)
+    return _the_ring().send(flat) or _PlainTransfer(flat.cpu())  # a full ring costs a wait, and no point
+
+
+def whole_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor itself, a replicated DTensor's local copy, or None if this rank holds only a share."""
+    placements = getattr(tensor, "placements", None)
+    if placements is None:
+        return tensor
+    if all(placement.is_replicate() for placement in placements):
+        return tensor.detach().to_local()  # type: ignore[attr-defined, no-any-return]
+    return None
+
+
+def is_flattened_shard(tensor: object) -> bool:
+    """As a parameter is under FSDP1 and DeepSpeed's ZeRO-3."""
+    return not _MARKS_OF_A_SHARD.isdisjoint(getattr(tensor, "__dict__", ()))

@@ -1,0 +1,180 @@
+"""Reading users' metrics, as they are at the call, into tags and floats."""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from vissl_tb.common.cache import Cache, size_of_tags
+from vissl_tb.common.records import Arriving, Tags
+from vissl_tb.device.transfer import transfer, whole_tensor
+
+Number = float | torch.Tensor  # a tensor is on a device, and has no dimensions
+
+_INT64_LIMIT = 1 << 63
+_known_tags: Cache[tuple[Any, ...], Tags] = Cache()
+
+
+def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Sequence[float]]:
+    """Nested mappings become `a/b` tags."""
+    tags = _known_tags.get(tuple(metrics)) if type(metrics) is dict else None
+    if tags is not None:  # a flat dict, with keys that have been checked before
+        try:
+            return tags, read_values(tags, tuple(metrics.values()))
+        except TypeError:
+            pass  # it may be nested this time
+    flat = {}
+    for tag, value in leaves(_as_mapping(metrics)):
+        if tag in flat:
+            raise ValueError(f"the tag {tag!r} is given twice")
+        flat[tag] = value
+    tags = tuple(flat)
+    if tags == tuple(metrics):
+        _known_tags.keep(tags, tags, size_of_tags(tags))
+    return tags, read_values(tags, tuple(flat.values()))
+
+
+def _as_mapping(metrics: Any) -> Mapping[Any, Any]:
+    if type(metrics) is not dict and not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics must be a mapping from tags to numbers, not a {type(metrics).__name__}")
+    return metrics
+
+
+def read_values(tags: Tags, given: tuple[Any, ...]) -> Sequence[float]:
+    """This runs between training steps, with cold caches, so it calls little."""
+    for value in given:
+        if type(value) is not float:
+            break
+    else:
+        return given
+    values, on_host, place = [*given], True, 0
+    for value in given:
+        if type(value) is not float:
+            values[place] = value = read_number(tags[place], value)
+            on_host = on_host and type(value) is float
+        place += 1  # noqa: SIM113
+    return tuple(values) if on_host else _snapshot(values)
+
+
+def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        tag = prefix + read_tag(key)
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{tag}/")
+        else:
+            yield tag, value
+
+
+def read_tag(key: Any) -> str:
+    if isinstance(key, int | np.integer):  # as in a mapping from class to accuracy
+        return str(key)
+    if not isinstance(key, str):
+        raise TypeError(f"a tag must be a string, not {key!r}")
+    if not key:
+        raise ValueError("a tag cannot be empty")
+    try:
+        return key.encode().decode()
+    except UnicodeEncodeError:
+        raise ValueError(f"the tag {key!r} is not valid Unicode") from None
+
+
+def read_step(step: Any) -> int:
+    if type(step) is not int:
+        if isinstance(step, float) and step.is_integer():
+            step = int(step)
+        try:
+            step = operator.index(step)
+        except TypeError:
+            raise TypeError(f"a step must be a whole number, not {step!r}") from None
+    if not 0 <= step < _INT64_LIMIT:
+        raise ValueError(f"a step must be from 0 to 2**63 - 1, not {step}")
+    return step  # type: ignore[no-any-return]
+
+
+def read_number(name: str, value: Any) -> Number:
+    if type(value) is torch.Tensor:
+        if value.is_cpu:
+            try:
+                return float(value.item())
+            except (RuntimeError, TypeError):
+                pass  # the checks below say what is wrong
+        elif not value.ndim and not value.dtype.is_complex:
+            return value  # a view of each would take three times as long as stacking them all
+    if type(value) is float or (type(value) is int and -_INT64_LIMIT < value < _INT64_LIMIT):
+        return float(value)
+    if isinstance(value, torch.Tensor):
+        tensor = whole_tensor(value)
+        if tensor is None:
+            raise ValueError(f"{name!r} is a DTensor that is not replicated; pass its full_tensor()")
+        if tensor.numel() != 1:
+            raise ValueError(f"{name!r} must have one element, but has the shape {tuple(tensor.shape)}")
+        if not tensor.is_complex():
+            return float(tensor.item()) if tensor.is_cpu else tensor.detach().reshape(())
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        if value.size != 1:
+            raise ValueError(f"{name!r} must have one element, but has the shape {value.shape}")
+        return float(value.item())
+    elif isinstance(value, Real):
+        try:
+            return float(value)
+        except OverflowError:
+            return -math.inf if value < 0 else math.inf
+    kind = getattr(value, "dtype", type(value).__name__)
+    raise TypeError(f"{name!r} must be a real number or a one-element tensor, not {kind}")
+
+
+def read_amount(name: str, value: Any) -> Number:
+    """A weight or a count. One that is on a device cannot be checked without waiting for it."""
+    if type(value) is int and 0 <= value < _INT64_LIMIT:
+        return float(value)
+    amount = read_number(name, value)
+    if not isinstance(amount, float):
+        return amount.detach()
+    if not 0 <= amount < math.inf:
+        raise ValueError(f"{name} must be finite and not negative; it is {amount}")
+    return amount
+
+
+def read_weight(amount: Number) -> Sequence[float]:
+    return (amount,) if type(amount) is float else _snapshot([amount])
+
+
+def _snapshot(numbers: list[Any]) -> "Snapshot":
+    # One copy for each device and dtype: stacking across dtypes would round.
+    groups = defaultdict(list)
+    for place, number in enumerate(numbers):
+        if type(number) is not float:
+            groups[number.device, number.dtype].append(place)
+    return Snapshot(
+        [number if type(number) is float else math.nan for number in numbers],
+        [(places, [numbers[place] for place in places]) for places in groups.values()],
+    )
+
+
+class Snapshot(Arriving[float]):
+    """Floats, with places that groups of tensors fill. Those of a group are alike and have no dimensions.
+
+    It keeps no tensor, as a view would keep the whole of a large one alive.
+    """
+
+    __slots__ = ("_transfers",)
+
+    def __init__(
+        self, floats: list[float], groups: Sequence[tuple[list[int], Sequence[torch.Tensor]]]
+    ) -> None:
+        super().__init__(floats)
+        self._transfers = [(places, transfer(torch.stack([*it]).detach())) for places, it in groups]
+
+    def fill(self) -> bool:
+        for places, pending in self._transfers:  # two threads may be here at once
+            if (copy := pending.result()) is None:
+                return False
+            for place, number in zip(places, copy.tolist(), strict=True):
+                self[place] = float(number)
+        self._transfers = []
+        return True

@@ -1,0 +1,58 @@
+"""The alert `non_finite`. Each rank inspects its own metrics, at every step, so the first one is known."""
+
+import math
+import time
+from collections.abc import Iterator
+
+from vissl_tb.common.records import has_arrived
+from vissl_tb.health.context import Desk, Report, Watch
+from vissl_tb.health.status import Vitals
+
+_MOST_TAGS = 20
+_PATIENCE = 2  # a rank's monitor first has to wake
+
+
+def new_reports(vitals: Vitals, reported: set[str]) -> Iterator[Report]:
+    while (
+        vitals.suspects and has_arrived(vitals.suspects[0].values) and has_arrived(vitals.suspects[0].weight)
+    ):
+        step, tags, values, weight = vitals.suspects.popleft()
+        found = {
+            tag: it
+            for tag, it in zip(tags, values, strict=True)
+            if not math.isfinite(it) and tag not in reported
+        }
+        if found and weight[0] > 0:
+            reported.update(found)
+            yield Report("non_finite", step, numbers=dict(list(found.items())[:_MOST_TAGS]))
+
+
+class NonFinite(Watch):
+    def __init__(self, desk: Desk) -> None:
+        super().__init__(desk)
+        self._known: set[str] = set()
+        self._reports: list[tuple[int, Report]] = []
+        self._judge_at = math.inf
+
+    def on_report(self, rank: int, report: Report) -> None:
+        if report.kind == "non_finite" and not self._known.issuperset(report.numbers):
+            self._reports.append((rank, report))
+            self._judge_at = min(
+                self._judge_at, time.monotonic() + self.desk.answer_sec * _PATIENCE
+            )  # a rank may be late
+
+    def on_tick(self) -> None:
+        if time.monotonic() >= self._judge_at:
+            self.on_close()
+
+    def on_close(self) -> None:
+        reports, self._reports, self._judge_at = self._reports, [], math.inf
+        if reports:
+            self._known.update(tag for _, report in reports for tag in report.numbers)
+            step = min(report.step or 0 for _, report in reports)
+            first = {rank: report for rank, report in reports if report.step == step}
+            values = {tag: value for report in first.values() for tag, value in report.numbers.items()}
+            listed = ", ".join(f"{tag!r} is {value}" for tag, value in list(values.items())[:3])
+            self.desk.alert(
+                "non_finite", step, first, f"{listed} at step {step}, from {self.desk.name(first)}"
+            )

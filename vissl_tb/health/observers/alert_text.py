@@ -1,0 +1,41 @@
+"""The text `Job/alerts`. It is written again after a rewind that took it."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from tensorboard.compat.proto.event_pb2 import Event
+
+from vissl_tb.common.records import Encoded, Record
+from vissl_tb.common.text import markdown_cell, printable
+from vissl_tb.log.format.entries import ALERTS_TAG
+from vissl_tb.log.format.notes import Alert
+from vissl_tb.log.format.summaries import text_summary
+from vissl_tb.log.write.event_log import Observer
+from vissl_tb.log.write.run_writer import Run
+
+_MOST_SHOWN = 20
+
+
+class AlertText(Observer):
+    def __init__(self) -> None:
+        self._last: Alert | None = None
+
+    def on_open(self, run: Run) -> Iterable[Record]:
+        if run.ledger.alerts and run.ledger.latest.get(ALERTS_TAG) is not None:
+            self._last = run.ledger.alerts[-1]
+        return self.on_batch(run)
+
+    def on_batch(self, run: Run) -> Iterator[Record]:
+        ledger = run.ledger
+        if ledger.alerts and ledger.alerts[-1] != self._last:
+            self._last = ledger.alerts[-1]
+            step = max(ledger.end or 0, ledger.attempts[-1].start_step or 0, ledger.highest(ALERTS_TAG) or 0)
+            text = "\n\n".join(map(_markdown, ledger.alerts[-_MOST_SHOWN:]))
+            yield Encoded(Event(step=step, wall_time=time.time(), summary=text_summary(ALERTS_TAG, text)))
+
+
+def _markdown(alert: Alert) -> str:
+    code = "".join(f"\n    {line}" for line in printable(alert.details).splitlines())
+    return (
+        f"**{markdown_cell(alert.kind)}**, in attempt {alert.attempt}: {markdown_cell(alert.message)}\n{code}"
+    )

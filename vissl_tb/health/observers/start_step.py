@@ -1,0 +1,44 @@
+"""Warnings for a `start_step` that does not fit the log."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.records import Record
+from vissl_tb.log.write.event_log import Observer
+from vissl_tb.log.write.run_writer import Run
+
+
+@dataclass
+class StartCheck(Observer):
+    start_step: int
+    covered: int | None  # a step that the loaded checkpoint says is in this log
+    stride: int  # how many steps may pass without a point
+    problems: Problems
+
+    def on_open(self, run: Run) -> Iterable[Record]:
+        start, end, covered = self.start_step, run.previous_end, self.covered
+        if run.ledger.attempts[0].parent and not run.ledger.is_restated:  # its history is yet to come
+            return ()
+        if covered is not None and start <= covered:
+            self.problems.warn(
+                "hides",
+                f"start_step={start} hides points up to step {covered}, which the loaded checkpoint "
+                "covers. start_step is the first step that this attempt will log. To go back and "
+                "keep both curves, set BRANCH.",
+            )
+        if start == 0 and end is not None and end >= 0:
+            self.problems.warn(
+                "restart",
+                f"starting at step 0 supersedes the {end + 1} steps that {run.directory} holds. "
+                + (
+                    f"They are kept as {run.kept_as}."
+                    if run.kept_as
+                    else "`vissl-tb compact` can bring them back."
+                ),
+            )
+        skips = end is not None and start > end + max(run.ledger.stride, self.stride)
+        if skips or (covered is not None and (end is None or end < min(covered, start - 1))):
+            ends = "is empty" if end is None else f"ends at step {end}"
+            self.problems.warn("gap", f"{run.directory} {ends}, so start_step={start} leaves a gap")
+        return ()

@@ -1,0 +1,122 @@
+"""A hook for frameworks that tell late, or never, where they resume."""
+
+import inspect
+import multiprocessing.util
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from vissl_tb.api.framework_hook import FrameworkHook
+
+
+class LateStart:
+    """Holds calls until the hook is started.
+
+    Unless it `is_driven` by a trainer, the first call with a step starts it: after the last step that
+    the loaded state covers, or with no state at that call's own.
+    """
+
+    def __init__(self, hook: FrameworkHook) -> None:
+        self.hook = hook
+        self.is_driven = False
+        self.is_started = False
+        self.start_step: int | None = None
+        self.counts = Counter[str]()  # of the steps on an adapter's other axes
+        self._held: list[Callable[[], object]] = []
+        self._next_step: int | None = None
+
+    @property
+    def writer(self) -> Any:
+        return self.hook.writer if self.is_started else _HoldingWriter(self)
+
+    def start(self, start_step: int | None, **training: Any) -> None:
+        if not self.is_started:
+            self.hook.on_start(start_step, **training)
+            self.start_step = start_step
+            self._release()
+
+    def call(self, step: int | None, call: Callable[[], object]) -> None:
+        self._held.append(call)
+        if self.is_started:
+            self._release()
+        elif not self.is_driven and self._next_step is not None:
+            self.start(self._next_step)
+        elif not self.is_driven and step is not None:
+            self.hook.on_first_step(step)
+            self.start_step = None
+            self._release()
+        elif len(self._held) == 1:  # Fabric never finalizes a logger
+            multiprocessing.util.Finalize(None, _close_if_holding, [weakref.ref(self)], exitpriority=1)
+
+    def log(self, step: int | None, metrics: Mapping[str, Any]) -> None:
+        """Metrics with no step tell nothing of a resume, and must not pile up."""
+        self.call(step, partial(self.hook.log, step or 0, metrics, reduce=None))
+        if not self.is_driven:
+            self.release_held()
+
+    def log_hparams(self, mapping: Mapping[Any, Any], metrics: Iterable[str] = ()) -> None:
+        self.hook.log_hparams(mapping, metrics)
+        if mapping:  # the hook holds them itself, but must be started even if nothing follows
+            self.call(None, lambda: None)
+
+    def state_dict(self) -> dict[str, str]:
+        state = self.hook.state_dict()
+        end = self.hook.log_end if self.is_started else None
+        return {**state, "next_step": str(max(self._next_step or 0, 0 if end is None else end + 1))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.is_started:
+            self.close()
+        self.hook.load_state_dict(state)
+        self._next_step = int(state["next_step"])
+
+    def release_held(self) -> None:
+        if self._held:
+            self.start(None)
+
+    def close(self, error: BaseException | None = None) -> None:
+        self.release_held()
+        self.hook.__exit__(None, error, None)
+        if self.is_started and self.hook.log_end is not None and not self.is_driven:
+            self._next_step = self.hook.log_end + 1  # so that more calls go on from here
+        self.is_started = self.is_driven = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "is_started": False, "_held": []}
+
+    def _release(self) -> None:
+        self.is_started = True
+        held, self._held = self._held, []
+        for call in held:
+            call()
+
+
+def _close_if_holding(reference: "weakref.ref[LateStart]") -> None:
+    if (late := reference()) is not None and late._held:
+        late.close()
+
+
+class _HoldingWriter:
+    def __init__(self, owner: LateStart) -> None:
+        self.log_dir = str(owner.hook.log_dir)
+        self._owner = owner
+
+    def get_logdir(self) -> str:
+        return self.log_dir
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_") or not hasattr(SummaryWriter, name):
+            raise AttributeError(name)
+        signature, owner = inspect.signature(getattr(SummaryWriter, name)), self._owner
+
+        def call(*args: Any, **kwargs: Any) -> None:
+            step = signature.bind(None, *args, **kwargs).arguments.get("global_step")
+            owner.call(step, lambda: getattr(owner.hook.writer, name)(*args, **kwargs))
+            if name in ("flush", "close") and not owner.is_driven:
+                owner.release_held()
+
+        return call

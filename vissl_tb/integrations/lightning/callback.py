@@ -1,0 +1,145 @@
+"""The callback through which a `Trainer` drives the logger."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from vissl_tb.integrations._deferred_hook import LateStart
+from vissl_tb.integrations._framework import STATE_KEY, DataTimer
+from vissl_tb.integrations.lightning.internals import pl
+from vissl_tb.integrations.lightning.stopping import Stopping
+
+_COUNTS_KEY = f"{STATE_KEY}_batches"
+
+
+class Steps(pl.Callback):
+    """Lightning knows where it resumes only at the first training batch, so earlier calls are held."""
+
+    def __init__(self, late: LateStart, on_started: Callable[[], None]) -> None:
+        self._late, self._hook, self._on_started = late, late.hook, on_started
+        self._is_fitting = True
+        self._stepped_at: int | None = None
+        self._has_saved = False
+        self._timer, self._stopping = DataTimer(), Stopping()
+        self._batch_axis: str | None = None  # set while evaluation batches log by their own count
+        self._batch_writers: dict[str, SummaryWriter] = {}
+
+    def join(self, trainer: Any) -> None:
+        others = [it for it in trainer.callbacks if not (isinstance(it, Steps) and it._late is self._late)]
+        trainer.callbacks[:] = [*others, self]
+        self._late.is_driven, self._is_fitting = True, trainer.state.fn == "fit"
+        if self._is_fitting:
+            self._late.counts.clear()
+        if checkpoint := trainer._checkpoint_connector._loaded_checkpoint:
+            self.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
+        for callback in others:
+            if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
+                callback.overwrite = True  # it refuses a folder that an earlier attempt has used
+
+    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        if self._batch_axis is not None:
+            self._log_batch(self._batch_axis, metrics)
+        elif self._is_fitting:
+            self._late.log(step, metrics)
+        else:
+            self._late.call(step, partial(self._hook.log_evaluation, step, metrics))
+
+    def close(self) -> None:
+        while self._batch_writers:
+            self._batch_writers.popitem()[1].close()
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if STATE_KEY in checkpoint:
+            self._hook.load_state_dict(checkpoint[STATE_KEY])
+        if self._is_fitting:
+            self._late.counts.update(checkpoint.get(_COUNTS_KEY, {}))
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._flush()
+        checkpoint[STATE_KEY], checkpoint[_COUNTS_KEY] = self._hook.state_dict(), dict(self._late.counts)
+        self._has_saved = True
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._stopping.prepare(trainer)
+        loop = trainer.fit_loop.epoch_loop
+        loop._on_before_fetch = partial(self._around_fetch, loop, "_on_before_fetch")
+        loop._on_after_fetch = partial(self._around_fetch, loop, "_on_after_fetch")
+
+    def on_train_batch_start(self, trainer: Any, module: Any, *batch: Any) -> None:
+        if not self._late.is_started:
+            optimizer, steps = next(iter(trainer.optimizers), None), trainer.estimated_stepping_batches
+            # FSDP1 has a model's parameters in its outermost wrapper.
+            model = trainer.model if type(trainer.model).__name__ == "FullyShardedDataParallel" else module
+            max_steps = int(steps) if 0 <= steps < float("inf") else None
+            self._late.start(_step_of(trainer), model=model, optimizer=optimizer, max_steps=max_steps)
+            self._on_started()
+        elif self._has_saved:  # Lightning logs a step after it has saved it
+            self._flush()
+        self._has_saved = False
+
+    def on_before_optimizer_step(self, trainer: Any, *others: Any) -> None:
+        if (
+            self._late.is_started and _step_of(trainer) != self._stepped_at
+        ):  # of several optimizers, the first
+            self._stepped_at = _step_of(trainer)
+            self._hook.on_step(self._stepped_at)
+
+    def on_train_batch_end(self, trainer: Any, *others: Any) -> None:
+        if not trainer.fit_loop._should_accumulate():
+            self._stopping.after_step(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        if self._stepped_at is not None:
+            self._hook.on_epoch_end(self._stepped_at)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._stepped_at = None
+        self._stopping.close()
+        for name in ("_on_before_fetch", "_on_after_fetch"):
+            vars(trainer.fit_loop.epoch_loop).pop(name, None)
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._late.close(exception)
+
+    def on_validation_batch_end(self, *arguments: Any, **keywords: Any) -> None:
+        self._batch_axis = "validation_batches"
+
+    def on_test_batch_end(self, *arguments: Any, **keywords: Any) -> None:
+        self._batch_axis = "test_batches"
+
+    def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._batch_axis = None
+
+    def on_test_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._batch_axis = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_batch_writers": {}, "_timer": DataTimer(), "_stopping": Stopping()}
+
+    def _around_fetch(self, loop: Any, name: str) -> None:
+        getattr(type(loop), name)(loop)
+        self._timer.begin(self._hook) if name == "_on_before_fetch" else self._timer.end()
+
+    def _log_batch(self, axis: str, metrics: Mapping[str, Any]) -> None:
+        """In a sub-run, by a count that is checkpointed: Lightning's own starts from 0 at each resume."""
+        step = self._late.counts[axis]
+        self._late.counts[axis] += 1
+        if axis not in self._batch_writers:
+            # An evaluation by itself may count from 0 again, which must not supersede the training's.
+            is_apart = axis == "validation_batches" and not self._is_fitting
+            name = f"evaluation_{axis}" if is_apart else axis
+            self._batch_writers[axis] = self._hook.side_writer(name, step)
+        for tag, value in metrics.items():
+            self._batch_writers[axis].add_scalar(tag, value, step)
+
+    def _flush(self) -> None:
+        for writer in self._batch_writers.values():
+            writer.flush()
+        self._hook.flush()
+
+
+def _step_of(trainer: Any) -> int:
+    """The step that Lightning logs at. `global_step` counts each optimizer."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)

@@ -1,0 +1,1 @@
+"""Reads a log: its records, what they mean after rewinds, its index, and whether its writer is alive."""

@@ -1,0 +1,130 @@
+"""The index: a ledger saved beside the event files, so that only their tail has to be read.
+
+It is a cache. If it is missing, damaged, of a later version, or does not match the event files,
+they are scanned instead.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from google_crc32c import value as crc32c
+
+from vissl_tb.common.files import replacing
+from vissl_tb.common.typed_json import as_json, restored
+from vissl_tb.log.format.entries import FORMAT_VERSION
+from vissl_tb.log.layout import event_files
+from vissl_tb.log.read.records import BEGINNING, Damage, Position
+from vissl_tb.log.read.step_ranges import HIGHEST, LOWEST
+from vissl_tb.log.read.summary import Ledger
+
+INDEX_NAME = "vissl_tb.index"
+_LARGEST_INDEX = 64 << 20
+_FINGERPRINT_BYTES = 64
+
+
+class Extent(NamedTuple):
+    """How much of an event file a ledger covers: records up to `offset`, out of `size` bytes."""
+
+    name: str
+    size: int
+    offset: int
+    fingerprint: int
+    is_sound: bool = True
+
+
+@dataclass
+class Index:
+    ledger: Ledger = field(default_factory=Ledger)
+    extents: list[Extent] = field(default_factory=list)
+
+    @property
+    def end(self) -> Position:
+        return Position(self.extents[-1].name, self.extents[-1].offset) if self.extents else BEGINNING
+
+
+def extent_of(path: Path, size: int, offset: int) -> Extent:
+    with open(path, "rb") as file:
+        file.seek(max(0, offset - _FINGERPRINT_BYTES))
+        return Extent(path.name, size, offset, crc32c(file.read(min(offset, _FINGERPRINT_BYTES))))
+
+
+def load_index(directory: Path, on_damage: Callable[[Damage], None] = lambda _: None) -> Index:
+    """The log as it is now: the saved index, if it can be trusted, and whatever was written after it."""
+    paths = event_files(directory)
+    index = _read(directory / INDEX_NAME)
+    if index is None or not _matches(index.extents, paths):
+        index = Index()
+    elif len(index.extents) == len(paths) and paths[-1].stat().st_size == index.extents[-1].offset:
+        return index
+    return caught_up(directory, index, on_damage)
+
+
+def caught_up(directory: Path, index: Index, on_damage: Callable[[Damage], None] = lambda _: None) -> Index:
+    ends: dict[str, int] = {}
+    tails: dict[str, int] = {}
+    damaged = {extent.name for extent in index.extents if not extent.is_sound}
+    for change in index.ledger.timeline().read(directory, index.end):
+        index.ledger.apply(change)
+        if isinstance(change, Position):
+            ends[change.file] = change.offset
+        elif isinstance(change, Damage):
+            on_damage(change)
+            damaged.add(change.path.name)
+            tails[change.path.name] = change.length if change.is_tail else 0
+    index.extents = [extent for extent in index.extents if extent.name not in ends] + [
+        extent_of(directory / name, end + tails.get(name, 0), end)._replace(is_sound=name not in damaged)
+        for name, end in ends.items()
+    ]
+    return index
+
+
+def save_index(directory: Path, index: Index) -> None:
+    """Write two lines: a header with the second line's checksum, and the index as JSON."""
+    body = json.dumps(index, default=as_json).encode()
+    with replacing(directory / INDEX_NAME, durable=False) as file:
+        file.write(_header_of(body) + b"\n" + body)
+
+
+def _header_of(body: bytes, version: int = FORMAT_VERSION) -> bytes:
+    return json.dumps({"version": version, "crc32c": crc32c(body)}).encode()
+
+
+def _read(path: Path) -> Index | None:
+    try:
+        with open(path, "rb") as file:
+            header, _, body = file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_INDEX)).partition(b"\n")
+        if header == _header_of(body):
+            return restored(json.loads(body), Index)
+        return _upgraded(restored(json.loads(body), Index)) if header == _header_of(body, 1) else None
+    except (OSError, RecursionError, ValueError):
+        return None
+
+
+def _upgraded(index: Index | None) -> Index | None:
+    """Version 1 has no ceilings and no spans, so they become as wide as they might be."""
+    if index is not None:
+        ledger = index.ledger
+        unknown = [*(tag for tag, latest in ledger.latest.items() if latest is None), *ledger.unordered]
+        ledger.ceilings = dict.fromkeys(unknown, HIGHEST if ledger.end is None else ledger.end)
+        ledger.spans.cover(LOWEST)
+        ledger.spans.cover(ledger.end or 0)
+        ledger.apply(index.end)
+    return index
+
+
+def _matches(extents: list[Extent], paths: list[Path]) -> bool:
+    """Whether these files begin with what was indexed. Only the last indexed one may have grown."""
+    if not extents or [extent.name for extent in extents] != [path.name for path in paths[: len(extents)]]:
+        return False
+    for extent, path in zip(extents, paths, strict=False):
+        size = path.stat().st_size
+        same_size = size == extent.size or (extent is extents[-1] and size > extent.size)
+        if not (same_size and 0 <= extent.offset <= size):
+            return False
+        if extent_of(path, extent.size, extent.offset).fingerprint != extent.fingerprint:
+            return False
+    return True

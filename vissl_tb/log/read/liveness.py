@@ -1,0 +1,109 @@
+"""Telling from any host whether a log's writer lives, with no lock and no clock in common."""
+
+import fcntl
+import math
+import os
+import socket
+import tempfile
+import time
+from contextlib import suppress
+from enum import Enum
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from vissl_tb.common.text import short_hash
+from vissl_tb.log.format.notes import Start
+
+PULSE_NAME = "vissl_tb.pulse"
+BEAT_SEC = 10.0
+DEAD_AFTER_SEC = 45.0
+
+
+class Liveness(Enum):
+    ALIVE = "alive"
+    FROZEN = "its process is there, but has stopped beating"
+    DEAD = "dead"
+
+
+class PulseFile:
+    """The log's path, rewritten now and then so that the file server stamps it with its own clock."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._beat_at = -math.inf
+
+    def beat(self) -> None:
+        if time.monotonic() - self._beat_at > BEAT_SEC:
+            self._beat_at = time.monotonic()
+            with suppress(OSError):
+                (self._directory / PULSE_NAME).write_bytes(os.fsencode(self._directory.resolve()))
+
+
+class Examiner:
+    """For one look at any number of logs."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[int, float] = {}  # of each file system's clock from ours
+
+    def liveness(self, writer: Start, newest_file: Path) -> Liveness:
+        """Of an attempt that has not closed."""
+        log, on_this_host = newest_file.parent, is_alive(writer, newest_file)
+        if on_this_host is False or writer.born is None:
+            return Liveness.ALIVE if on_this_host else Liveness.DEAD
+        try:
+            with open(log / PULSE_NAME, "rb") as file:  # opening makes NFS ask its server
+                status, folder = os.fstat(file.fileno()), file.read(4096)
+        except OSError:
+            return Liveness.ALIVE if on_this_host else Liveness.DEAD
+        if on_this_host and folder not in (b"", os.fsencode(log.resolve())):  # a copy
+            return Liveness.DEAD
+        if time.time() + self._offset(log, status.st_dev) - status.st_mtime < DEAD_AFTER_SEC:
+            return Liveness.ALIVE
+        return Liveness.FROZEN if on_this_host else Liveness.DEAD
+
+    def _offset(self, log: Path, device: int) -> float:
+        if device not in self._offsets:
+            with suppress(OSError), tempfile.NamedTemporaryFile(dir=log, prefix=".clock-") as stamp:
+                self._offsets[device] = os.fstat(stamp.fileno()).st_mtime - time.time()
+        return self._offsets.get(device, 0.0)
+
+
+def this_process() -> Start:
+    born = psutil.Process().create_time()
+    return Start(host=socket.gethostname(), pid=os.getpid(), machine=_machine(), born=born)
+
+
+def is_alive(writer: Start, newest_file: Path) -> bool | None:
+    """None if it ran where this process cannot look."""
+    if writer.born is None:  # format 1 has no process, but locks the file
+        return _is_locked(newest_file)
+    if (writer.host, writer.machine) != (socket.gethostname(), _machine()):
+        return None
+    try:
+        process = psutil.Process(writer.pid)
+        return abs(process.create_time() - writer.born) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.AccessDenied:
+        return None
+    except (psutil.Error, ArithmeticError, ValueError):
+        return False
+
+
+@cache
+def _machine() -> str:
+    """Equal where process ids mean the same: containers share a boot, and may share a host name."""
+    with suppress(OSError):
+        return short_hash(
+            Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+        )
+    return ""
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,0 +1,88 @@
+"""Reading a log's records in batches, from any position, and past any damage."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from vissl_tb.log.format.framing import HEADER_BYTES, next_header, split
+from vissl_tb.log.layout import event_files
+
+INCOMPLETE = "an incomplete record"
+_BLOCK = 1 << 20
+
+
+class Position(NamedTuple):
+    """Between two records of a log. Positions sort as they are read."""
+
+    file: str = ""
+    offset: int = 0
+
+
+class Batch(NamedTuple):
+    payloads: list[bytes]
+    end: Position
+
+
+class Damage(NamedTuple):
+    """`length` unreadable bytes. TensorBoard also loses what follows them in that file."""
+
+    path: Path
+    offset: int
+    length: int
+    fault: str
+    is_tail: bool
+
+
+BEGINNING = Position()
+
+
+def read_log(
+    directory: Path, start: Position = BEGINNING, stop: Position | None = None
+) -> Iterator[Batch | Damage]:
+    for path in event_files(directory):
+        if path.name >= start.file and (stop is None or path.name <= stop.file):
+            offset = start.offset if path.name == start.file else 0
+            yield from read_file(path, offset, stop.offset if stop and path.name == stop.file else None)
+
+
+def read_file(path: Path, offset: int = 0, stop: int | None = None) -> Iterator[Batch | Damage]:
+    """Up to `stop`, or the size that the file had when it was opened. It gives at least one batch."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        size, wanted = size if stop is None else min(size, stop), _BLOCK
+        while True:
+            file.seek(offset)
+            asked = max(0, min(wanted, size - offset))
+            data = file.read(asked)
+            payloads, end, needed, fault = split(data)
+            size = size if len(data) == asked else offset + len(data)  # a mount may overstate a size
+            is_torn = offset + len(data) + needed > size
+            offset, wanted = offset + end, max(_BLOCK, len(data) - end + needed)
+            yield Batch(payloads, Position(path.name, offset))
+            if offset >= size:
+                return
+            if fault or is_torn:
+                resumed = _next_record(file, offset + 1, size) if fault else size
+                yield Damage(path, offset, resumed - offset, fault or INCOMPLETE, is_tail=resumed == size)
+                if resumed == size:
+                    return
+                offset = resumed
+
+
+def first_damage(path: Path, last_bytes: int, size: int) -> Damage | None:
+    """Among the last bytes of the first `size`."""
+    offset = max(0, size - last_bytes)
+    if offset:
+        with open(path, "rb") as file:
+            offset = _next_record(file, offset, size)
+    return next((part for part in read_file(path, offset, size) if isinstance(part, Damage)), None)
+
+
+def _next_record(file: BinaryIO, offset: int, size: int) -> int:
+    for start in range(offset, size, _BLOCK):
+        file.seek(start)
+        found = next_header(file.read(min(_BLOCK + HEADER_BYTES, size - start)), 0)
+        if found is not None:
+            return start + found
+    return size

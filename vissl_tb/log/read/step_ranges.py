@@ -1,0 +1,73 @@
+"""Which part of a log holds which steps, so that one step can be read without a scan."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from vissl_tb.log.format.entries import Points
+from vissl_tb.log.read.records import BEGINNING, Position
+from vissl_tb.log.read.timeline import Cut, Timeline
+
+LOWEST, HIGHEST = -(1 << 63), 1 << 63
+_MOST_SPANS = 48
+_KEPT_SMALL = 8  # the latest ones, where a resume looks
+
+
+class Span(NamedTuple):
+    """From the span before up to `end`. Its surviving points are within the steps `low` to `high`."""
+
+    end: Position
+    low: int
+    high: int
+    tags: int  # how many the log has by its end
+    weight: int = 1  # how many spans were joined into it
+
+
+@dataclass
+class Spans:
+    closed: list[Span] = field(default_factory=list)
+    low: int = HIGHEST  # of the points since the last one
+    high: int = LOWEST
+
+    def cover(self, step: int) -> None:
+        if step < self.low:
+            self.low = step
+        if step > self.high:
+            self.high = step
+
+    def cut(self, step: int) -> None:
+        self.closed = [it if it.high < step else it._replace(high=step - 1) for it in self.closed]
+
+    def close(self, end: Position, tags: int) -> None:
+        spans = self.closed
+        if spans and end <= spans[-1].end:
+            return
+        spans.append(Span(end, self.low, self.high, tags))
+        self.low, self.high = HIGHEST, LOWEST
+        if len(spans) > _MOST_SPANS:
+            at = min(range(len(spans) - _KEPT_SMALL), key=lambda at: spans[at].weight + spans[at + 1].weight)
+            first, second = spans[at : at + 2]
+            low, high = min(first.low, second.low), max(first.high, second.high)
+            spans[at : at + 2] = [Span(second.end, low, high, second.tags, first.weight + second.weight)]
+
+    def tags_before(self, position: Position) -> int:
+        return max((span.tags for span in self.closed if span.end <= position), default=0)
+
+    def points_at(self, directory: Path, step: int) -> dict[str, float]:
+        """The value of each tag that has a surviving point at `step`, in the closed spans."""
+        found: dict[str, float] = {}
+        for start, stop in self._holding(step):
+            for change in Timeline().read(directory, start, stop):
+                if isinstance(change, Cut):
+                    found = {tag: value for tag, value in found.items() if not change.hides(tag, step)}
+                elif isinstance(change, Points) and change.step == step:
+                    found.update(zip(change.tags, change.values, strict=True))
+        return found
+
+    def _holding(self, step: int) -> Iterator[tuple[Position, Position]]:
+        start = BEGINNING
+        for span in self.closed:
+            if span.low <= step <= span.high:
+                yield start, span.end
+            start = span.end

@@ -1,0 +1,199 @@
+"""What a log holds, in brief: all that is needed to resume it or to describe it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+
+from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_PREFIX, Note, Points
+from vissl_tb.log.format.notes import Alert, Kept, Restated, Spent, Start, Stop, SubRun, facts_of
+from vissl_tb.log.read.records import Damage, Position
+from vissl_tb.log.read.step_ranges import Spans
+from vissl_tb.log.read.timeline import Begin, Change, Cut, Timeline
+
+_MOST_ALERTS, _MOST_WITH_DETAILS = 200, 10
+
+
+@dataclass
+class Attempt(Start):
+    """One process's time as the log's writer. `ended` stays empty if it was killed, or still runs."""
+
+    started: float = 0.0
+    last_write: float = 0.0
+    start_step: int | None = None
+    first_step: int | None = None
+    last_step: int | None = None
+    ended: str = ""
+    cause: str = ""
+    foreign: bool = False
+    first_write: float | None = None  # when `first_step` was logged
+    spent: Spent = field(default_factory=Spent)
+
+    def has_finished(self, log_end: int | None) -> bool:
+        """It closed with no error and no signal, and not short of `max_steps`."""
+        reached = (-1 if log_end is None else log_end) + self.spent.step_size
+        return (
+            self.ended == "closed"
+            and not self.cause
+            and (self.max_steps is None or reached >= self.max_steps)
+        )
+
+
+@dataclass
+class Ledger:
+    """A fold over a timeline's changes.
+
+    `latest` has every tag that has a record, in order of first appearance, with the step and value of
+    its newest point. After steps 0-7 of `a`, step 2 of `b` and a rewind to 5, it is
+    `{"a": None, "b": (2, value)}`: the newest point of `a` is gone. `ceilings` is then `{"a": 4}`.
+    """
+
+    attempts: list[Attempt] = field(default_factory=list)
+    _latest: dict[str, tuple[int, float] | None] = field(default_factory=dict)
+    ceilings: dict[str, int] = field(default_factory=dict)  # of tags whose newest point is not their highest
+    unordered: list[str] = field(default_factory=list)  # tags whose steps have gone backwards
+    sub_runs: list[str] = field(default_factory=list)
+    alerts: list[Alert] = field(default_factory=list)  # the latest ones, whatever was rewound
+    spans: Spans = field(default_factory=Spans)
+    end: int | None = None  # no point that survives is after this step
+    stride: int = 1  # the longest pause between two steps of one attempt
+    has_rewind: bool = False
+    sound_tags: int | None = None  # after damage: how many of `latest` TensorBoard has certainly read
+    kept: list[str] = field(default_factory=list)  # the folders of earlier runs
+    is_restated: bool = False  # a branch has its parent's history
+
+    def __post_init__(self) -> None:
+        self._is_restating = False
+        self._newest: Points | None = None  # not yet in `_latest`: the next step mostly has the same tags
+
+    @property
+    def latest(self) -> dict[str, tuple[int, float] | None]:
+        if self._newest is not None:
+            self._fold_newest()
+        return self._latest
+
+    def timeline(self) -> Timeline:
+        """One that goes on from here."""
+        return Timeline(len(self.attempts), self.attempts[-1].started if self.attempts else None)
+
+    def apply(self, change: Change) -> None:
+        if isinstance(change, Points):
+            self.add_points(change)
+        elif isinstance(change, Position):
+            self.spans.close(change, len(self.latest))
+        elif isinstance(change, Begin):
+            self._begin(change)
+        elif isinstance(change, Note):
+            self._add_note(change)
+        elif isinstance(change, Damage):
+            self.limit_sound_tags(None if change.is_tail else len(self.latest))
+        elif isinstance(change, Cut):
+            self._rewind(change) if change.tag is None else self._cut_tags(change, [change.tag])
+
+    def add_points(self, points: Points) -> None:
+        step, wall_time, tags, _, scalar = points
+        if self.end is not None and step < self.end:
+            self._note_disorder(step, tags)
+        if self._newest is not None and self._newest.tags != tags:
+            self._fold_newest()
+        self._newest = points
+        if not tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
+            self.spans.cover(step)
+            # Other writers' texts and graphs mostly have no step of their own.
+            if not self._is_restating and (
+                scalar or not (self.attempts[-1].foreign or tags[0] == ALERTS_TAG)
+            ):
+                self._advance(step, wall_time)
+            elif tags[0] != ALERTS_TAG:
+                self.end = step if self.end is None else max(self.end, step)
+
+    @property
+    def training(self) -> Attempt | None:
+        """The last attempt, but for those that only added to the log, as an evaluation does."""
+        return next((it for it in reversed(self.attempts) if it.foreign or it.start_step is not None), None)
+
+    def highest(self, tag: str) -> int | None:
+        """No point of this tag that survives is after this step."""
+        latest = self.latest.get(tag)
+        steps = (latest[0] if latest else None, self.ceilings.get(tag))
+        return max((step for step in steps if step is not None), default=None)
+
+    def _fold_newest(self) -> None:
+        assert self._newest is not None
+        step, _, tags, values, _ = self._newest
+        self._newest = None
+        self._latest.update(zip(tags, zip(repeat(step), values, strict=False), strict=True))
+
+    def _note_disorder(self, step: int, tags: tuple[str, ...]) -> None:
+        for tag in tags:
+            if (highest := self.highest(tag)) is not None and highest > step:
+                if tag not in self.unordered:
+                    self.unordered.append(tag)
+                self.ceilings[tag] = highest
+
+    def _advance(self, step: int, wall_time: float) -> None:
+        if self.end is None or step > self.end:
+            self.end = step
+        attempt = self.attempts[-1]
+        if wall_time > attempt.last_write:
+            attempt.last_write = wall_time
+        if attempt.start_step is not None and step < attempt.start_step:
+            return
+        if attempt.last_step is None:
+            attempt.first_step = attempt.last_step = step
+            attempt.first_write = wall_time
+        elif step > attempt.last_step:
+            if step - attempt.last_step > self.stride:
+                self.stride = step - attempt.last_step
+            attempt.last_step = step
+
+    def _begin(self, begin: Begin) -> None:
+        facts = facts_of(begin.facts)
+        start = facts if isinstance(facts, Start) else Start()
+        times = {"started": begin.wall_time, "last_write": begin.wall_time}
+        attempt = Attempt(**{**vars(start), **times}, start_step=begin.start_step, foreign=not begin.facts)
+        self.attempts[begin.number - 1 :] = [attempt]
+        self.alerts = [alert for alert in self.alerts if alert.attempt < begin.number]
+        self.limit_sound_tags(start.sound_tags)
+
+    def _add_note(self, note: Note) -> None:
+        facts = facts_of(note.facts)
+        if isinstance(facts, SubRun) and facts.name not in self.sub_runs:
+            self.sub_runs.append(facts.name)
+        elif isinstance(facts, Kept):
+            self.kept.append(facts.name)
+        elif isinstance(facts, Restated):
+            self._is_restating, self.is_restated = facts.begins, not facts.begins
+        elif isinstance(facts, Alert):
+            self._add_alert(replace(facts, attempt=len(self.attempts)))
+        elif isinstance(facts, Spent) and self.attempts:
+            attempt = self.attempts[-1]
+            attempt.spent, attempt.last_write = facts, max(attempt.last_write, note.wall_time)
+        elif isinstance(facts, Stop) and self.attempts:
+            attempt = self.attempts[-1]
+            attempt.last_write = max(attempt.last_write, note.wall_time)
+            attempt.ended, attempt.cause = facts.ended, facts.cause
+            if facts.last_step is not None:
+                self._advance(facts.last_step, note.wall_time)
+
+    def _add_alert(self, alert: Alert) -> None:
+        self.alerts = [*self.alerts[-_MOST_ALERTS:], alert]
+        for older in self.alerts[:-_MOST_WITH_DETAILS]:  # the index is written often; the event file has all
+            older.details = ""
+
+    def _rewind(self, cut: Cut) -> None:
+        self.has_rewind = True
+        self.spans.cut(cut.step)
+        if self.end is not None:
+            self.end = min(self.end, cut.step - 1)
+        self._cut_tags(cut, self.latest)
+
+    def _cut_tags(self, cut: Cut, tags: Iterable[str]) -> None:
+        for tag in tags:
+            if (highest := self.highest(tag)) is not None and cut.hides(tag, highest):
+                self.ceilings[tag] = cut.step - 1
+                if (latest := self.latest.get(tag)) is not None and latest[0] >= cut.step:
+                    self.latest[tag] = None
+
+    def limit_sound_tags(self, count: int | None) -> None:
+        if count is not None and (self.sound_tags is None or count < self.sound_tags):
+            self.sound_tags = count

@@ -1,0 +1,177 @@
+"""The CSV files of one run. One file is open at a time, however many tags there are."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from vissl_tb.common.files import replacing, sync_directory, write_all
+from vissl_tb.common.text import csv_cell, hide_from_tensorboard, short_hash
+from vissl_tb.common.typed_json import restored
+from vissl_tb.log.read.records import Position
+from vissl_tb.log.read.timeline import Cut
+
+_LONGEST_STEM = 200
+_POSITION_NAME = "vissl_tb.csv-position"
+
+
+class CsvFolder:
+    """`tags` claim their files' names in the ledger's order, so every attempt agrees."""
+
+    def __init__(self, run: Path, tags: Iterable[str], unordered: Iterable[str]) -> None:
+        self.rows: defaultdict[str, list[str]] = defaultdict(list)
+        self._path = run / "csv"
+        self._position_path = run / _POSITION_NAME
+        self._names: dict[str, str] = {}
+        self._taken: set[str] = set()
+        for tag in tags:
+            self._name_of(tag)
+        self._unordered = set(map(self._name_of, unordered))
+        self._unsynced: set[Path] = set()
+        self._sizes_before_error: dict[Path, int] = {}
+
+    def rewind(self, cut: Cut | None) -> None:
+        """Torn rows go too."""
+        self._path.mkdir(parents=True, exist_ok=True)
+        for name in os.listdir(self._path):
+            path = self._path / name
+            if name.endswith(".csv") and path.is_file():  # noqa: SIM102
+                if rewind_csv(path, cut, ordered=name not in self._unordered):
+                    self._unsynced.add(path)
+
+    def last_step(self, tag: str) -> int | None:
+        return last_step(self._path / self._name_of(tag))
+
+    def write_rows(self) -> None:
+        """Called again after an error, it repeats nothing."""
+        errors: list[OSError] = []
+        for tag in list(self.rows):
+            try:
+                self._append(tag)
+            except OSError as error:  # the other files may be fine
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def sync(self) -> None:
+        for path in list(self._unsynced):
+            with suppress(FileNotFoundError), open(path, "rb") as file:
+                os.fsync(file.fileno())
+            self._unsynced.discard(path)
+            if not self._unsynced:
+                sync_directory(self._path)
+
+    def saved_position(self) -> Position | None:
+        """The files hold every point of the event log up to here."""
+        with suppress(FileNotFoundError, RecursionError, ValueError):
+            return restored(json.loads(self._position_path.read_bytes()), Position)
+        return None
+
+    def save_position(self, position: Position) -> None:
+        with suppress(OSError), replacing(self._position_path, durable=False) as file:
+            file.write(json.dumps(position).encode())
+
+    def _name_of(self, tag: str) -> str:
+        if tag not in self._names:
+            stem = hide_from_tensorboard(re.sub(r"[/\\\x00-\x1f]", "_", tag)).encode()
+            # Case is folded so that the folder can be copied to a laptop.
+            if len(stem) > _LONGEST_STEM or stem.decode().casefold() in self._taken:
+                stem = f"{stem[:_LONGEST_STEM].decode(errors='ignore')}-{short_hash(tag)}".encode()
+            self._taken.add(stem.decode().casefold())
+            self._names[tag] = os.fsdecode(stem + b".csv")
+        return self._names[tag]
+
+    def _append(self, tag: str) -> None:
+        path = self._path / self._name_of(tag)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        try:
+            descriptor = os.open(path, flags, 0o666)
+        except FileNotFoundError:
+            self._path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, flags, 0o666)
+        try:
+            found = os.fstat(descriptor).st_size
+            size = min(found, self._sizes_before_error.setdefault(path, found))
+            if size < found:
+                os.ftruncate(descriptor, size)
+            title = (tag.rpartition("/")[2] or tag).replace("\0", "_")  # a NUL would look like a torn file
+            header = "" if size else f"step,{csv_cell(title)}\n"
+            write_all(descriptor, (header + "".join(self.rows[tag])).encode())
+        finally:
+            os.close(descriptor)
+        del self.rows[tag], self._sizes_before_error[path]
+        self._unsynced.add(path)
+
+
+_ROW = re.compile(rb"(-?\d{1,19}),[^,\n\x00]+\n")
+_HEADER = re.compile(rb'step,("([^"]|"")*"|[^"\n\x00]*)\r?\n')
+_BLOCK = 1 << 16
+
+
+def rewind_csv(path: Path, cut: Cut | None, *, ordered: bool) -> bool:
+    """Keep the whole rows that `cut` leaves, and say whether the file changed.
+
+    If steps are known to ascend, only the tail is read. Each change is one atomic operation: a
+    truncation, a rename, or deleting a file with no row left.
+    """
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        beginning = file.read(_BLOCK)
+        header = _HEADER.match(beginning)
+        if header is None:
+            if not b"step,".startswith(beginning.rstrip(b"\0")[:5]):
+                return False  # not ours
+            path.unlink()
+            return True
+        end = _tail_start(file, header.end(), size, cut) if ordered else header.end()
+        file.seek(end)
+        for row in file:
+            if not _survives(row, cut):
+                break
+            end += len(row)
+        if any(_survives(row, cut) for row in file):
+            file.seek(header.end())
+            with replacing(path) as copy:
+                copy.write(header[0])
+                copy.writelines(_surviving(file, cut))
+            return True
+    if end == header.end():
+        path.unlink()
+    elif end < size:
+        os.truncate(path, end)
+    return end < size
+
+
+def last_step(path: Path) -> int | None:
+    """Of a file that has no torn row."""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - 200))
+        if row := _ROW.fullmatch(b"".join(file.readlines()[-1:])):
+            return int(row[1])
+    return None
+
+
+def _survives(row: bytes, cut: Cut | None) -> bool:
+    match = _ROW.fullmatch(row)
+    return match is not None and not (cut and cut.hides("", int(match[1])))
+
+
+def _surviving(file: BinaryIO, cut: Cut | None) -> Iterator[bytes]:
+    return (row for row in file if _survives(row, cut))
+
+
+def _tail_start(file: BinaryIO, first_row: int, size: int, cut: Cut | None) -> int:
+    """The offset of a surviving row near the end, or of the first row."""
+    distance = _BLOCK
+    while size - distance > first_row:
+        file.seek(size - distance)
+        file.readline()
+        offset = file.tell()
+        if _survives(file.readline(), cut):
+            return offset
+        distance *= 2
+    return first_row

@@ -1,0 +1,159 @@
+"""The CSV mirror: one file per tag, at full precision, on a thread of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.records import Record, Scalar
+from vissl_tb.log.format.entries import Points
+from vissl_tb.log.read.records import BEGINNING, Position
+from vissl_tb.log.read.timeline import Begin, Cut, Timeline
+from vissl_tb.log.write.csv_files import CsvFolder
+from vissl_tb.log.write.run_writer import Run, RunSettings
+from vissl_tb.log.write.storage_worker import StorageWorker
+
+
+@dataclass
+class _Mirror(Record):
+    """Of one run. As a record, it tells the thread that the run was opened."""
+
+    run: Path
+    folder: CsvFolder
+    began_at: Position
+    cut: Cut | None
+    was_on: bool  # before
+    is_caught_up: bool = False
+    reached: Position | None = None
+    saved: Position | None = None
+
+
+@dataclass(slots=True)
+class _Rows(Record):
+    run: Path
+    points: Points
+
+    @property
+    def size(self) -> int:
+        return 250 + 32 * len(self.points.tags)
+
+
+@dataclass(slots=True)
+class _Reached(Record):
+    """All of a run's points up to here have been put."""
+
+    run: Path
+    position: Position
+
+
+class CsvMirror(StorageWorker):
+    """The event log's thread holds records here, and releases them once its own file has them.
+
+    So a writer that was superseded mirrors nothing, and the next attempt can refill what a kill cut off.
+    """
+
+    def __init__(self, directory: Path, settings: RunSettings, problems: Problems) -> None:
+        super().__init__("CSV mirror", directory, settings.sync_every_sec, problems)
+        self._restatements: dict[Path, int] = {}
+        self._held: list[_Rows] = []
+        self._told: dict[Path, Position] = {}
+        self._opening: list[_Mirror] = []
+        self._mirrors: dict[Path, _Mirror] = {}
+
+    def hold_opening(self, run: Run) -> None:
+        folder = CsvFolder(run.directory, run.ledger.latest, run.ledger.unordered)
+        was_on = bool(run.restatements) or any(attempt.csv for attempt in run.ledger.attempts[-2:-1])
+        cut = None if run.restatements else run.settings.cut
+        self._opening.append(_Mirror(run.directory, folder, run.began_at, cut, was_on))
+        self._restatements[run.directory] = run.restatements
+
+    def hold_points(self, run: Path, points: Points) -> None:
+        self._held.append(_Rows(run, points))
+
+    def release(self, stored: Sequence[Run]) -> None:
+        for run in stored:
+            if run.restatements > self._restatements[run.directory]:  # its files are made anew, from the log
+                self._held = [rows for rows in self._held if rows.run != run.directory]
+                self.hold_opening(run)
+        while self._opening:
+            self._offered += self._opening[0].size
+            self._inbox.append(self._opening.pop(0))  # never dropped
+        held, self._held = self._held, []
+        for rows in held:
+            self.put(rows)
+        for run in stored:
+            if self._told.get(run.directory) != run.written and not self.dropped:
+                self._told[run.directory] = run.written
+                self.put(_Reached(run.directory, run.written))
+
+    def _absorb(self, records: list[Record | Scalar]) -> None:
+        for record in records:
+            if isinstance(record, _Rows):
+                rows, (step, _, tags, values, _) = self._mirrors[record.run].folder.rows, record.points
+                for tag, value in zip(tags, values, strict=True):
+                    rows[tag].append(f"{step},{value!r}\n")
+            elif isinstance(record, _Reached):
+                self._mirrors[record.run].reached = record.position
+            elif isinstance(record, _Mirror):
+                self._mirrors[record.run] = record
+
+    def _store(self, *, sync: bool) -> None:
+        errors: list[OSError] = []
+        for mirror in self._mirrors.values():
+            try:
+                self._store_run(mirror, sync=sync)
+            except OSError as error:  # the other runs may be fine
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _store_run(self, mirror: _Mirror, *, sync: bool) -> None:
+        if not mirror.is_caught_up:
+            self._catch_up(mirror)
+        mirror.folder.write_rows()
+        # The first position is saved at once: replaying this attempt's rewind would round its rows.
+        if sync or (mirror.reached and not mirror.saved):
+            mirror.folder.sync()
+            if mirror.reached and mirror.reached != mirror.saved:
+                mirror.folder.save_position(mirror.reached)
+                mirror.saved = mirror.reached
+
+    def _catch_up(self, mirror: _Mirror) -> None:
+        folder = mirror.folder
+        new_rows = dict(folder.rows)
+        try:
+            folder.rows.clear()
+            folder.rewind(mirror.cut)
+            position = folder.saved_position()
+            if position is not None or mirror.was_on:
+                self._refill(mirror, position)
+            mirror.is_caught_up = True
+        finally:
+            folder.rows.clear()
+            folder.rows.update(new_rows)
+
+    def _refill(self, mirror: _Mirror, position: Position | None) -> None:
+        """Replay what earlier attempts logged after `position`, where the files lack it."""
+        folder, last_steps = mirror.folder, dict[str, int | None]()
+        has_begun = is_on = position is not None
+        for change in Timeline(attempt=1).read(mirror.run, position or BEGINNING, mirror.began_at):
+            if isinstance(change, Begin):
+                is_on = bool(change.facts.get("csv"))
+                has_begun |= is_on
+            elif isinstance(change, Cut) and change.tag is None and has_begun:
+                folder.write_rows()
+                folder.rewind(change)
+                last_steps.clear()
+            elif isinstance(change, Points) and change.scalar and is_on:
+                for tag, value in zip(change.tags, change.values, strict=True):
+                    if mirror.cut is not None and mirror.cut.hides(tag, change.step):
+                        continue
+                    if tag not in last_steps:
+                        last_steps[tag] = folder.last_step(tag)
+                    if (last := last_steps[tag]) is None or change.step > last:
+                        folder.rows[tag].append(f"{change.step},{value!r}\n")
+            elif isinstance(change, Position):
+                folder.write_rows()
+
+    def _release(self) -> None:
+        """No file stays open between writes."""

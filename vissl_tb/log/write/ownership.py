@@ -1,0 +1,82 @@
+"""Who may write to a log. It takes no lock: hosts may share none, and a lock needs an open file."""
+
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from vissl_tb.common.problems import Problems
+from vissl_tb.log.layout import SORTED_VIEW, event_files, format_1_fence
+from vissl_tb.log.read.index import Index, caught_up, load_index
+from vissl_tb.log.read.liveness import is_alive
+from vissl_tb.log.read.records import BEGINNING, Position, first_damage
+
+OWNER_NAME = "vissl_tb.owner"
+_TOKEN_BYTES = 32
+
+
+class Superseded(Exception):
+    """A later attempt has taken the log over."""
+
+
+class Claim:
+    """An attempt that rewinds writes a new token into one file. Any attempt stops when the token changes.
+
+    The file is opened afresh for each look, which is when network file systems ask their server.
+    """
+
+    def __init__(self, directory: Path, *, takes_over: bool) -> None:
+        self._path = directory / OWNER_NAME
+        if takes_over:
+            with suppress(PermissionError):  # some mounts never overwrite a file
+                self._path.write_bytes(uuid.uuid4().hex.encode())
+        self._token = self._read()
+
+    def check(self) -> None:
+        if self._read() not in (None, self._token):
+            raise Superseded
+
+    def _read(self) -> bytes | None:
+        with suppress(FileNotFoundError, NotADirectoryError), open(self._path, "rb", buffering=0) as file:
+            token = file.read(_TOKEN_BYTES)
+            return token if len(token) == _TOKEN_BYTES else None
+        return None
+
+
+CHECKED_AT_ONCE_BYTES = 4 << 20  # a larger file is checked for damage once the attempt is under way
+_WRITE_IN_FLIGHT_SEC = 1.0
+
+
+@dataclass
+class Takeover:
+    index: Index
+    append_at: Position = BEGINNING  # the beginning stands for a new file
+
+
+def take_over(directory: Path, problems: Problems, *, fenced: bool, patient: bool) -> Takeover:
+    """`fenced` says that any earlier writer has been told to stop, and `patient` to give it time to."""
+    if not event_files(directory):
+        return Takeover(Index())
+    index = load_index(directory)
+    newest = directory / index.end.file
+    last = index.ledger.attempts[-1] if index.ledger.attempts else None
+    alive = last is not None and not last.ended and is_alive(last, newest)
+    if last is not None and alive:
+        if fenced and last.born is None:
+            format_1_fence(newest).touch()
+        problems.warn(
+            "holder",
+            f"process {last.pid} on {last.host} still writes to {newest}, so this attempt starts a new event "
+            "file. If both are meant to log, give one of them a run_name.",
+        )
+    if alive is None and fenced and patient:
+        time.sleep(_WRITE_IN_FLIGHT_SEC)
+        index = load_index(directory)
+    extent = index.extents[-1]
+    is_small = extent.size <= CHECKED_AT_ONCE_BYTES
+    if extent.is_sound and is_small and first_damage(directory / extent.name, extent.size, extent.size):
+        return Takeover(caught_up(directory, Index()))  # the index knows tags that TensorBoard cannot read
+    is_vacant = (alive is False or (alive is None and fenced)) and not SORTED_VIEW.fullmatch(extent.name)
+    reusable = is_vacant and extent.is_sound and extent.size and not format_1_fence(newest).exists()
+    return Takeover(index, index.end if reusable else BEGINNING)

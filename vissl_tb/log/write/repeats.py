@@ -1,0 +1,102 @@
+"""Keeping each tag to one point for a step, and warning of what a resume cannot keep exact."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+from vissl_tb.common.problems import Problems
+from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points
+from vissl_tb.log.format.scalars import to_float32
+from vissl_tb.log.read.summary import Ledger
+
+_OWN_AXIS = "A second axis, such as epochs, needs a writer with a run_name of its own."
+
+
+class RepeatFilter:
+    """Made once the ledger has this attempt's rewind."""
+
+    def __init__(self, directory: Path, ledger: Ledger, start_step: int | None, problems: Problems) -> None:
+        self._directory = directory
+        self._start_step = start_step
+        self._problems = problems
+        self._before_start: dict[str, float] | None = None
+        self._early_tags: set[str] = set()  # that this attempt has written below its start
+        steps = [point[0] for point in ledger.latest.values() if point]
+        # No tag has a point after this step, so later steps need no check.
+        self.top: float = max([*steps, -math.inf if start_step is None else start_step - 1])
+
+    def fresh(self, points: Points, ledger: Ledger, *, verbatim: bool) -> list[dict[str, float]]:
+        """Those of the points that are to be written, in as many events as a tag comes often.
+
+        An equal value at a tag's latest step is always dropped, and so is any repeat of what an earlier
+        attempt logged below the start. Otherwise another value is written only if it is `verbatim`.
+        """
+        step, is_early = points.step, self._start_step is not None and points.step < self._start_step
+        events: list[dict[str, float]] = [{}]
+        newest: dict[str, float] = {}
+        for tag, value in zip(points.tags, points.values, strict=True):
+            earlier = newest[tag] if tag in newest else self._value_if_latest(tag, step, ledger)
+            if earlier is not None and _same(earlier, value, points):
+                continue
+            is_inherited = (is_early and tag not in self._early_tags) or tag.startswith(HPARAMS_PREFIX)
+            if earlier is not None and (is_inherited or not verbatim):
+                self._warn_of_repeat(tag, points)
+                continue
+            if tag in events[-1]:
+                events.append({})
+            newest[tag] = events[-1][tag] = value
+            self._early_tags.update([tag] * is_early)
+        self.top = max(self.top, step)
+        if is_early and newest:
+            if points.scalar or step != 0:  # text and layouts with no step of their own land on 0
+                self._warn_of_early_step(next(iter(newest)), step)
+        elif step < self.top:
+            self._warn_if_backwards(newest, step, ledger)
+        return events if newest else []
+
+    def _value_if_latest(self, tag: str, step: int, ledger: Ledger) -> float | None:
+        if tag not in ledger.latest:
+            return None
+        latest = ledger.latest[tag]
+        if latest is not None:
+            return latest[1] if latest[0] == step else None
+        # The rewind took this tag's newest point. Frameworks that evaluate on resuming log the
+        # checkpoint's own step again, and only the event file can tell whether that is a repeat.
+        if self._start_step is None or step != self._start_step - 1:
+            return None
+        if self._before_start is None:
+            self._before_start = {}
+            with suppress(OSError):
+                self._before_start = ledger.spans.points_at(self._directory, step)
+        return self._before_start.get(tag)
+
+    def _warn_of_repeat(self, tag: str, points: Points) -> None:
+        step = points.step
+        if tag.startswith(HPARAMS_PREFIX):
+            message = f"{self._directory} holds other hyperparameters already; TensorBoard keeps the first"
+            self._problems.warn("hparams", message)
+        elif points.scalar or step != 0:  # texts with no step come again in each attempt
+            message = f"{tag!r} was logged twice at step {step} with different values; keeping the first"
+            self._problems.warn("repeat", message)
+
+    def _warn_if_backwards(self, fresh: dict[str, float], step: int, ledger: Ledger) -> None:
+        for tag in fresh:
+            if (latest := ledger.latest.get(tag)) and latest[0] > step:
+                self._problems.warn(
+                    "backwards",
+                    f"{tag!r} was logged at step {step} after step {latest[0]}, so TensorBoard may hide its "
+                    f"later points. For steps in any order, set ORDERED to false. {_OWN_AXIS}",
+                )
+
+    def _warn_of_early_step(self, tag: str, step: int) -> None:
+        self._problems.warn(
+            "early step",
+            f"{tag!r} was logged at step {step}, below start_step={self._start_step}. "
+            f"It is written, but a resume cannot keep it exact. {_OWN_AXIS}",
+        )
+
+
+def _same(earlier: float, value: float, points: Points) -> bool:
+    if points.scalar:
+        earlier, value = to_float32(earlier), to_float32(value)
+    return earlier == value or (math.isnan(earlier) and math.isnan(value))

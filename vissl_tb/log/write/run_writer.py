@@ -1,0 +1,254 @@
+"""One folder of event files as one attempt writes it: taking it over, rewinding, adding points."""
+
+import math
+import time
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+
+from vissl_tb.common.problems import Problems
+from vissl_tb.log.format.entries import (
+    ALERTS_TAG,
+    HPARAMS_PREFIX,
+    Note,
+    Points,
+    checksum_of,
+    framed,
+    note_event,
+    placeholder_event,
+)
+from vissl_tb.log.format.framing import frame
+from vissl_tb.log.format.notes import Facts, FirstRewind, Start, note_of
+from vissl_tb.log.format.scalars import layout_of
+from vissl_tb.log.read.index import extent_of, load_index, save_index
+from vissl_tb.log.read.records import BEGINNING, Position, first_damage
+from vissl_tb.log.read.step_ranges import Spans
+from vissl_tb.log.read.summary import Ledger
+from vissl_tb.log.read.timeline import Cut
+from vissl_tb.log.write.appender import Appender, Intruded
+from vissl_tb.log.write.history_copy import Copying, History, adopt_history, folders_to_fill
+from vissl_tb.log.write.ownership import CHECKED_AT_ONCE_BYTES, Claim, take_over
+from vissl_tb.log.write.repeats import RepeatFilter
+
+# Bounds both the records kept for a retry and the tail that the next attempt must scan.
+_SYNC_EVERY_BYTES = 1 << 20
+_CHECKED_BYTES = 64 << 20
+_WHOLE_EVERY_SEC = 60
+_DAMAGE_CHECK_AFTER_SEC = 0.5  # so that the first points do not wait for it
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    start_step: int | None
+    start: Start
+    append: bool = True
+    sync_every_sec: float = 300.0
+    ordered: bool = True
+    is_guess: bool = False  # `start_step` is only the first step that was logged, and no checkpoint's
+    suffix: str = ""  # of a new event file's name
+
+    @property
+    def cut(self) -> Cut | None:
+        return None if self.start_step is None else Cut(self.start_step)
+
+
+class Run:
+    """Used by the writer thread alone. Adding only encodes; `store` writes.
+
+    A sub-run is given its parent's `claim`.
+    """
+
+    def __init__(
+        self, directory: Path, settings: RunSettings, problems: Problems, claim: Claim | None = None
+    ) -> None:
+        self.directory = directory
+        self.settings = settings
+        self._problems = problems
+        rewinds = settings.start_step is not None
+        directory.mkdir(parents=True, exist_ok=True)
+        self.claim = claim or Claim(directory, takes_over=rewinds)
+        found = take_over(directory, problems, fenced=rewinds, patient=claim is None)
+        self._index = found.index
+        if settings.is_guess:
+            self.settings = settings = replace(
+                settings, start_step=_likely_start(settings.start_step, found.index.ledger)
+            )
+        append_at = found.append_at if settings.append else BEGINNING
+        self._appender = Appender(
+            directory, append_at, is_write_once=not settings.append and claim is None, suffix=settings.suffix
+        )
+        self._may_stay_open = claim is None
+        self._stored_at = -math.inf
+        self._unchecked = append_at if append_at.offset > CHECKED_AT_ONCE_BYTES else None
+        self._check_at = time.monotonic() + _DAMAGE_CHECK_AFTER_SEC
+        self._is_index_stale = False
+        self.ledger = self._index.ledger
+        self.previous_end = self.ledger.end
+        self.previous_spans = Spans(list(self.ledger.spans.closed))
+        self.began_at = self._index.end
+        self._began = time.time()
+        self.kept_as: str | None = None
+        if settings.start.parent and any(not it.parent for it in self.ledger.attempts[:1]):
+            problems.warn("branch", f"{directory} holds a run that is no branch; give BRANCH another name")
+        if claim is None:
+            keeps, self.kept_as = folders_to_fill(directory, self.ledger, settings.start_step)
+            self.settings = replace(settings, start=replace(settings.start, keeps=keeps))
+        self._opening_bytes = self._begin()
+        self._copying = Copying(directory, self.ledger, self.settings.start.keeps * (claim is None), problems)
+        self.restatements = 0
+        self._repeats = RepeatFilter(directory, self.ledger, settings.start_step, problems)
+
+    @property
+    def written(self) -> Position:
+        return self._appender.written
+
+    def add_scalars(self, points: Points, *, verbatim: bool) -> list[Points]:
+        """Returns those of the points that were not repeats."""
+        layout, added = layout_of(points.tags), [points]
+        if points.step > self._repeats.top and not layout.has_repeats:
+            self._repeats.top = points.step
+        else:
+            events = self._repeats.fresh(points, self.ledger, verbatim=verbatim)
+            added = [points._replace(tags=tuple(fresh), values=tuple(fresh.values())) for fresh in events]
+        for part in added:
+            layout = layout if part is points else layout_of(part.tags)
+            self._appender.unsynced += frame(layout.encode(part.step, part.wall_time, part.values))
+            self.ledger.add_points(part)
+        return added
+
+    def add_event(self, event: Event, *, verbatim: bool) -> None:
+        """Add anything but scalars."""
+        values = event.summary.value
+        if values:
+            tags = tuple(value.tag for value in values)
+            points = Points(event.step, event.wall_time, tags, [checksum_of(v) for v in values], scalar=False)
+            if tags[0] != ALERTS_TAG and not self._repeats.fresh(points, self.ledger, verbatim=verbatim):
+                return
+            self.ledger.add_points(points)
+        self._appender.unsynced += framed(event)
+
+    def add_note(self, facts: Facts) -> None:
+        self._appender.unsynced += self._noted(note_of(facts))
+
+    def store(self, *, sync: bool = False) -> None:
+        self._write(sync=sync)
+        for result in self._copying.results():
+            self._adopt(result) if isinstance(result, History) else self.add_note(result)
+            self._write(sync=sync)
+        if self._unchecked is not None and time.monotonic() > self._check_at:
+            self._check_for_damage()
+
+    def finish(self, seconds: float) -> None:
+        """Do what may not be left to the background any longer."""
+        self._check_for_damage()
+        self._copying.wait(seconds)
+
+    def _adopt(self, history: History) -> None:
+        self._write(sync=True)
+        self.claim.check()
+        self.began_at = adopt_history(self.directory, history, self._index)
+        is_write_once = self._appender.is_write_once
+        at = BEGINNING if is_write_once else self.began_at
+        self._appender = Appender(self.directory, at, is_write_once=is_write_once, may_start_over=False)
+        self._unchecked, self.restatements = None, self.restatements + 1
+        save_index(self.directory, self._index)
+
+    def _write(self, *, sync: bool) -> None:
+        appender = self._appender
+        # Sub-runs are many, so where a file is written once they wait, and then write it whole.
+        writes_whole = appender.is_write_once and not self._may_stay_open
+        is_full = len(appender.unsynced) >= _SYNC_EVERY_BYTES
+        if writes_whole and not (sync or is_full or time.monotonic() - self._stored_at > _WHOLE_EVERY_SEC):
+            return
+        seal = sync or not self._may_stay_open
+        sync = sync or is_full or writes_whole
+        if not appender.has_work(sync=sync):
+            return
+        self.claim.check()
+        file_before = appender.written.file
+        try:
+            appender.write(sync=sync, seal=seal)
+        except Intruded:
+            self._start_over(f"another process has written to {self.directory / file_before}")
+            appender.write(sync=sync, seal=seal)
+        finally:
+            self._is_index_stale |= file_before not in ("", appender.written.file)
+        self._stored_at = time.monotonic()
+        if sync:
+            with suppress(OSError):  # a stale index costs time, not points
+                self._save_index()
+
+    def _check_for_damage(self) -> None:
+        """TensorBoard reads nothing that was appended behind damage. This looks once."""
+        end, self._unchecked = self._unchecked, None
+        if end is None or end.file != self.written.file:
+            return
+        with suppress(OSError):
+            if damage := first_damage(self.directory / end.file, _CHECKED_BYTES, end.offset):
+                self.ledger.limit_sound_tags(self.ledger.spans.tags_before(Position(end.file, damage.offset)))
+                self._start_over(f"{damage.path} has {damage.fault} at offset {damage.offset}")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._appender.close()
+
+    def _begin(self) -> int:
+        step, ledger = self.settings.start_step, self.ledger
+        # Scripts that walk the records read a placeholder as 0.0, so only tags that need one get one.
+        highest = {tag: ledger.highest(tag) for tag in ledger.latest}
+        opening = self._placeholders(
+            {tag for tag, top in highest.items() if top is not None and top >= (step or 0)}
+        )
+        if step is not None and ledger.latest and not ledger.has_rewind:
+            opening += self._noted(note_of(FirstRewind(), step))
+        opening += self._noted(note_of(self.settings.start, step, self._began))
+        self._appender.unsynced += opening
+        return len(opening)
+
+    def _start_over(self, reason: str) -> None:
+        self._problems.warn("start over", f"{reason}, so this attempt goes on in a new event file")
+        step = self.settings.start_step
+        start = replace(self.settings.start, again=True, sound_tags=self.ledger.sound_tags)
+        notes = [note_of(FirstRewind(), step), note_of(start, step, self._began)]
+        opening = self._placeholders(self.ledger.latest) + b"".join(
+            framed(note_event(note)) for note in notes
+        )
+        self._appender.start_over(opening, in_place_of=self._opening_bytes)
+        self._opening_bytes = len(opening)
+
+    def _placeholders(self, needed: Container[str]) -> bytes:
+        step = self.settings.start_step
+        known = list(self.ledger.latest)[: self.ledger.sound_tags]
+        tags = [tag for tag in known if tag in needed and not tag.startswith(HPARAMS_PREFIX)]
+        return framed(placeholder_event(step, self._began, tags)) if step is not None and tags else b""
+
+    def _noted(self, note: Note) -> bytes:
+        for change in self.ledger.timeline().interpret([note]):
+            self.ledger.apply(change)
+        return framed(note_event(note))
+
+    def _save_index(self) -> None:
+        end = self._appender.synced
+        if self._is_index_stale:  # records may be lost or doubled, so only the files can tell
+            index = load_index(self.directory)
+            if index.end != end:
+                return
+            self._index, self.ledger, self._is_index_stale = index, index.ledger, False
+        else:
+            self.ledger.apply(end)
+            earlier = [extent for extent in self._index.extents if extent.name != end.file]
+            self._index.extents = [*earlier, extent_of(self.directory / end.file, end.offset, end.offset)]
+        save_index(self.directory, self._index)
+
+
+def _likely_start(first_step: int | None, ledger: Ledger) -> int | None:
+    """A run that begins where the log does starts over. One inside a finished run only adds to it."""
+    beginning = next((it.start_step for it in ledger.attempts if it.start_step is not None), None)
+    if first_step is None or beginning is None:
+        return first_step
+    if first_step <= max(beginning, ledger.attempts[0].first_step or 0):
+        return 0
+    return None if ledger.attempts[-1].ended == "closed" and not ledger.attempts[-1].cause else first_step

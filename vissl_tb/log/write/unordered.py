@@ -1,0 +1,118 @@
+"""A folder whose steps come in any order, from any number of processes, with no lock.
+
+What was logged is kept in parts, which never change. An event file is a sorted view of them: it rewinds,
+and says everything again from there. Its name has how many parts it shows, so a fuller view sorts later.
+A process writes its part before it lists the others, so of any two, at least one sees both.
+"""
+
+import math
+import os
+import re
+import uuid
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+
+from vissl_tb.common.text import short_hash
+from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points, note_event
+from vissl_tb.log.format.notes import Facts, Restated, note_of
+from vissl_tb.log.format.scalars import layout_of
+from vissl_tb.log.layout import SORTED_VIEW, event_files
+from vissl_tb.log.read.current_events import Survivors
+from vissl_tb.log.read.records import Batch, read_file
+from vissl_tb.log.read.summary import Ledger
+from vissl_tb.log.write.appender import publish
+
+_PART = re.compile(r"\d{9}-\w+\.part")
+_MOST_TRIES = 5
+
+
+class UnorderedRun:
+    """In place of a `Run`. It has no attempts, and supersedes nothing."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.ledger = Ledger()
+        self._folder = directory / "unordered"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._unwritten: list[bytes] = []
+        self._parts: dict[str, dict[tuple[int, str], bytes]] = {}
+        self._is_view_stale = True
+        newest = max(event_files(directory), default=None)
+        if newest is not None and not SORTED_VIEW.fullmatch(newest.name):  # it was written in order until now
+            publish(self._folder / f"{len(self._part_names()):09d}-0.part", Survivors([directory]))
+
+    def add_scalars(self, points: Points, *, verbatim: bool) -> list[Points]:
+        self._unwritten.append(layout_of(points.tags).encode(points.step, points.wall_time, points.values))
+        return []
+
+    def add_event(self, event: Event, *, verbatim: bool) -> None:
+        self._unwritten.append(event.SerializeToString())
+
+    def add_note(self, facts: Facts) -> None:
+        pass
+
+    def store(self, *, sync: bool = False) -> None:
+        if self._unwritten:
+            publish(self._folder / f"{len(self._part_names()):09d}-{uuid.uuid4().hex}.part", self._unwritten)
+            self._unwritten, self._is_view_stale = [], True
+        if self._is_view_stale or sync:
+            self._show()
+            self._is_view_stale = False
+
+    def finish(self, seconds: float) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def _show(self) -> None:
+        shown: Path | None = None
+        for _ in range(_MOST_TRIES):
+            names, newest = self._part_names(), max(event_files(self.directory), default=None)
+            view = SORTED_VIEW.fullmatch(newest.name) if newest else None
+            # TensorBoard's default server believes whichever file came last, so that must be the newest.
+            if not names or (view and view[3] == _hash_of(names) and shown in (None, newest)):
+                return
+            adds_one = shown is None and view and view[3] == _hash_of(names[:-1])
+            first_step = (
+                min((step for step, _ in self._part(names[-1])), default=0) if adds_one else -math.inf
+            )
+            prefix = view[1] if view else newest.name if newest else "events.out.tfevents.0000000000"
+            again = int(view[2]) + 1 if view and f"-{len(names):09d}-" in view[0] else 0
+            shown = self.directory / f"{prefix}.sorted-{len(names):09d}-{again:04d}-{_hash_of(names)}"
+            publish(shown, self._view(names, first_step))
+
+    def _view(self, names: list[str], first_step: float) -> list[bytes]:
+        points: dict[tuple[int, str], bytes] = {}
+        for name in names:
+            for place, payload in self._part(name).items():
+                if place[0] >= first_step and not (place in points and place[1].startswith(HPARAMS_PREFIX)):
+                    points[place] = payload
+        step = min((step for step, _ in points), default=0)
+        # Two rewinds, since the Python server ignores a run's first one.
+        notes = [note_of(Restated(begins=True), step)] * 2 + [note_of(Restated(begins=False))]
+        *rewinds, end = (note_event(note).SerializeToString() for note in notes)
+        return [*rewinds, *(payload for _, payload in sorted(points.items())), end]
+
+    def _part_names(self) -> list[str]:
+        """A part's number is how many its writer had seen, so one that came after another sorts after it."""
+        return sorted(filter(_PART.fullmatch, os.listdir(self._folder)))
+
+    def _part(self, name: str) -> dict[tuple[int, str], bytes]:
+        if name not in self._parts:
+            points = {}
+            for batch in read_file(self._folder / name):
+                for payload in batch.payloads if isinstance(batch, Batch) else ():
+                    event = Event.FromString(payload)
+                    for value in event.summary.value:
+                        alone = Event(wall_time=event.wall_time, step=event.step, summary={"value": [value]})
+                        points[event.step, value.tag] = alone.SerializeToString()
+                    if event.WhichOneof("what") not in ("summary", "file_version"):  # a graph, say
+                        points[event.step, event.WhichOneof("what")] = payload
+            self._parts[name] = points
+        return self._parts[name]
+
+
+def _hash_of(names: list[str]) -> str:
+    return short_hash(" ".join(names))

@@ -1,0 +1,182 @@
+"""What ranks tell each other, and its bytes. Nothing is pickled.
+
+A packet is a `HEADER`, float64 numbers, and a description of those in JSON. Ranks that run the same
+program send the same description, so rank 0 parses it once and reads their numbers as one matrix.
+"""
+
+import json
+import struct
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vissl_tb.common.cache import Cache, size_of_tags
+from vissl_tb.common.records import Lane, Reach, Reduction, Tags
+
+HEADER = np.dtype([(name, "<u4") for name in ("size", "numbers_end", "attempt", "rank", "seat", "serial")])
+SEAT = np.dtype([(name, "<u4") for name in ("holder", "taken", "answered")])
+_SIZES = struct.Struct("<II")
+
+
+class State(IntEnum):
+    UNHEARD = 0
+    OPEN = 1
+    FAILED = 2  # it closed because of an error, so it owes what it never reported
+    CLOSED = 3
+    LEFT = 4  # it closed, but may have been meant for another attempt: the rank's next hook may join
+    ABSENT = 5  # it started no hook
+
+
+class Progress(NamedTuple):
+    """All that a rank posted on the way to `reach` has been delivered, or is in `lost`."""
+
+    reach: Reach = Reach()
+    state: State = State.OPEN
+    lost: tuple[int, ...] = ()  # the first and the last step of the posts that it had to drop
+    is_resting: bool = False  # it has flushed, and done nothing since
+
+
+class Post(NamedTuple):
+    """Describes `width` numbers: a wall time, a weight and the values.
+
+    `horizon` is the rank's position then, which is above `step` if it logged backwards.
+    """
+
+    step: int
+    horizon: int
+    lane: Lane
+    reduction: Reduction
+    tags: Tags
+    width: int
+
+
+@dataclass
+class Message:
+    progress: Progress
+    posts: list[Post] = field(default_factory=list)
+    numbers: "array[float]" = field(default_factory=lambda: array("d"))
+    flush_sec: float | None = None  # asks for a sync, and says how long the rank will wait
+    is_goodbye: bool = False
+    reports: list[dict[str, Any]] = field(default_factory=list)  # about the rank's health
+    host: str = ""  # in a rank's first message
+
+
+@dataclass
+class Batch:
+    """One message from several ranks, with a row of `numbers` for each."""
+
+    ranks: NDArray[np.intp]
+    message: Message
+    numbers: NDArray[np.float64]
+
+
+class Awaited(NamedTuple):
+    """Why a flush was answered without covering everything."""
+
+    ranks: str = ""
+    tag: str = ""
+    is_synced: bool = True
+
+
+@dataclass
+class Board:
+    """What rank 0 shows to a group of ranks. Each has a `SEAT`: who holds it, and two serial numbers."""
+
+    attempt: int
+    start_step: int | None
+    round: int = 0
+    position: int = -1
+    is_closed: bool = False
+    model: str = ""  # a hash of its parameters' names and shapes
+    question: tuple[int, str] = (0, "")  # its number and kind
+    troubles: dict[str, Awaited] = field(default_factory=dict)  # by rank
+
+    def encode(self, seats: NDArray[Any]) -> bytes:
+        return json.dumps(vars(self)).encode() + b"\n" + seats.tobytes()
+
+    @classmethod
+    def decode(cls, data: bytes) -> tuple["Board", NDArray[Any]]:
+        fields, _, seats = data.partition(b"\n")
+        return cls(**json.loads(fields)), np.frombuffer(seats, SEAT)
+
+
+class Packer:
+    """A sender's half. A tag set is spelt out once, and after that goes by its hash."""
+
+    def __init__(self) -> None:
+        self._keys: Cache[Tags, str] = Cache(4 << 20)
+
+    def pack(
+        self, message: Message, *, attempt: int, rank: int, seat: int, serial: int, again: bool
+    ) -> bytes:
+        """A packet that is sent `again` spells out all its tag sets, as rank 0 may have forgotten one."""
+        posts, spelt = [], {}
+        for post in message.posts:
+            key = known = self._keys.get(post.tags)
+            if key is None:
+                digest = blake2b(json.dumps(post.tags).encode(), digest_size=10).hexdigest()
+                key = self._keys.keep(post.tags, digest, size_of_tags(post.tags))
+            if again or known is None:
+                spelt[key] = post.tags
+            posts.append((post.step, post.horizon, post.lane, post.reduction.value, key, post.width))
+        fields = [
+            posts,
+            spelt,
+            message.progress,
+            message.flush_sec,
+            message.is_goodbye,
+            message.reports,
+            message.host,
+        ]
+        description = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode(
+            errors="surrogatepass"
+        )
+        numbers = np.frombuffer(message.numbers).astype("<f8", copy=False).tobytes()
+        end = HEADER.itemsize + len(numbers)
+        header = np.array((end + len(description), end, attempt, rank, seat, serial), HEADER)
+        return header.tobytes() + numbers + description
+
+
+class Unpacker:
+    """Rank 0's half."""
+
+    def __init__(self) -> None:
+        self._tag_sets: Cache[str, Tags] = Cache(64 << 20)
+
+    def unpack(self, inboxes: Iterable[bytes]) -> Iterator[tuple[NDArray[Any], Batch]]:
+        """With their headers. Packets with an unknown tag set are left out, and so will be sent again."""
+        alike: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        for inbox in inboxes:
+            offset, end = 0, len(inbox)
+            while offset < end:
+                size, numbers_end = _SIZES.unpack_from(inbox, offset)
+                alike[inbox[offset + numbers_end : offset + size]].append(
+                    inbox[offset : offset + numbers_end]
+                )
+                offset += size
+        for description, packets in alike.items():
+            if (message := self._message(description)) is not None:
+                width = sum(post.width for post in message.posts)
+                rows = np.frombuffer(b"".join(packets), [("header", HEADER), ("numbers", "<f8", (width,))])
+                headers = rows["header"]
+                yield headers, Batch(headers["rank"].astype(np.intp), message, rows["numbers"])
+
+    def _message(self, description: bytes) -> Message | None:
+        described, spelt, (reach, state, lost, is_resting), *others = json.loads(description)
+        posts = []
+        for step, horizon, lane, reduction, key, width in described:
+            tags = self._tag_sets.get(key)
+            if tags is None and key in spelt:
+                tags = self._tag_sets.keep(key, tuple(spelt[key]), size_of_tags(spelt[key]))
+            if tags is None:
+                return None
+            posts.append(Post(step, horizon, Lane(lane), Reduction(reduction), tags, width))
+        progress = Progress(Reach(*reach), State(state), tuple(lost), is_resting)
+        return Message(progress, posts, array("d"), *others)

@@ -1,0 +1,56 @@
+"""How the ranks' shares become the whole job's numbers."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vissl_tb.common.records import Record, Reduction, Scalars, Tags
+
+_Floats = NDArray[np.float64]
+
+
+class Gathered(NamedTuple):
+    """Who gave what at one step: a row of `values` and a weight above 0 for each rank, in rank order."""
+
+    step: int
+    wall_time: float
+    tags: Tags
+    ranks: NDArray[np.intp]
+    weights: _Floats
+    values: _Floats
+
+
+def reduced(reduction: Reduction, given: Gathered) -> Record:
+    with np.errstate(all="ignore"):
+        return Scalars(given.step, given.wall_time, given.tags, _BY_COLUMN[reduction](given).tolist())
+
+
+def _in_order(rows: _Floats) -> _Floats:
+    """Unlike `sum`, this rounds alike however many columns there are, so a resumed run is bit-identical."""
+    return np.add.accumulate(rows)[-1]  # type: ignore[no-any-return]
+
+
+def _mean(given: Gathered) -> _Floats:
+    if len(given.ranks) == 1:
+        return given.values[0]  # type: ignore[no-any-return]
+    return _in_order(given.values * given.weights[:, None]) / _in_order(given.weights)
+
+
+def lower_median(values: _Floats) -> float:
+    return float(np.sort(values)[(len(values) - 1) // 2])
+
+
+def _section(given: Gathered) -> _Floats:
+    times = given.values[:, 0]
+    return np.array([lower_median(times), times.max(), given.ranks[times.argmax()]])
+
+
+_BY_COLUMN: dict[Reduction, Callable[[Gathered], _Floats]] = {
+    Reduction.MEAN: _mean,
+    Reduction.SECTION: _section,
+    Reduction.SUM: lambda given: _in_order(given.values),
+    Reduction.MIN: lambda given: given.values.min(axis=0),
+    Reduction.MAX: lambda given: given.values.max(axis=0),
+}

@@ -1,0 +1,103 @@
+"""Statistics of whole tensors, put together from those of their shards.
+
+Each shard's numbers begin with its `Part`. Replicas of a shard have the same key, and count once.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vissl_tb.common.bucket_counts import Tally
+from vissl_tb.common.problems import Problems
+from vissl_tb.common.records import Histograms, Record, Reduction, Scalars, Tags
+
+PIECEWISE = (Reduction.COUNTS, Reduction.NORMS)
+TOTAL_OF = {"Gradient_norms": "Training/Gradient_norm", "Parameter_norms": "Training/Parameter_norm"}
+
+
+class Part(NamedTuple):
+    """`elements` of a tensor that has `size`."""
+
+    key: int
+    elements: int
+    size: int
+
+
+class Given(NamedTuple):
+    """One rank's numbers for some tags. None at all say that rank 0 has written those tags by itself."""
+
+    rank: int
+    tags: Tags
+    numbers: NDArray[np.float64]
+
+
+def packed_tally(part: Part, tallies: Sequence[Tally], place: int) -> list[float]:
+    """A bucket and its count share a float, which is exact up to counts of 2**38."""
+    tally = tallies[place]
+    return [*part, tally.width, *tally.moments, *(tally.counts * tally.width + tally.buckets).tolist()]
+
+
+def packed_norms(parts: Sequence[Part], norms: Sequence[float]) -> list[float]:
+    return [number for part, norm in zip(parts, norms, strict=True) for number in (*part, norm)]
+
+
+def total_tags(tags: Iterable[str]) -> Tags:
+    return tuple(dict.fromkeys(TOTAL_OF[tag.partition("/")[0]] for tag in tags))
+
+
+def with_totals(tags: Tags, totals: Tags, norms: Sequence[float]) -> list[float]:
+    by_total = defaultdict(list)
+    for tag, norm in zip(tags, norms, strict=True):
+        by_total[TOTAL_OF[tag.partition("/")[0]]].append(norm)
+    return [*norms, *(_hypot(by_total[total]) for total in totals)]
+
+
+def assembled(
+    reduction: Reduction, step: int, wall_time: float, given: Iterable[Given], problems: Problems
+) -> Record:
+    shards: defaultdict[str, dict[float, NDArray[np.float64]]] = defaultdict(dict)
+    written: set[str] = set()
+    for _, tags, numbers in sorted(given, key=lambda it: it.rank):
+        if not len(numbers):
+            written.update(tags)
+            continue
+        for tag, row in zip(tags, numbers.reshape(len(tags), -1), strict=True):
+            shards[tag].setdefault(row[0], row)
+    whole = {
+        tag: rows
+        for tag, found in shards.items()
+        if tag not in written
+        for rows in _if_whole(tag, found, problems)
+    }
+    tags = tuple(whole)
+    if reduction is Reduction.COUNTS:
+        return Histograms(
+            step, wall_time, tags, [Tally.joined(list(map(_tally, it))) for it in whole.values()]
+        )
+    norms = [_hypot([row[3] for row in rows]) for rows in whole.values()]
+    totals = tuple(tag for tag in total_tags(tags) if tag not in total_tags(shards.keys() - whole.keys()))
+    return Scalars(step, wall_time, tags + totals, with_totals(tags, totals, norms))
+
+
+def _if_whole(
+    tag: str, shards: dict[float, NDArray[np.float64]], problems: Problems
+) -> Iterator[list[NDArray[np.float64]]]:
+    rows = list(shards.values())
+    if sum(row[1] for row in rows) == rows[0][2]:
+        yield rows
+    else:
+        problems.warn("shards", f"skipping {tag} and its like, as not every rank has given its shard")
+
+
+def _tally(row: NDArray[np.float64]) -> Tally:
+    counts, buckets = np.divmod(row[8:].astype(np.int64), int(row[3]))
+    return Tally(int(row[3]), buckets, counts, row[4:8].tolist())
+
+
+def _hypot(norms: Sequence[float]) -> float:
+    """Unlike `math.hypot`, it never hides a NaN behind an infinity. The order does not matter."""
+    return math.nan if any(map(math.isnan, norms)) else math.hypot(*sorted(norms))

@@ -1,0 +1,85 @@
+"""All probes of one attempt. A fault in one stays there."""
+
+import time
+from dataclasses import replace
+
+from vissl_tb.common.records import Scalars
+from vissl_tb.device.cuda import gpu
+from vissl_tb.probes.activations import Activations
+from vissl_tb.probes.histograms import ParameterHistograms
+from vissl_tb.probes.learning_rates import LearningRates
+from vissl_tb.probes.memory import Memory
+from vissl_tb.probes.norms import Norms
+from vissl_tb.probes.probe import Context, Probe, Step, Training
+from vissl_tb.probes.sections import Section, Sections
+from vissl_tb.probes.speed import Speed
+
+PROBES: tuple[type[Probe], ...] = (Speed, LearningRates, Memory, Norms, ParameterHistograms, Activations)
+_POLL_SEC = 0.001
+
+
+class Panel:
+    def __init__(self, context: Context) -> None:
+        self._problems, self._clock, self._own = context.problems, context.clock, context.own
+        self._context = context
+        self._sections: Sections | None = None
+        self._probes: list[Probe] = []
+        for kind in PROBES:
+            with self._problems.shield(f"the probe {kind.__name__}"):
+                self._probes.append(kind(context))
+        self._sort()
+
+    def section(self, name: str) -> Section:
+        if self._sections is None:  # until then, steps pay nothing for it
+            self._sections = Sections(self._context)
+            self._probes.append(self._sections)
+            self._sort()
+        return self._sections.named(name)
+
+    def _sort(self) -> None:
+        self._stepping = [probe for probe in self._probes if probe.every > 0]
+        self._late = [probe for probe in self._probes if type(probe).owes is not Probe.owes]
+
+    def on_step(self, step: Step) -> None:
+        for probe in self._stepping:
+            if step.number % probe.every == 0:
+                try:  # `shield` would double this loop's time
+                    probe.on_step(step)
+                except Exception as error:
+                    self._problems.skip(_name_of(probe), error)
+        if step.tags:
+            self._own.put(Scalars(step.number, step.wall_time, step.tags, step.values))
+
+    def on_epoch_end(self, step: int) -> None:
+        for probe in self._probes:
+            with self._problems.shield(_name_of(probe)):
+                probe.on_epoch_end(step)
+
+    def probed(self, step: int) -> int:
+        """After this step: the last one to which no probe will add."""
+        done = step
+        for probe in self._late:
+            if (owed := probe.owes(step)) is not None and owed <= done:
+                done = owed - 1
+        return done
+
+    def catch_up(self, seconds: float) -> None:
+        """It only ever asks whether the device has passed a mark, so a stuck one costs just the `seconds`."""
+        deadline = time.monotonic() + seconds
+        for probe in self._late:
+            with self._problems.shield(_name_of(probe)):
+                while not gpu.is_capturing() and not probe.catch_up() and time.monotonic() < deadline:
+                    time.sleep(_POLL_SEC)
+
+    def close(self) -> None:
+        """Lets the model go."""
+        for probe in self._probes:
+            with self._problems.shield(_name_of(probe)):
+                probe.close()
+        self._probes, self._stepping, self._late = [], [], []
+        self._context, self._sections = replace(self._context, training=Training(None)), None
+        self._clock.close()
+
+
+def _name_of(probe: Probe) -> str:
+    return f"the probe {type(probe).__name__}"

@@ -1,0 +1,1 @@
+"""Helpers for a training loop that resumes exactly: checkpoints, a sampler and per-sample outputs."""

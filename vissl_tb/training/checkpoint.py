@@ -1,0 +1,88 @@
+"""Checkpoints that a kill cannot tear."""
+
+import os
+import pickle
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from fvcore.common.checkpoint import Checkpointer
+
+from vissl_tb.cluster.process_group import process_group
+from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.common.files import replacing
+from vissl_tb.common.problems import Problems
+from vissl_tb.config.keys import refuse_url
+from vissl_tb.device.transfer import is_flattened_shard, whole_tensor
+from vissl_tb.training import safe_pickles
+
+
+class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
+    """fvcore's `Checkpointer`. At any instant, `last_checkpoint` names a whole checkpoint.
+
+    `save_to_disk` defaults to true on rank 0 alone, so every rank may call `save`.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        save_dir: str | os.PathLike[str] = "",
+        *,
+        save_to_disk: bool | None = None,
+        **checkpointables: Any,
+    ) -> None:
+        refuse_url("save_dir", save_dir)
+        self._saves_shards = save_to_disk is True  # then each rank may have a folder of its own
+        self._problems = Problems()
+        self._refuse_shards(model, lambda it: whole_tensor(it) is None)
+        save_to_disk = detect_ranks().rank == 0 if save_to_disk is None else save_to_disk
+        super().__init__(model, os.fspath(save_dir), save_to_disk=save_to_disk, **checkpointables)
+
+    def save(self, name: str, **kwargs: Any) -> None:
+        self._refuse_shards(self.model, lambda it: is_flattened_shard(it) or whole_tensor(it) is None)
+        if not self.save_dir or not self.save_to_disk:
+            return
+        if os.sep in name:
+            raise ValueError(f"a checkpoint's name cannot hold a folder: {name!r}")
+        states = {key: part.state_dict() for key, part in self.checkpointables.items()}
+        path = Path(self.save_dir, f"{name}.pth")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.logger.info("Saving checkpoint to %s", path)
+        with replacing(path) as file:
+            safe_pickles.save({"model": self.model.state_dict(), **states, **kwargs}, file)
+        self.tag_last_checkpoint(path.name)
+        self._check_that_it_loads(path)
+
+    def tag_last_checkpoint(self, last_filename_basename: str) -> None:
+        with replacing(Path(self.save_dir, "last_checkpoint")) as file:
+            file.write(os.fsencode(last_filename_basename))
+
+    def _load_file(self, f: str) -> Any:
+        return safe_pickles.load(f)
+
+    def _check_that_it_loads(self, path: Path) -> None:
+        """Mapped, so no tensor is read."""
+        try:
+            with suppress(OSError, RuntimeError):  # some mounts map no file
+                safe_pickles.load(str(path), mmap=True)
+        except pickle.UnpicklingError as error:
+            culprit = re.search(r"GLOBAL \S+|Can only.*", str(error))
+            self._problems.warn(
+                "unloadable",
+                f"{path} is saved, but a resume will refuse to load it ({culprit[0] if culprit else error}). "
+                "Save plain data instead, or allow its type with torch.serialization.add_safe_globals.",
+            )
+
+    def _refuse_shards(self, model: torch.nn.Module, is_shard: Callable[[torch.Tensor], bool]) -> None:
+        group = process_group()
+        if group is None or group.size() == 1 or self._saves_shards:
+            return
+        for name, parameter in model.named_parameters():
+            if is_shard(parameter):
+                raise ValueError(
+                    f"{name} is sharded, and AtomicCheckpointer saves one rank's state. Use "
+                    "torch.distributed.checkpoint, as examples/fsdp2_gpt.py does."
+                )

@@ -1,0 +1,168 @@
+"""Per-sample outputs from all ranks, as one sorted CSV file."""
+
+import glob
+import heapq
+import json
+import operator
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from vissl_tb.cluster.collectives import gather_results
+from vissl_tb.cluster.process_group import process_group
+from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.common.files import replacing
+from vissl_tb.common.text import csv_cell
+from vissl_tb.config.keys import refuse_url
+from vissl_tb.training.row_spool import Row, Spool, read_run
+
+
+class SampleTable:
+    """Each rank adds its samples, and then all of them call `merge`. A `path` of None turns it off.
+
+    The ranks must share the folder of `path`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        refuse_url("path", path or "")
+        self._path = None if path is None else Path(os.path.abspath(path))
+        self._columns: list[str] | None = None
+        self._spool: Spool | None = None
+
+    def add(self, indices: Any, **columns: Any) -> None:
+        """`indices` are the samples' places in the dataset. Each column has one value for each."""
+        if self._path is None:
+            return
+        if "index" in columns:
+            raise ValueError("a column cannot be named 'index'")
+        names = list(columns) if self._columns is None else self._columns
+        if set(names) != set(columns):
+            raise ValueError(f"the columns are {list(columns)}, but earlier rows have {names}")
+        numbers = read_indices(indices)
+        rows = csv_rows(numbers, {name: columns[name] for name in names})
+        self._columns = names
+        # Its name is new, so what a killed attempt left behind is never read.
+        self._spool = self._spool or Spool(
+            self._path.with_name(f".{self._path.name}.{uuid.uuid4().hex}.part")
+        )
+        with suppress(OSError):  # raising on one rank would hang the others; `merge` tries again
+            self._spool.add(numbers, rows)
+
+    def merge(self, expected: int | None = None) -> None:
+        """A collective. Writes the file, with each sample once, and empties the table.
+
+        If there are fewer or more samples than `expected`, or rank 0 cannot read a rank's rows, this
+        raises on every rank and deletes nothing.
+        """
+        path, group = self._path, process_group()
+        if path is None:
+            return
+        if group is None and detect_ranks().world_size > 1:
+            raise RuntimeError("this job has several ranks, so SampleTable.merge needs a process group")
+        shares = gather_results(self._share)
+        is_primary = group is None or group.rank() == 0
+        gather_results(lambda: _write_table(path, shares, expected) if is_primary else None)
+        self._columns = self._spool = None
+
+    def _share(self) -> dict[str, Any] | None:
+        if self._spool is None:
+            return None
+        self._spool.write_run()
+        return {"path": str(self._spool.path), "runs": self._spool.runs, "columns": self._columns}
+
+
+def _write_table(path: Path, shares: list[Any], expected: int | None) -> None:
+    given = {rank: share for rank, share in enumerate(shares) if share is not None}
+    columns: list[str] = next((share["columns"] for share in given.values()), [])
+    runs: list[Iterator[Row]] = []
+    for rank, share in given.items():
+        if share["columns"] != columns:
+            raise ValueError(
+                f"rank {rank} has the columns {share['columns']}, but rank {min(given)} has {columns}"
+            )
+        part = Path(share["path"])
+        if share["runs"] and not _is_visible(part, share["runs"][-1][1]):
+            raise FileNotFoundError(
+                f"rank {rank}'s rows in {part} cannot be seen here; is the folder shared?"
+            )
+        runs += (read_run(part, *run) for run in share["runs"])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write((",".join(map(csv_cell, ["index", *columns])) + "\n").encode())
+        count, previous, first_gap = 0, -1, None
+        for index, row in heapq.merge(
+            *runs, key=operator.itemgetter(0)
+        ):  # of equals, the lowest rank's first
+            if index != previous:
+                if index != count and first_gap is None:
+                    first_gap = count
+                file.write(row)
+                count, previous = count + 1, index
+        if expected is not None and count != operator.index(expected):
+            missing = (
+                f"; index {count if first_gap is None else first_gap} is missing" if count < expected else ""
+            )
+            raise ValueError(f"{path.name} would have {count} samples, but {expected} were expected{missing}")
+    leftovers = path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}.part")
+    for part in {*leftovers, *(Path(share["path"]) for share in given.values())}:
+        with suppress(OSError):
+            part.unlink()
+
+
+def _is_visible(part: Path, size: int) -> bool:
+    try:
+        os.listdir(part.parent)  # makes an NFS client forget that the file was not there
+        with part.open("rb") as file:
+            return os.fstat(file.fileno()).st_size >= size
+    except OSError:
+        return False
+
+
+_PLAIN = {int, float, bool}
+
+
+def read_indices(indices: Any) -> list[int]:
+    numbers = _as_list("indices", indices)
+    if not set(map(type, numbers)) <= {int}:
+        numbers = list(map(_plain, numbers))
+    if not set(map(type, numbers)) <= {int} or (numbers and not 0 <= min(numbers) <= max(numbers) < 1 << 63):
+        raise ValueError("indices must be whole numbers that are not negative")
+    return numbers
+
+
+def csv_rows(indices: list[int], columns: Mapping[str, Any]) -> list[bytes]:
+    cells: list[Iterable[str]] = [map(str, indices)]
+    for name, column in columns.items():
+        values = _as_list(name, column)
+        if len(values) != len(indices):
+            raise ValueError(f"the column {name!r} has {len(values)} values for {len(indices)} indices")
+        cells.append(map(str if set(map(type, values)) <= _PLAIN else _cell, values))
+    return [f"{','.join(row)}\n".encode(errors="backslashreplace") for row in zip(*cells, strict=True)]
+
+
+def _as_list(name: str, column: Any) -> list[Any]:
+    values = _plain(column)
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise TypeError(f"{name!r} must hold one value for each sample, but is one {type(values).__name__}")
+    return list(values)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
+
+
+def _cell(value: Any) -> str:
+    value = _plain(value)
+    if isinstance(value, int | float) or value is None:
+        return "" if value is None else str(value)
+    if isinstance(value, list | tuple | dict):
+        value = json.dumps(
+            value, ensure_ascii=False, default=lambda item: getattr(item, "tolist", item.__str__)()
+        )
+    return csv_cell(str(value))
