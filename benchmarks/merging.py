@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from benchmarks.measuring import duration, seconds_of
 from benchmarks.writers import TAGS
-from vissl_tb.common.records import Lane, Reach, Reduction, Share
-from vissl_tb.merge.channel import Channel, Place
-from vissl_tb.merge.protocol import Message, Packer, Post, Progress
+from vissl_tb.common.records import CompletionRule, RankProgress, RankScalars, Reduction
+from vissl_tb.merge.channel import Channel, StoreAddress
+from vissl_tb.merge.protocol import Message, MetricEntry, Packer, RankUpdate
 
 from support.exchanges import Written, exchange
 
@@ -22,18 +22,23 @@ def _round(world_size, steps=15):
     written, tags, took = Written(), tuple(TAGS), []
     collector = exchange(store, 0, world_size, written)
     collector._cycle()
-    channel, packers = Channel(Place(store, "job", 0, world_size)), [Packer() for _ in range(world_size)]
+    channel, packers = (
+        Channel(StoreAddress(store, "job", 0, world_size)),
+        [Packer() for _ in range(world_size)],
+    )
     for step in range(steps):
         values = [[random.random() for _ in tags] for _ in range(world_size)]
-        post = Post(step, step, Lane.STEP, Reduction.MEAN, tags, 2 + len(tags))
+        entry = MetricEntry(step, step, CompletionRule.STEP, Reduction.MEAN, tags, 2 + len(tags))
         for rank in range(1, world_size):
-            message = Message(Progress(Reach(step, step, step)), [post], array("d", [0, 1, *values[rank]]))
-            channel._place = channel._place._replace(rank=rank)
+            message = Message(
+                RankUpdate(RankProgress(step, step, step)), [entry], array("d", [0, 1, *values[rank]])
+            )
+            channel._address = channel._address._replace(rank=rank)
             channel.send(
                 packers[rank].pack(message, attempt=1, rank=rank, seat=1, serial=step + 1, again=False)
             )
         channel.board()  # returns once the store has taken them all
-        collector.put(Share(step, 0.0, tags, values[0]))
+        collector.put(RankScalars(step, 0.0, tags, values[0]))
         collector.stepped(step, step)
         took.append(seconds_of(collector._cycle))
         assert abs(written[tags[0], step] - sum(it[0] for it in values) / world_size) < 1e-12

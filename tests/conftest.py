@@ -4,7 +4,7 @@ import pytest
 
 import vissl_tb
 from vissl_tb.cluster.guard import PreemptionGuard
-from vissl_tb.device import transfer as device
+from vissl_tb.device import transfer
 from vissl_tb.launching.submit import job_environment
 
 from support import stand_in
@@ -50,5 +50,5 @@ def warned(caplog):
 def stream(monkeypatch):
     """A stand-in GPU, which fails the test if any thread but the caller's touches it."""
     yield stand_in.plug_in(monkeypatch.setattr)
-    device._the_ring.cache_clear()
+    transfer._the_ring.cache_clear()
     assert not stand_in.stream.strangers

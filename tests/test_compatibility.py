@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import vissl_tb
-from vissl_tb.log.read.goodput import history_of
+from vissl_tb.log.read.goodput import account_time
 from vissl_tb.log.read.index import load_index
 
 from support.logs import csv_curve, curves, event_files
@@ -26,7 +26,7 @@ def test_a_version_1_log_and_state_resume(tmp_path, warned, with_index):
         hook.log(6, {"Training/Loss": 2.5})
     expected = list(enumerate([0.5] * 4 + [1.5] * 2 + [2.5]))
     assert curves(log_dir)["Training/Loss"] == csv_curve(log_dir, "Training/Loss") == expected
-    assert history_of(load_index(log_dir).ledger.attempts).steps_lost == [2, 2, 0]
+    assert account_time(load_index(log_dir).overview.attempts).steps_lost == [2, 2, 0]
     assert (len(event_files(log_dir)), warned()) == (1, [])
 
 
@@ -53,12 +53,12 @@ def test_a_version_2_log_resumes_with_its_alerts_branch_rerun_and_scores(tmp_pat
         "eval": [(1, 4.5), (3, 2.5), (5, 4.5)],
     }
     assert csv_curve(log_dir, "Training/Loss") == found[""]
-    assert [alert.kind for alert in load_index(log_dir).ledger.alerts] == ["non_finite"]
+    assert [alert.kind for alert in load_index(log_dir).overview.alerts] == ["non_finite"]
 
 
 def test_a_version_1_index_spares_the_scan(tmp_path, monkeypatch):
     monkeypatch.delattr("vissl_tb.log.read.index.caught_up")
-    assert len(load_index(ROOT / "tests" / "data" / "format_1" / "tb_logs" / "7").ledger.attempts) == 2
+    assert len(load_index(ROOT / "tests" / "data" / "format_1" / "tb_logs" / "7").overview.attempts) == 2
 
 
 def test_every_public_name_loads():

@@ -11,9 +11,9 @@ import pytest
 from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
-from vissl_tb.log.format.notes import Spent
-from vissl_tb.log.read.goodput import history_of
-from vissl_tb.log.read.summary import Attempt
+from vissl_tb.log.format.notes import TimeSpentNote
+from vissl_tb.log.read.goodput import account_time
+from vissl_tb.log.read.overview import AttemptInfo
 from vissl_tb.testing import fake_job
 
 from support.commands import command
@@ -68,11 +68,16 @@ def test_the_time_account():
         first = since + 30  # 20 s until `on_start`, 9 s of compiling, and the first step
         last_write = first + last_step - start_step + sum(spent.values())
         steps = {"start_step": start_step, "first_step": start_step, "last_step": last_step}
-        times = {"since": since, "started": since + 20, "first_write": first, "last_write": last_write}
-        return Attempt(**steps, **times, world_size=36, spent=Spent(**spent, uses_gpu=True))
+        times = {
+            "startup_began_at": since,
+            "started": since + 20,
+            "first_write": first,
+            "last_write": last_write,
+        }
+        return AttemptInfo(**steps, **times, world_size=36, time_spent=TimeSpentNote(**spent, uses_gpu=True))
 
-    assert history_of([attempt(0, 0, 29)]).goodput == pytest.approx(30 / 59)
-    history = history_of([attempt(0, 0, 149, checkpoint_sec=7, stalled_sec=14), attempt(1000, 100, 199)])
+    assert account_time([attempt(0, 0, 29)]).goodput == pytest.approx(30 / 59)
+    history = account_time([attempt(0, 0, 149, checkpoint_sec=7, stalled_sec=14), attempt(1000, 100, 199)])
     expected = {"useful": 200, "redone": 50, "startup": 58, "checkpoint": 7, "stalled": 14, "queued": 800}
     assert (vars(history.seconds), history.gpu_hours) == (pytest.approx(expected), pytest.approx(3.29))
 

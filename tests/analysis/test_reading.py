@@ -170,7 +170,7 @@ def test_diff_streams(tmp_path):
 
 def test_a_bug_in_a_command_is_not_shown_as_bad_input(tmp_path, monkeypatch):
     attempt(tmp_path, 0, 1, 1)
-    monkeypatch.setattr("vissl_tb.analysis.jobs.history_of", lambda *attempts: int("a bug"))
+    monkeypatch.setattr("vissl_tb.analysis.jobs.account_time", lambda *attempts: int("a bug"))
     with pytest.raises(ValueError, match="a bug"):
         command("runs", tmp_path)
 

@@ -41,7 +41,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, log_dir, signals, 
 
     code = 128 + signal.Signals[signals[-1]]
     assert on_ranks(3, main) == [(7, code, [0] if requeues else []), (7, code, []), (7, code, [])]
-    attempt = load_index(log_dir).ledger.attempts[0]
+    attempt = load_index(log_dir).overview.attempts[0]
     assert (attempt.ended, attempt.cause) == ("signalled", signals[0])
 
 

@@ -96,7 +96,7 @@ def test_scancel_ends_the_job_for_good(slurm, tmp_path):
     assert launching.wait(100) == 1
     assert "reports it as CANCELLED" in (tmp_path / "shown").read_text()
     assert slurm.state(job) == "CANCELLED"
-    assert [it.ended for it in load_index(tmp_path / "tb_logs" / job).ledger.attempts] == ["signalled"]
+    assert [it.ended for it in load_index(tmp_path / "tb_logs" / job).overview.attempts] == ["signalled"]
 
 
 def test_wait_shows_the_traceback_of_a_failed_job(slurm, tmp_path):
@@ -179,4 +179,4 @@ def test_lightnings_cli_survives_a_preemption(slurm, tmp_path):
         velocity = 0.9 * velocity + 2 * weight
         weight -= 0.01 * velocity
     assert curves(log_dir)["loss"] == expected and len(event_files(log_dir)) == 1
-    assert [attempt.start_step for attempt in load_index(log_dir).ledger.attempts] == [0, 14]
+    assert [attempt.start_step for attempt in load_index(log_dir).overview.attempts] == [0, 14]

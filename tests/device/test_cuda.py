@@ -9,9 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from vissl_tb import TensorboardHook, gather_and_merge, read_scalars
-from vissl_tb.device import transfer as ring
-from vissl_tb.device.histograms import count_values
-from vissl_tb.device.histograms import on_device as device
+from vissl_tb.device import transfer
+from vissl_tb.device.histograms import count_values, on_device
 
 from support.children import Child, on_ranks
 from support.device_logging import check, log_from
@@ -123,11 +122,11 @@ def test_values_from_other_streams(started, log_dir):
 @pytest.mark.parametrize("with_kernel", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64])
 def test_histograms_equal_the_cpus(dtype, with_kernel, monkeypatch, warned):
-    monkeypatch.setattr(device, "verdicts", {} if with_kernel else {torch.float32: False})
+    monkeypatch.setattr(on_device, "kernel_verified", {} if with_kernel else {torch.float32: False})
     tensors = [(100 * torch.randn(size)).to(dtype) for size in (1, 33_000, 20_000_000)]
     for _ in range(2):  # the first result is torch's
         found = count_values([tensor.cuda() for tensor in tensors])
-        wait_for(found.fill)
+        wait_for(found.poll)
         for ours, expected in zip(found, count_values(tensors), strict=True):
             assert (ours.counts.tolist(), ours.moments[:2]) == (
                 expected.counts.tolist(),
@@ -169,7 +168,7 @@ def test_compiled_graphs_keep_every_point(tmp_path, log_dir):
 
 def test_a_device_that_is_a_whole_ring_behind(tmp_path, log_dir):
     def main():
-        ring.RING_BYTES = 1024
+        transfer.RING_BYTES = 1024
         values = torch.arange(500.0, device="cuda")
         with TensorboardHook(tmp_path) as hook:
             hook.on_start(0)
@@ -184,12 +183,12 @@ def test_a_device_that_is_a_whole_ring_behind(tmp_path, log_dir):
 @pytest.mark.parametrize("with_kernel", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_histograms_need_little_memory(dtype, with_kernel, monkeypatch):
-    monkeypatch.setattr(device, "verdicts", {} if with_kernel else {torch.float32: False})
+    monkeypatch.setattr(on_device, "kernel_verified", {} if with_kernel else {torch.float32: False})
     tensors = [torch.randn(size, device="cuda", dtype=dtype) for size in (500_000_000, *[1000] * 1500)]
     for _ in range(2):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        wait_for((found := count_values(tensors)).fill)
+        wait_for((found := count_values(tensors)).poll)
         assert found[0].counts.sum() == 500_000_000
         assert torch.cuda.max_memory_allocated() - before <= 128e6
 

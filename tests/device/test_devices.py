@@ -11,10 +11,9 @@ import torch
 from torch import nn
 
 from vissl_tb import TensorboardHook, read_scalars
-from vissl_tb.device import transfer as ring
-from vissl_tb.device.histograms import count_values
-from vissl_tb.device.histograms import on_device as device
-from vissl_tb.device.transfer import transfer
+from vissl_tb.device import transfer
+from vissl_tb.device.histograms import count_values, on_device
+from vissl_tb.device.transfer import start_transfer
 
 from support import children, stand_in
 from support.children import on_ranks
@@ -104,7 +103,7 @@ def test_a_stuck_device_holds_up_nothing_that_was_logged_before(stream, started,
 
 
 def test_a_full_ring_loses_no_point(stream, started, log_dir, monkeypatch):
-    monkeypatch.setattr(ring, "RING_BYTES", 640)
+    monkeypatch.setattr(transfer, "RING_BYTES", 640)
     with started() as hook:
         for step in range(100):
             stream.is_held = step >= 50
@@ -116,14 +115,14 @@ def test_a_full_ring_loses_no_point(stream, started, log_dir, monkeypatch):
 
 
 def test_the_ring_gives_no_row_early_or_torn(stream, monkeypatch):
-    monkeypatch.setattr(ring, "RING_BYTES", 4096)
+    monkeypatch.setattr(transfer, "RING_BYTES", 4096)
     rng, sent = random.Random(0), []
     stream.is_held = True
     for number in range(1000):
         values = torch.full(
             (rng.randint(1, 150),), number % 200, dtype=rng.choice([torch.bfloat16, torch.int64])
         )
-        sent.append((values, transfer(Remote(values))))
+        sent.append((values, start_transfer(Remote(values))))
         stream.run(rng.randint(0, 4))
         values, arriving = rng.choice(sent[-5:])
         assert arriving.result() is None or arriving.result().equal(values)
@@ -142,11 +141,11 @@ def test_the_kernel_is_used_only_while_it_is_right(stream, monkeypatch, warned, 
         return Remote(torch.stack(counts) + (fault == "wrong")), remote(moments), [1] * len(tensors)
 
     launches = []
-    monkeypatch.setattr(device, "verdicts", {})
+    monkeypatch.setattr(on_device, "kernel_verified", {})
     monkeypatch.setitem(sys.modules, "vissl_tb.device.histograms.kernel", SimpleNamespace(count=count))
     for _ in range(3):
-        tallies = count_values([remote([1.0, 2.0]), Remote(torch.ones(8)[::2]), remote([-1.0]), remote([])])
-        assert tallies.fill() and [tally.counts.sum() for tally in tallies] == [2, 4, 1, 0]
+        counted = count_values([remote([1.0, 2.0]), Remote(torch.ones(8)[::2]), remote([-1.0]), remote([])])
+        assert counted.poll() and [tally.counts.sum() for tally in counted] == [2, 4, 1, 0]
     assert launches == [2] * (1 if fault else 3)
     assert len(warned()) == len(warned(reason or "")) == bool(fault)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from vissl_tb.device import histograms as counting
+from vissl_tb.device import histograms
 
 from support import stand_in
 from support.logs import accumulator
@@ -29,8 +29,8 @@ TENSORS = {
 def test_counts_are_exact_and_buckets_are_fine(name):
     values = TENSORS[name].double().numpy().ravel()
     finite = np.sort(values[np.isfinite(values)])
-    found = counting.count_values([TENSORS[name]])
-    assert found.fill()
+    found = histograms.count_values([TENSORS[name]])
+    assert found.poll()
     found = found[0].histogram()
     assert (sum(found.counts), found.non_finite) == (len(finite), len(values) - len(finite))
     assert found.moments[:2] == (finite[0], finite[-1])
@@ -48,11 +48,11 @@ def test_counts_are_exact_and_buckets_are_fine(name):
 @pytest.mark.parametrize("is_gpu", [True, False])
 def test_the_device_algorithms_agree(monkeypatch, request, is_gpu):
     request.getfixturevalue("stream") if is_gpu else stand_in.stream.__init__()
-    monkeypatch.setattr(counting.on_device, "CHUNK_BYTES", 200_000)
-    monkeypatch.setattr(counting.on_device, "_MOST_ROW_BYTES", 300_000)
-    found = counting.count_values(map(stand_in.Remote, TENSORS.values()))
-    assert found.fill()
-    for ours, expected in zip(found, counting.count_values(TENSORS.values()), strict=True):
+    monkeypatch.setattr(histograms.on_device, "CHUNK_BYTES", 200_000)
+    monkeypatch.setattr(histograms.on_device, "_MOST_ROW_BYTES", 300_000)
+    found = histograms.count_values(map(stand_in.Remote, TENSORS.values()))
+    assert found.poll()
+    for ours, expected in zip(found, histograms.count_values(TENSORS.values()), strict=True):
         assert (ours.buckets.tolist(), ours.counts.tolist()) == (
             expected.buckets.tolist(),
             expected.counts.tolist(),
@@ -62,7 +62,7 @@ def test_the_device_algorithms_agree(monkeypatch, request, is_gpu):
 
 def test_dense_tensors_are_not_copied():
     tensor = TENSORS["channels_last"]
-    assert {chunk.untyped_storage().data_ptr() for chunk in counting.chunks.chunks(tensor, 1000)} == {
+    assert {chunk.untyped_storage().data_ptr() for chunk in histograms.chunks.chunks(tensor, 1000)} == {
         tensor.data_ptr()
     }
 

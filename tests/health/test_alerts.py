@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from vissl_tb import TensorboardHook, read_scalars
-from vissl_tb.health.monitor import Monitor
+from vissl_tb.health.monitor import HealthMonitor
 
 from support import children
 from support.boards import boards
@@ -95,8 +95,8 @@ def test_a_rank_that_the_others_miss(tmp_path, fault, code, text):
 
 def test_a_launchers_term_waits_until_the_killed_rank_is_named(tmp_path):
     def main(rank):
-        leave = Monitor.leave
-        Monitor.leave = lambda *arguments: (signal.raise_signal(signal.SIGTERM), leave(*arguments))
+        leave = HealthMonitor.leave
+        HealthMonitor.leave = lambda *arguments: (signal.raise_signal(signal.SIGTERM), leave(*arguments))
         train(tmp_path, "kill")
 
     on_ranks(2, main, [-signal.SIGTERM, -signal.SIGKILL])

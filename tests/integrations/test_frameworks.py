@@ -72,7 +72,7 @@ def test_transformers(tmp_path, world_size):
     assert len(raw_points(resumed, "train/loss")) == 18
     assert found == without_timings(unbroken)
     assert histogram_steps(resumed, "Gradients/classifier.weight") == [10, 20, 30]
-    assert [attempt.start_step for attempt in load_index(resumed).ledger.attempts] == [0, 11, None]
+    assert [attempt.start_step for attempt in load_index(resumed).overview.attempts] == [0, 11, None]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_signal_to_one_rank_stops_the_trainer_on_all(tmp_path, program, argume
         )
     log_dir = tmp_path / "tb_logs" / "7"
     assert [step for step, _ in raw_points(log_dir, tag)] == list(steps)
-    first, second, *_ = load_index(log_dir).ledger.attempts
+    first, second, *_ = load_index(log_dir).overview.attempts
     assert (first.ended, second.start_step) == ("signalled", resumed_at)
 
 

@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from vissl_tb.common.problems import Problems
-from vissl_tb.common.records import Lane, Reach, Reduction
+from vissl_tb.common.records import CompletionRule, RankProgress, Reduction
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.merge.merger import Merger
-from vissl_tb.merge.protocol import Batch, Message, Post, Progress, State
+from vissl_tb.merge.protocol import Message, MessageBatch, MetricEntry, RankState, RankUpdate
 
 from support.exchanges import Written
 
@@ -14,13 +14,21 @@ from support.exchanges import Written
 class Job:
     def __init__(self, world_size):
         self.written = Written()
-        self.merger = Merger(world_size, self.written, Problems())
+        self.merger = Merger(world_size, self.written, WarningReporter())
 
-    def give(self, rank, step, lane=Lane.LOG, reduction=Reduction.MEAN, state=State.OPEN, **values):
-        posts = [Post(step, step, lane, reduction, tuple(values), 2 + len(values))] if values else []
-        reach = Reach(step) if lane is Lane.LOG else Reach(step, step, step - (lane is Lane.LATE))
+    def give(
+        self, rank, step, rule=CompletionRule.LOG, reduction=Reduction.MEAN, state=RankState.OPEN, **values
+    ):
+        entries = [MetricEntry(step, step, rule, reduction, tuple(values), 2 + len(values))] if values else []
+        reach = (
+            RankProgress(step)
+            if rule is CompletionRule.LOG
+            else RankProgress(step, step, step - (rule is CompletionRule.LATE))
+        )
         numbers = np.array([[0.0, 1.0, *values.values()]])
-        self.merger.receive(Batch(np.array([rank]), Message(Progress(reach, state), posts), numbers))
+        self.merger.receive(
+            MessageBatch(np.array([rank]), Message(RankUpdate(reach, state), entries), numbers)
+        )
         self.merger.write_complete()
         return self.written
 
@@ -29,20 +37,20 @@ def test_a_tag_waits_for_a_rank_that_may_still_give_it():
     job = Job(2)
     assert job.give(0, 3, a=1, b=1) == {}
     assert job.give(1, 3, a=3) == {("a", 3): 2}
-    wait = job.merger.wait_of(np.array([0]), Reach(3))
+    wait = job.merger.wait_of(np.array([0]), RankProgress(3))
     assert (wait.ranks.tolist(), wait.tags) == ([False, True], {"b"})
     assert job.give(1, 4) == {("a", 3): 2, ("b", 3): 1}
 
 
 def test_on_step_ends_a_step_but_not_for_probes_that_report_late():
     job = Job(2)
-    job.give(0, 0, Lane.STEP, loss=1)
-    job.give(0, 0, Lane.LATE, time=1)
-    assert job.give(1, 0, Lane.LATE) == {("loss", 0): 1}
-    assert job.give(1, 0, Lane.LATE, time=3) == {("loss", 0): 1, ("time", 0): 2}
+    job.give(0, 0, CompletionRule.STEP, loss=1)
+    job.give(0, 0, CompletionRule.LATE, time=1)
+    assert job.give(1, 0, CompletionRule.LATE) == {("loss", 0): 1}
+    assert job.give(1, 0, CompletionRule.LATE, time=3) == {("loss", 0): 1, ("time", 0): 2}
 
 
-@pytest.mark.parametrize(("state", "written"), [(State.CLOSED, {("a", 1): 1}), (State.FAILED, {})])
+@pytest.mark.parametrize(("state", "written"), [(RankState.CLOSED, {("a", 1): 1}), (RankState.FAILED, {})])
 def test_a_rank_that_failed_still_owes_its_values(state, written):
     job = Job(2)
     job.give(1, 0, state=state)

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from vissl_tb.common.records import Lane, Reduction, Share
-from vissl_tb.common.worker import Goal
+from vissl_tb.common.records import CompletionRule, RankScalars, Reduction
+from vissl_tb.common.worker import FlushLevel
 from vissl_tb.merge import collector
 from vissl_tb.merge import exchange as exchange_module
-from vissl_tb.merge.protocol import State
+from vissl_tb.merge.protocol import RankState
 
 from support.exchanges import FlakyStore, Written, ask, exchange, turn
 
@@ -27,7 +27,15 @@ def store(monkeypatch):
 def step(each, number, weight=1.0, **values):
     if values:
         each.put(
-            Share(number, 0.0, tuple(values), list(values.values()), (weight,), Reduction.MEAN, Lane.STEP)
+            RankScalars(
+                number,
+                0.0,
+                tuple(values),
+                list(values.values()),
+                (weight,),
+                Reduction.MEAN,
+                CompletionRule.STEP,
+            )
         )
     each.stepped(number, number)
 
@@ -74,8 +82,8 @@ def test_a_rank_that_met_a_dead_attempts_keys_joins_the_new_one(store):
 def test_a_ranks_next_hook_waits_for_rank_0s_next_attempt(store):
     log, first, second = pair(store)
     step(second, 0, loss=1.0)
-    closed = ask(second, Goal.CLOSED)
-    while not closed.settled:
+    closed = ask(second, FlushLevel.CLOSED)
+    while not closed.is_done:
         turn(first, second)
     next_log, next_first, next_second = pair(store)
     step(next_second, 0, loss=100.0)
@@ -87,17 +95,17 @@ def test_a_ranks_next_hook_waits_for_rank_0s_next_attempt(store):
     assert (log, next_log) == ({("loss", 0): 0.5}, {("loss", 0): 50.0})
 
 
-@pytest.mark.parametrize("goal", [Goal.SYNCED, Goal.CLOSED])
+@pytest.mark.parametrize("goal", [FlushLevel.SYNCED, FlushLevel.CLOSED])
 @pytest.mark.parametrize("late_from", range(8))
-def test_a_request_covers_its_values_whenever_its_time_runs_out(store, monkeypatch, warned, goal, late_from):
+def test_a_request_covers_its_values_whenever_its_time_runs_out(store, monkeypatch, warned, level, late_from):
     """Rank 1 has no hook, and the clock jumps at each of its readings in turn."""
     readings = itertools.count()
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 900 * (next(readings) >= late_from))
     monkeypatch.setattr(collector, "time", clock)
     first = exchange(store, 0, 2, log := Written())
     step(first, 0, loss=1.0)
-    ticket = ask(first, goal)
-    while not ticket.settled:
+    ticket = ask(first, level)
+    while not ticket.is_done:
         turn(first)
     assert log == {("loss", 0): 1.0}
     assert len(warned()) == len(warned("started no hook")) == 1
@@ -114,7 +122,7 @@ def test_whatever_is_written_is_the_whole_jobs_mean(store, seed):
         starts = [rng.choice([0, 0, 60]) for _ in ranks]
         victim, last_words = (
             rng.choice([None, rng.randrange(1, world_size)]),
-            rng.choice([State.FAILED, None]),
+            rng.choice([RankState.FAILED, None]),
         )
         plans = [
             [
@@ -151,11 +159,11 @@ def test_whatever_is_written_is_the_whole_jobs_mean(store, seed):
                 step(each, done[running], weight, **values)
                 done[running] += 1
             elif done[running] == ends[running] and running and running not in tickets:
-                each._last_state = last_words if running == victim else State.CLOSED
-                tickets[running] = each._last_state and ask(each, Goal.CLOSED)
+                each._last_state = last_words if running == victim else RankState.CLOSED
+                tickets[running] = each._last_state and ask(each, FlushLevel.CLOSED)
             else:
                 turn(each)
-            alive -= {rank for rank, ticket in tickets.items() if ticket is None or ticket.settled}
+            alive -= {rank for rank, ticket in tickets.items() if ticket is None or ticket.is_done}
             if alive == {0} and done[0] == 30:
                 break
         store.fails = store.between = bool

@@ -1,4 +1,4 @@
-from vissl_tb.probes import runner as panel
+from vissl_tb.probes import runner
 from vissl_tb.probes.probe import Probe
 
 from support.logs import accumulator, curves
@@ -12,7 +12,7 @@ class Faulty(Probe):
 
 
 def test_a_fault_in_one_probe_stays_there(started, log_dir, monkeypatch, warned):
-    monkeypatch.setattr(panel, "PROBES", (Faulty, *panel.PROBES))
+    monkeypatch.setattr(runner, "PROBES", (Faulty, *runner.PROBES))
     with started() as hook:
         for step in range(2):
             hook.on_step(step, {"loss": 1})

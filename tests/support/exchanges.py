@@ -1,8 +1,8 @@
 """Exchanges with no threads, which a test turns by hand, on a store that can be made to fail."""
 
-from vissl_tb.common.problems import Problems
-from vissl_tb.common.worker import Ticket
-from vissl_tb.merge.channel import Place
+from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.common.worker import FlushRequest
+from vissl_tb.merge.channel import StoreAddress
 from vissl_tb.merge.collector import Collector
 from vissl_tb.merge.sender import Sender
 
@@ -16,7 +16,7 @@ class Written(dict):
             self[tag, record.step] = value
         return True
 
-    def flush(self, goal, timeout):
+    def flush(self, level, timeout):
         return True
 
 
@@ -43,8 +43,12 @@ class FlakyStore:
 
 
 def exchange(store, rank, world_size, log=None, start_step=0):
-    place = Place(store, "job", rank, world_size)
-    return Sender(place, Problems()) if rank else Collector(place, log, start_step, 1000, Problems())
+    address = StoreAddress(store, "job", rank, world_size)
+    return (
+        Sender(address, WarningReporter())
+        if rank
+        else Collector(address, log, start_step, 1000, WarningReporter())
+    )
 
 
 def turn(*exchanges, times=1):
@@ -55,8 +59,8 @@ def turn(*exchanges, times=1):
             each._fail(error)
 
 
-def ask(each, goal):
-    ticket = Ticket(goal, 1000)
+def ask(each, level):
+    ticket = FlushRequest(level, 1000)
     each._wakeups.put(ticket)
     each._await_work()
     return ticket

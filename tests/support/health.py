@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import vissl_tb
-from vissl_tb.analysis.jobs import summaries
-from vissl_tb.health.checks import slow_rank as slow_ranks
+from vissl_tb.analysis.jobs import job_reports
+from vissl_tb.health.checks import slow_rank
 
 from support.children import die
 
@@ -25,7 +25,7 @@ def evaluate(seconds):
 
 
 def train(folder, fault, steps=40, **options):
-    rank, slow_ranks.SLOW_FOR_SEC = dist.get_rank(), 1.5
+    rank, slow_rank.SLOW_FOR_SEC = dist.get_rank(), 1.5
     with vissl_tb.TensorboardHook(folder, **{"stall_after_sec": 4, **options}) as hook:
         hook.on_start(0, max_steps=steps)
         loss = 1.0
@@ -50,7 +50,7 @@ def train(folder, fault, steps=40, **options):
 
 
 def job_in(folder):
-    return summaries(folder)[0].as_json()
+    return job_reports(folder)[0].as_json()
 
 
 def blamed(folder):

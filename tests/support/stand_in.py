@@ -5,9 +5,9 @@ import threading
 import torch
 from torch.utils._pytree import tree_map
 
-from vissl_tb.device import transfer as device
+from vissl_tb.device import transfer
 from vissl_tb.device.cuda import gpu
-from vissl_tb.device.histograms import on_device as counting
+from vissl_tb.device.histograms import on_device
 
 aten = torch.ops.aten
 WAITING = (aten._local_scalar_dense, aten.nonzero, aten.bincount, aten.masked_select, aten.index, aten.equal)
@@ -103,8 +103,8 @@ def _memory_stats(_):
 def plug_in(set_attribute=setattr):
     """Makes it the library's GPU."""
     stream.__init__()
-    device._the_ring.cache_clear()
-    set_attribute(counting, "verdicts", {torch.float32: False})  # it runs no Triton
+    transfer._the_ring.cache_clear()
+    set_attribute(on_device, "kernel_verified", {torch.float32: False})  # it runs no Triton
     parts = {
         "device_type": "meta",
         "is_built": True,

@@ -10,9 +10,9 @@ from pathlib import Path
 from vissl_tb.analysis.curves import warn_of_damage
 from vissl_tb.analysis.export import Selection
 from vissl_tb.analysis.folders import matches
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 from vissl_tb.log.layout import find_logs
-from vissl_tb.log.read.current_events import Survivors
+from vissl_tb.log.read.current_events import CurrentEvents
 from vissl_tb.log.write.appender import publish
 from vissl_tb.log.write.history_copy import COPY_NAME
 from vissl_tb.log.write.projector import copy_embeddings
@@ -44,18 +44,18 @@ def compact(selection: Selection, target: Path, thinning: Thinning, on_bytes: Ca
         raise InputError(f"{present[0]} has event files already")
     attempts = written = 0
     for name, logs in selection.runs().items():
-        survivors = Survivors(
+        events = CurrentEvents(
             logs,
             attempt=selection.attempt,
             wanted=thinning.filter(),
             on_bytes=on_bytes,
             on_damage=warn_of_damage,
         )
-        attempts = max(attempts, survivors.attempts)
-        if (selection.attempt or 0) > survivors.attempts:
+        attempts = max(attempts, events.attempts)
+        if (selection.attempt or 0) > events.attempts:
             continue
         try:
-            publish(target / name / COPY_NAME, survivors)
+            publish(target / name / COPY_NAME, events)
         except sqlite3.OperationalError as error:
             raise InputError(f"cannot sort in the temporary folder: {error}") from None
         copy_embeddings(logs[-1], target / name)

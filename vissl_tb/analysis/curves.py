@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from vissl_tb.common.problems import logger
+from vissl_tb.common.reporting import logger
 from vissl_tb.log.format.entries import Decoder, Points
 from vissl_tb.log.layout import event_files, find_logs
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.records import INCOMPLETE, Damage
-from vissl_tb.log.read.timeline import Change, Cut, Timeline
+from vissl_tb.log.read.timeline import Change, Rewind, Timeline
 
 Curves = dict[str, list[tuple[int, float]]]
 
@@ -40,7 +40,7 @@ def read_scalars(log_dir: str | os.PathLike[str]) -> Curves:
                 unsorted.update(tag for tag in tags if next(reversed(curves[tag]), step) > step)
             for tag, value in zip(tags, values, strict=False):
                 curves[tag][step] = value
-        elif isinstance(change, Cut):
+        elif isinstance(change, Rewind):
             _sort(curves, unsorted)
             for tag in curves if change.tag is None else [change.tag]:
                 curve = curves[tag]
@@ -74,7 +74,7 @@ def warn_of_damage(damage: Damage) -> None:
 
 def _is_being_written(path: Path) -> bool:
     index = load_index(path.parent)
-    last = index.ledger.attempts[-1:]
+    last = index.overview.attempts[-1:]
     return index.end.file == path.name and any(not it.ended and is_alive(it, path) for it in last)
 
 

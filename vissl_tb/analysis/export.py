@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vissl_tb.analysis.folders import jobs_of, logs_under, matches
 from vissl_tb.analysis.point_store import PointStore, point_store
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 from vissl_tb.common.text import csv_cell, nearest
 from vissl_tb.log.read.index import load_index
 
@@ -61,7 +61,7 @@ def csv_lines(
 
 
 def _started(log: Path) -> float:
-    return min((attempt.started for attempt in load_index(log).ledger.attempts), default=0.0)
+    return min((attempt.started for attempt in load_index(log).overview.attempts), default=0.0)
 
 
 def _long(store: PointStore, names: list[str]) -> Iterator[str]:

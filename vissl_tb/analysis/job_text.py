@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from vissl_tb.analysis.jobs import Summary
+from vissl_tb.analysis.jobs import JobReport
 from vissl_tb.common.text import duration, printable
-from vissl_tb.log.read.goodput import History, utc
-from vissl_tb.log.read.summary import Attempt
+from vissl_tb.log.read.goodput import TimeAccount, utc
+from vissl_tb.log.read.overview import AttemptInfo
 
 _TIMES = {
     "useful": "Useful steps",
     "redone": "Redone steps",
     "startup": "Start-up",
     "checkpoint": "Checkpoints",
-    "stalled": "Stalls",
+    "stalled": "StallCheck",
 }
 _ENDINGS = {
     "closed": "closed",
@@ -27,9 +27,9 @@ _ENDINGS = {
 }
 
 
-def table(jobs: Sequence[Summary], metrics: Sequence[str], width: int) -> Iterator[str]:
+def format_table(jobs: Sequence[JobReport], metrics: Sequence[str], width: int) -> Iterator[str]:
     """One line for each job. Empty columns are left out, and the last is cut to the width."""
-    rows = [["Run", "Step", "State", "ETA", "Goodput", "GPU-h", "Branch of", *metrics, "Attempts"]]
+    rows = [["RunWriter", "Step", "State", "ETA", "Goodput", "GPU-h", "Branch of", *metrics, "Attempts"]]
     rows += [_row(job, metrics) for job in jobs]
     shown = [
         at for at, title in enumerate(rows[0]) if title in metrics or any(it[at] != "-" for it in rows[1:])
@@ -51,7 +51,7 @@ def table(jobs: Sequence[Summary], metrics: Sequence[str], width: int) -> Iterat
         yield f"GPU-hours in all: {sum(map(sum, chains.values())):.1f}"
 
 
-def story(job: Summary) -> Iterator[str]:
+def format_history(job: JobReport) -> Iterator[str]:
     yield printable(
         f"{job.name} is {job.state}, at step {_progress(job)}.".replace("is failed", "has failed")
     )
@@ -60,19 +60,19 @@ def story(job: Summary) -> Iterator[str]:
         return
     if job.parent is not None:
         yield printable(f"It is a branch of {job.parent[0]}, from step {job.parent[1]}.")
-    attempts = zip(job.ledger.attempts, job.endings(), job.history.steps_lost, strict=True)
+    attempts = zip(job.overview.attempts, job.endings(), job.history.steps_lost, strict=True)
     for number, (attempt, ending, lost) in enumerate(attempts, start=1):
         yield ""
         yield printable(f"Attempt {number} {_account_of(attempt, ending, lost)}")
-        for alert in job.ledger.alerts:
+        for alert in job.overview.alerts:
             if alert.attempt == number:
                 yield printable(f"  Alert ({alert.kind}): {alert.message}")
                 yield from textwrap.indent(printable(alert.details), "    ").splitlines()
     yield ""
-    yield from time_account(job.history)
+    yield from format_time_account(job.history)
 
 
-def time_account(history: History) -> Iterator[str]:
+def format_time_account(history: TimeAccount) -> Iterator[str]:
     seconds = history.seconds
     if history.goodput is None or not seconds.allocated:
         yield "The log does not tell where the time went."
@@ -86,8 +86,8 @@ def time_account(history: History) -> Iterator[str]:
         yield f"  {'GPU-hours':<17}{history.gpu_hours:>8.1f}"
 
 
-def _row(job: Summary, metrics: Sequence[str]) -> list[str]:
-    causes = (attempt.cause for attempt in job.ledger.attempts)
+def _row(job: JobReport, metrics: Sequence[str]) -> list[str]:
+    causes = (attempt.cause for attempt in job.overview.attempts)
     endings = groupby(
         f"{ended} ({it})" if it else ended for ended, it in zip(job.endings(), causes, strict=True)
     )
@@ -106,7 +106,7 @@ def _row(job: Summary, metrics: Sequence[str]) -> list[str]:
     ]
 
 
-def _progress(job: Summary) -> str:
+def _progress(job: JobReport) -> str:
     return _shown(job.last_step, "d") + ("" if job.max_steps is None else f"/{job.max_steps}")
 
 
@@ -114,7 +114,7 @@ def _shown(number: float | None, form: str) -> str:
     return "-" if number is None else format(number, form)
 
 
-def _account_of(attempt: Attempt, ending: str, lost: int) -> str:
+def _account_of(attempt: AttemptInfo, ending: str, lost: int) -> str:
     start = attempt.first_step if attempt.start_step is None else attempt.start_step
     steps = "no step" if attempt.last_step is None else f"steps {start} to {attempt.last_step}"
     ended = _ENDINGS.get(ending, ending)

@@ -11,11 +11,11 @@ from typing import Any
 from vissl_tb.analysis.curves import read_scalars, warn_of_damage
 from vissl_tb.analysis.folders import logs_under
 from vissl_tb.cluster.schedulers import SCHEDULERS
-from vissl_tb.common.problems import logger
-from vissl_tb.log.read.goodput import History, ending_of, history_of, utc
+from vissl_tb.common.reporting import logger
+from vissl_tb.log.read.goodput import TimeAccount, account_time, ending_of, utc
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.read.liveness import Examiner, Liveness
-from vissl_tb.log.read.summary import Attempt, Ledger
+from vissl_tb.log.read.liveness import Liveness, LivenessChecker
+from vissl_tb.log.read.overview import AttemptInfo, LogOverview
 
 NEEDS_ATTENTION = ("stalled", "diverged", "failed", "killed")
 _NOT_METRICS = (
@@ -27,74 +27,74 @@ _NOT_METRICS = (
 
 
 @dataclass
-class Summary:
+class JobReport:
     name: str
     log: Path
-    ledger: Ledger
-    history: History
+    overview: LogOverview
+    history: TimeAccount
     liveness: Liveness
     is_queued: bool = False
 
     @property
-    def training(self) -> Attempt:
-        return self.ledger.training or self.ledger.attempts[-1]
+    def training(self) -> AttemptInfo:
+        return self.overview.training or self.overview.attempts[-1]
 
     @property
     def parent(self) -> tuple[str, int | None] | None:
         """Of a branch: the name of the run that it branched off, and at which step."""
-        first = next((attempt for attempt in self.ledger.attempts[:1] if attempt.parent), None)
+        first = next((attempt for attempt in self.overview.attempts[:1] if attempt.parent), None)
         return None if first is None else (os.path.normpath(Path(self.name, first.parent)), first.start_step)
 
     @property
     def is_unordered(self) -> bool:
-        return self.ledger.is_restated and all(attempt.foreign for attempt in self.ledger.attempts)
+        return self.overview.has_copied_history and all(attempt.foreign for attempt in self.overview.attempts)
 
     @property
     def state(self) -> str:
-        if not self.ledger.attempts or self.ledger.attempts[-1].foreign:
+        if not self.overview.attempts or self.overview.attempts[-1].foreign:
             return "unknown"
         if self.liveness is Liveness.DEAD:
             return "queued" if self.is_queued else self._outcome()
-        last = self.ledger.attempts[-1]
+        last = self.overview.attempts[-1]
         if self._has_failed(last):
             return "failed"
-        if self.liveness is Liveness.FROZEN or last.spent.is_stalled:
+        if self.liveness is Liveness.FROZEN or last.time_spent.is_stalled:
             return "stalled"
-        latest = (it for tag, it in self.ledger.latest.items() if it and not tag.startswith(_NOT_METRICS))
+        latest = (it for tag, it in self.overview.latest.items() if it and not tag.startswith(_NOT_METRICS))
         is_finite = all(math.isfinite(value) or step < (last.start_step or 0) for step, value in latest)
         return "running" if is_finite else "diverged"
 
     @property
     def last_step(self) -> int | None:
         # Other writers resume without a rewind, so the ledger's end may be a step that they abandoned.
-        attempts = self.ledger.attempts
+        attempts = self.overview.attempts
         is_foreign = attempts and attempts[-1].foreign and not self.is_unordered
-        step = attempts[-1].last_step if is_foreign else self.ledger.end
+        step = attempts[-1].last_step if is_foreign else self.overview.end
         return None if step == -1 else step
 
     @property
     def max_steps(self) -> int | None:
-        return self.training.max_steps if self.ledger.attempts else None
+        return self.training.max_steps if self.overview.attempts else None
 
     @property
     def eta_hours(self) -> float | None:
-        latest = self.ledger.latest.get("Speed/ETA_hours")
+        latest = self.overview.latest.get("Speed/ETA_hours")
         return latest[1] if latest and self.state in ("running", "diverged") else None
 
     def endings(self) -> list[str]:
-        last = self.ledger.attempts[-1:]
+        last = self.overview.attempts[-1:]
         is_alive = self.liveness is not Liveness.DEAD
-        return [ending_of(it, alive=is_alive and it is last[0]) for it in self.ledger.attempts]
+        return [ending_of(it, alive=is_alive and it is last[0]) for it in self.overview.attempts]
 
     def latest(self, tag: str) -> float | None:
-        if (point := self.ledger.latest.get(tag)) is not None:
+        if (point := self.overview.latest.get(tag)) is not None:
             return point[1]
         # A rewind took its newest point, and only the curve knows the one before.
-        curve = read_scalars(self.log).get(tag) if tag in self.ledger.latest else None
+        curve = read_scalars(self.log).get(tag) if tag in self.overview.latest else None
         return curve[-1][1] if curve else None
 
     def as_json(self, metrics: Sequence[str] = ()) -> dict[str, Any]:
-        attempts, history = self.ledger.attempts, self.history
+        attempts, history = self.overview.attempts, self.history
         values = {tag: self.latest(tag) for tag in metrics}
         return {
             "run": self.name,
@@ -117,7 +117,7 @@ class Summary:
             },
             "alerts": [
                 {name: getattr(alert, name) for name in ("kind", "step", "ranks", "hosts", "message")}
-                for alert in self.ledger.alerts
+                for alert in self.overview.alerts
             ],
             "attempts": [
                 {
@@ -139,21 +139,21 @@ class Summary:
             return "failed"
         if attempt.ended != "closed":
             return "signalled" if attempt.ended else "killed"
-        return "finished" if attempt.has_finished(self.ledger.end) else "stopped"
+        return "finished" if attempt.has_finished(self.overview.end) else "stopped"
 
-    def _has_failed(self, attempt: Attempt) -> bool:
-        number = next(number for number, it in enumerate(self.ledger.attempts, start=1) if it is attempt)
-        has_alert = any(alert.kind == "failure" and alert.attempt == number for alert in self.ledger.alerts)
+    def _has_failed(self, attempt: AttemptInfo) -> bool:
+        number = next(number for number, it in enumerate(self.overview.attempts, start=1) if it is attempt)
+        has_alert = any(alert.kind == "failure" and alert.attempt == number for alert in self.overview.alerts)
         return has_alert or (attempt.ended == "closed" and bool(attempt.cause))
 
 
-def summaries(folder: Path) -> list[Summary]:
+def job_reports(folder: Path) -> list[JobReport]:
     """Each scheduler is asked once."""
-    examiner, found = Examiner(), []
+    checker, found = LivenessChecker(), []
     for log in logs_under(folder):
         try:
             found.append(
-                _summary(log, str(log.relative_to(folder)) if log != folder else log.resolve().name, examiner)
+                _summary(log, str(log.relative_to(folder)) if log != folder else log.resolve().name, checker)
             )
         except OSError as error:
             logger.warning("vissl_tb: skipping %s: %s", log, error)
@@ -169,9 +169,9 @@ def summaries(folder: Path) -> list[Summary]:
     return found
 
 
-def _summary(log: Path, name: str, examiner: Examiner) -> Summary:
+def _summary(log: Path, name: str, checker: LivenessChecker) -> JobReport:
     index = load_index(log, warn_of_damage)
-    attempts, liveness = index.ledger.attempts, Liveness.DEAD
+    attempts, liveness = index.overview.attempts, Liveness.DEAD
     if attempts and not (attempts[-1].ended or attempts[-1].foreign):
-        liveness = examiner.liveness(attempts[-1], log / index.end.file)
-    return Summary(name, log, index.ledger, history_of(attempts), liveness)
+        liveness = checker.liveness(attempts[-1], log / index.end.file)
+    return JobReport(name, log, index.overview, account_time(attempts), liveness)

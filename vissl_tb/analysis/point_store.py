@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vissl_tb.analysis.curves import changes_of
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.read.records import Position
-from vissl_tb.log.read.timeline import Begin, Cut, Timeline
+from vissl_tb.log.read.timeline import AttemptStart, Rewind, Timeline
 
 _BATCH = 20_000
 
@@ -47,11 +47,13 @@ class PointStore:
         timeline, at, current = Timeline(), Position(), 0
         for change in changes_of(log, timeline):
             if isinstance(change, Points):
-                if change.scalar and (attempt is None or (attempt == current and not timeline.is_restating)):
+                if change.scalar and (
+                    attempt is None or (attempt == current and not timeline.is_in_copied_history)
+                ):
                     self._add(run, change)
-            elif isinstance(change, Begin):
+            elif isinstance(change, AttemptStart):
                 current = change.number
-            elif isinstance(change, Cut) and attempt is None:
+            elif isinstance(change, Rewind) and attempt is None:
                 self._cut(run, change)
             elif isinstance(change, Position):
                 on_bytes(change.offset - (at.offset if change.file == at.file else 0))
@@ -80,7 +82,7 @@ class PointStore:
         if len(self._rows) >= _BATCH:
             self._insert()
 
-    def _cut(self, run: int, cut: Cut) -> None:
+    def _cut(self, run: int, cut: Rewind) -> None:
         self._insert()
         self._database.execute(
             "DELETE FROM points WHERE run = ? AND step >= ? AND tag = coalesce(?, tag)",

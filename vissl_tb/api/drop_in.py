@@ -7,10 +7,10 @@ from datetime import datetime
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from vissl_tb.api.attempt import Opening, WritingAttempt
+from vissl_tb.api.attempt import LogTarget, WritingAttempt
 from vissl_tb.api.writer import LogWriter
 from vissl_tb.cluster.ranks import detect_ranks
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 from vissl_tb.config.keys import refuse_url
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import read_step
@@ -44,7 +44,7 @@ class SummaryWriter(LogWriter):
         directory = Path(os.path.abspath(log_dir))
         start_step = None if purge_step is None else read_step(purge_step)
         super().__init__(
-            Options(), Opening(directory, start_step, suffix=filename_suffix), owns_attempts=True
+            Options(), LogTarget(directory, start_step, suffix=filename_suffix), owns_attempts=True
         )
         self.log_dir, self.purge_step, self.filename_suffix = log_dir, purge_step, filename_suffix
         self.max_queue, self.flush_secs = max_queue, flush_secs
@@ -57,11 +57,11 @@ class SummaryWriter(LogWriter):
 
     def _open_attempt(self) -> WritingAttempt:
         """A process's writers to one folder share an attempt, since TensorBoard follows only one file."""
-        place = (os.getpid(), self._opening.directory)
+        place = (os.getpid(), self._target.directory)
         present = _attempts.get(place)
         self._is_guest = False
         if present is not None and not present.closed:
-            if self._opening.start_step is None:
+            if self._target.start_step is None:
                 self._is_guest = True
                 return present
             present.close()  # its writers join the new one at their next call

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb.api.attempt import Opening
+from vissl_tb.api.attempt import LogTarget
 from vissl_tb.api.hook import TensorboardHook
 from vissl_tb.api.writer import writer_for
-from vissl_tb.common.records import Placed, Verbatim
+from vissl_tb.common.records import RoutedRecord, Verbatim
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import read_metrics, read_step
@@ -46,7 +46,7 @@ class FrameworkHook(TensorboardHook):
         """Rank 0's own values, from a run that does not train. It never writes below the training's end."""
         if self._options.enabled:
             record = Verbatim(read_step(step), time.time(), *read_metrics(metrics))
-            self._open_attempt().own.put(Placed(record, "evaluation", only_below_end=True))
+            self._open_attempt().local_sink.put(RoutedRecord(record, "evaluation", only_below_end=True))
 
     def on_epoch_end(self, step: int) -> None:
         if self._attempt is not None:
@@ -59,7 +59,7 @@ class FrameworkHook(TensorboardHook):
         directory = (self.log_dir.parent if run_name else self.log_dir) / path_component(
             options.run_name or ""
         )
-        return writer_for(options, Opening(directory, start_step))
+        return writer_for(options, LogTarget(directory, start_step))
 
     def on_first_step(self, step: int) -> None:
         """`on_start` for a run that has loaded no state, so that its first step is all that is known."""
@@ -69,5 +69,5 @@ class FrameworkHook(TensorboardHook):
         finally:
             self._is_guess = False
 
-    def _opening(self, start_step: int | None, covered: int | None) -> Opening:
-        return replace(super()._opening(start_step, covered), is_guess=self._is_guess)
+    def _target(self, start_step: int | None, covered: int | None) -> LogTarget:
+        return replace(super()._target(start_step, covered), is_guess=self._is_guess)

@@ -10,23 +10,27 @@ from typing import Any
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb.api.attempt import Opening
+from vissl_tb.api.attempt import LogTarget
 from vissl_tb.api.hook_state import HookState
 from vissl_tb.api.training_parts import TrainingAttempt
 from vissl_tb.api.writer import LogWriter, null_writer, put_hparams, writer_for
 from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.log_paths import log_directory
-from vissl_tb.common.records import UNIT_WEIGHT, Hparam, Lane, Reduction, Share, Verbatim
+from vissl_tb.common.records import UNIT_WEIGHT, CompletionRule, Hparam, RankScalars, Reduction, Verbatim
 from vissl_tb.common.strike import arm
 from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options, takes_options
 from vissl_tb.device.cuda import gpu, refuses_capture
 from vissl_tb.device.hparams import read_hparams
 from vissl_tb.device.values import read_amount, read_metrics, read_step, read_tag, read_weight
-from vissl_tb.probes.probe import Step, Training
+from vissl_tb.probes.probe import Step, TrainingSetup
 
 _REDUCTIONS = {it.value: it for it in (Reduction.MEAN, Reduction.SUM, Reduction.MIN, Reduction.MAX)}
-_MEAN, _STEP, _LOG = Reduction.MEAN, Lane.STEP, Lane.LOG  # an enum's members are slow to look up
+_MEAN, _STEP, _LOG = (
+    Reduction.MEAN,
+    CompletionRule.STEP,
+    CompletionRule.LOG,
+)  # an enum's members are slow to look up
 
 
 class TensorboardHook:
@@ -97,16 +101,20 @@ class TensorboardHook:
         covered = self._loaded.last_step if self._loaded.job_id == self._job_id else None
         hides = covered is not None and start_step is not None and start_step <= covered
         self._last_logged = -1 if covered is None or hides else covered
-        training = Training(start_step, model, optimizer, max_steps)
-        self._attempt = attempt = TrainingAttempt(self._options, self._opening(start_step, covered), training)
+        training = TrainingSetup(start_step, model, optimizer, max_steps)
+        self._attempt = attempt = TrainingAttempt(self._options, self._target(start_step, covered), training)
         if attempt.log is None:
             self._writer = null_writer(attempt.directory)
         else:
             if not isinstance(self._writer, LogWriter):  # else the program may have kept it
-                self._writer = LogWriter(self._options, Opening(attempt.directory, None), owns_attempts=False)
+                self._writer = LogWriter(
+                    self._options, LogTarget(attempt.directory, None), owns_attempts=False
+                )
             self._writer.attach(attempt)
         if self._early_hparams:
-            put_hparams(attempt.own, self._early_hparams, list(dict.fromkeys(self._early_hparam_metrics)))
+            put_hparams(
+                attempt.local_sink, self._early_hparams, list(dict.fromkeys(self._early_hparam_metrics))
+            )
         self._early_hparams, self._early_hparam_metrics = {}, []
 
     def on_step(
@@ -126,31 +134,31 @@ class TensorboardHook:
         if not self._options.enabled:
             return
         attempt, step, now = self._open_attempt(), read_step(step), time.time()
-        if gpu.is_built and refuses_capture(attempt.problems):
+        if gpu.is_built and refuses_capture(attempt.reporter):
             return
         images = None if batch_size is None else read_amount("batch_size", batch_size)
         tokens = None if tokens is None else read_amount("tokens", tokens)
         flops = None if flops is None else read_amount("flops", flops)
-        vitals, is_logged = attempt.vitals, step % self._options.log_frequency == 0
+        status, is_logged = attempt.status, step % self._options.log_frequency == 0
         if metrics is not None:
             tags, values = read_metrics(metrics)
             weight = UNIT_WEIGHT if images is None else read_weight(images)
-            vitals.inspect(step, tags, values, weight)
+            status.inspect(step, tags, values, weight)
             if is_logged and tags:
-                vitals.first_logged = vitals.first_logged or (step, tags)
-                attempt.merged.put(Share(step, now, tags, values, weight, _MEAN, _STEP))
+                status.first_logged = status.first_logged or (step, tags)
+                attempt.merge_sink.put(RankScalars(step, now, tags, values, weight, _MEAN, _STEP))
         if is_logged and step > self._last_logged:
             self._last_logged = step
-        attempt.panel.on_step(Step(step, now, images, tokens, flops))
+        attempt.probes.on_step(Step(step, now, images, tokens, flops))
         if attempt.exchange is not None:
-            attempt.exchange.stepped(step, attempt.panel.probed(step))
-        vitals.stepped(step, now)
+            attempt.exchange.stepped(step, attempt.probes.probed(step))
+        status.stepped(step, now)
 
     def section(self, name: str) -> AbstractContextManager[None]:
         """Times a part of the step, such as `with hook.section("data"):`, and compares the ranks."""
         if not self._options.enabled:
             return nullcontext()
-        return self._open_attempt().panel.section(name if type(name) is str and name else read_tag(name))
+        return self._open_attempt().probes.section(name if type(name) is str and name else read_tag(name))
 
     def log(
         self, step: int, metrics: Mapping[Any, Any], *, weight: Any = 1.0, reduce: str | None = "mean"
@@ -164,18 +172,20 @@ class TensorboardHook:
         attempt, step = self._open_attempt(), read_step(step)
         if reduce is not None and reduce not in _REDUCTIONS:
             raise ValueError(f"reduce must be one of {', '.join(_REDUCTIONS)} or None; it is {reduce!r}")
-        if gpu.is_built and refuses_capture(attempt.problems):
+        if gpu.is_built and refuses_capture(attempt.reporter):
             return
         is_unit = type(weight) is float and weight == 1.0
         weight = UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
         tags, values = read_metrics(metrics)
-        attempt.vitals.signs += 1
+        attempt.status.call_count += 1
         if reduce is not None or attempt.log is not None:
-            attempt.vitals.inspect(step, tags, values, weight)
+            attempt.status.inspect(step, tags, values, weight)
         if tags and reduce is not None:
-            attempt.merged.put(Share(step, time.time(), tags, values, weight, _REDUCTIONS[reduce], _LOG))
+            attempt.merge_sink.put(
+                RankScalars(step, time.time(), tags, values, weight, _REDUCTIONS[reduce], _LOG)
+            )
         elif tags:
-            attempt.own.put(Verbatim(step, time.time(), tags, values))
+            attempt.local_sink.put(Verbatim(step, time.time(), tags, values))
         if attempt.exchange is not None:
             attempt.exchange.logged(step)
         if tags and step > self._last_logged:
@@ -191,18 +201,18 @@ class TensorboardHook:
             self._early_hparams.update(hparams)
             self._early_hparam_metrics += tags
         elif hparams:
-            put_hparams(self._attempt.own, hparams, tags)
+            put_hparams(self._attempt.local_sink, hparams, tags)
 
     def flush(self) -> None:
         """Return once all that was logged is synced to disk, or at `timeout_sec` with a warning."""
         if self._attempt is not None:
             self._attempt.flush()
-            self._attempt.problems.raise_pending()
+            self._attempt.reporter.raise_pending()
 
     def state_dict(self) -> dict[str, str]:
         """Flushes, so that the log is never behind the checkpoint that this goes into."""
         if self._attempt is not None:
-            self._attempt.vitals.begin_saving()
+            self._attempt.status.begin_saving()
         self.flush()
         if self._job_id is None:
             return self._loaded.to_dict()
@@ -217,7 +227,7 @@ class TensorboardHook:
             message = (
                 "the hook's state was loaded after on_start; it has no effect until on_start is called again"
             )
-            self._attempt.problems.warn("late state", message)
+            self._attempt.reporter.warn("late state", message)
 
     def close(self) -> None:
         """Flush and end the attempt. This also runs at exit."""
@@ -233,8 +243,8 @@ class TensorboardHook:
         """A copy is unstarted, since threads and locks stay with this process."""
         return {**vars(self), "_attempt": None, "_writer": None}
 
-    def _opening(self, start_step: int | None, covered: int | None) -> Opening:
-        return Opening(self.log_dir, start_step, covered)
+    def _target(self, start_step: int | None, covered: int | None) -> LogTarget:
+        return LogTarget(self.log_dir, start_step, covered)
 
     def _find_job_id(self) -> str:
         followed = self._loaded.job_id if self._options.follow_checkpoint else None
@@ -244,15 +254,15 @@ class TensorboardHook:
         attempt = self._attempt
         if attempt is None or attempt.closed:
             raise RuntimeError(f"the hook is {'closed' if attempt else 'not started'}; call on_start first")
-        if attempt.problems.pending is not None:
-            attempt.problems.raise_pending()
+        if attempt.reporter.pending_error is not None:
+            attempt.reporter.raise_pending()
         return attempt
 
     def _close(self, error: BaseException | None) -> None:
         if self._attempt is not None:
             self._attempt.close(error)
             if error is None:
-                self._attempt.problems.raise_pending()
+                self._attempt.reporter.raise_pending()
 
 
 def open_writer(
@@ -264,7 +274,7 @@ def open_writer(
     """
     hook = TensorboardHook(checkpoint_dir, **options)
     return writer_for(
-        hook._options, Opening(hook.log_dir, None if start_step is None else read_step(start_step))
+        hook._options, LogTarget(hook.log_dir, None if start_step is None else read_step(start_step))
     )
 
 

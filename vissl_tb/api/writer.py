@@ -12,12 +12,21 @@ import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from vissl_tb.api.attempt import Opening, WritingAttempt
-from vissl_tb.common.problems import Problems
-from vissl_tb.common.records import Embedding, Encoded, Histograms, Hparam, Placed, Session, Sink, Verbatim
+from vissl_tb.api.attempt import LogTarget, WritingAttempt
+from vissl_tb.common.records import (
+    Embedding,
+    Encoded,
+    Histograms,
+    Hparam,
+    HparamsRecord,
+    RoutedRecord,
+    Sink,
+    Verbatim,
+)
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.strike import arm
 from vissl_tb.common.text import path_component
-from vissl_tb.common.worker import Goal
+from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
 from vissl_tb.device.cuda import gpu, refuses_capture
 from vissl_tb.device.histograms import count_values
@@ -43,7 +52,7 @@ def _time_of(walltime: float | None) -> float:
 
 def put_hparams(sink: Sink, hparams: Mapping[str, Hparam], metrics: Sequence[str]) -> None:
     for record in _encoded_hparams(hparams, metrics, {}):
-        sink.put(Placed(record))  # so that it does not count as heavy
+        sink.put(RoutedRecord(record))  # so that it does not count as heavy
 
 
 def _encoded_hparams(
@@ -72,7 +81,9 @@ class _EventRouter(FileWriter):
         kept.step = event.step if step is None else _step_of(step)
         scalars = {v.tag: v.simple_value for v in kept.summary.value if v.HasField("simple_value")}
         if scalars:
-            sink.put(Placed(Verbatim(kept.step, kept.wall_time, tuple(scalars), tuple(scalars.values()))))
+            sink.put(
+                RoutedRecord(Verbatim(kept.step, kept.wall_time, tuple(scalars), tuple(scalars.values())))
+            )
             others = [value for value in event.summary.value if value.tag not in scalars]
             kept.ClearField("summary")
             kept.summary.value.extend(others)
@@ -94,24 +105,24 @@ class LogWriter(SummaryWriter):
 
     _is_guest = False  # in another writer's attempt
 
-    def __init__(self, options: Options, opening: Opening, *, owns_attempts: bool) -> None:
-        self._options, self._opening, self._owns_attempts = options, opening, owns_attempts
+    def __init__(self, options: Options, target: LogTarget, *, owns_attempts: bool) -> None:
+        self._options, self._target, self._owns_attempts = options, target, owns_attempts
         self._attempt: WritingAttempt | None = None
-        self._problems = Problems()
+        self._reporter = WarningReporter()
         self._known_tags: set[str] = set()
         self._router = _EventRouter(self)
-        super().__init__(str(opening.directory))
+        super().__init__(str(target.directory))
         self.file_writer = self._router  # type: ignore[assignment]
         self.all_writers = {self.log_dir: self._router}  # type: ignore[assignment]
 
     def attach(self, attempt: WritingAttempt) -> None:
         assert attempt.log is not None
-        self._attempt, self._put_scalar, self._problems = attempt, attempt.log.put_scalar, attempt.problems
+        self._attempt, self._put_scalar, self._reporter = attempt, attempt.log.put_scalar, attempt.reporter
         self._known_tags = attempt.known_tags
-        if attempt.directory != self._opening.directory:
+        if attempt.directory != self._target.directory:
             self.log_dir = str(attempt.directory)
         # Any later one goes on in the same log, and supersedes nothing.
-        self._opening = replace(self._opening, directory=attempt.directory, start_step=None)
+        self._target = replace(self._target, directory=attempt.directory, start_step=None)
 
     def __getstate__(self) -> dict[str, Any]:
         """Threads stay with this process."""
@@ -140,29 +151,31 @@ class LogWriter(SummaryWriter):
             and type(tag) is str  # an enum or NumPy's text may equal a known tag
             and tag in self._known_tags
             and 0 <= global_step < _STEP_LIMIT
-            and self._problems.pending is None
+            and self._reporter.pending_error is None
             and not (gpu.is_built and gpu.is_capturing())
         ):
             self._put_scalar((global_step, time.time(), tag, scalar_value))
             return
-        if refuses_capture(self._problems):
+        if refuses_capture(self._reporter):
             return
         record = Verbatim(_step_of(global_step), _time_of(walltime), *read_metrics({tag: scalar_value}))
         if record.tags:
-            self._sink().put(record if walltime is None else Placed(record))
+            self._sink().put(record if walltime is None else RoutedRecord(record))
             self._known_tags.update([tag] if type(tag) is str else ())
 
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Any, global_step: Any = None, walltime: float | None = None
     ) -> None:
         """One sub-run for each key, named as by torch, and rewound along with this log."""
-        if refuses_capture(self._problems):
+        if refuses_capture(self._reporter):
             return
         sink, step, wall_time = self._sink(), _step_of(global_step), _time_of(walltime)
         for key, value in tag_scalar_dict.items():
             record = Verbatim(step, wall_time, *read_metrics({main_tag: value}))
             if record.tags:
-                sink.put(Placed(record, path_component(f"{read_tag(main_tag)}_{key}".replace("/", "_"))))
+                sink.put(
+                    RoutedRecord(record, path_component(f"{read_tag(main_tag)}_{key}".replace("/", "_")))
+                )
 
     def add_hparams(
         self,
@@ -176,7 +189,7 @@ class LogWriter(SummaryWriter):
         sink, sub_run = self._sink(), path_component(run_name or "")
         record = Verbatim(_step_of(global_step), time.time(), *read_metrics(metric_dict))
         hparams = _encoded_hparams(read_hparams(hparam_dict), record.tags, hparam_domain_discrete or {})
-        sink.put(Session(hparams, Placed(record, sub_run, at_last_step=global_step is None)))
+        sink.put(HparamsRecord(hparams, RoutedRecord(record, sub_run, at_last_step=global_step is None)))
 
     def add_histogram(
         self,
@@ -189,13 +202,13 @@ class LogWriter(SummaryWriter):
     ) -> None:
         """Counts on the tensor's own device, unless the buckets are given."""
         tag, step, wall_time = read_tag(tag), _step_of(global_step), _time_of(walltime)
-        if refuses_capture(self._problems):
+        if refuses_capture(self._reporter):
             return
         if is_flattened_shard(values) or (
             isinstance(values, torch.Tensor) and (values := whole_tensor(values)) is None
         ):
             message = f"skipping the histogram {tag!r} of a shard; give the model to on_start instead"
-            self._problems.warn("shard", message)
+            self._reporter.warn("shard", message)
             return
         if isinstance(bins, str) and bins == "tensorflow" and max_bins is None:
             self._sink().put(Histograms(step, wall_time, (tag,), count_values([values]), is_verbatim=True))
@@ -229,15 +242,15 @@ class LogWriter(SummaryWriter):
         except NotADirectoryError:
             raise
         except OSError as error:
-            self._problems.storage_fault("embedding", f"skipping the embedding {tag!r}: {error}", error)
+            self._reporter.storage_fault("embedding", f"skipping the embedding {tag!r}: {error}", error)
         else:
             sink.put(Embedding(renderer._projector_config.embeddings[0], files))
 
     def flush(self) -> None:
         """Hand everything to the OS, where it survives a kill. The hook's `flush` also syncs it."""
         if self._attempt is not None:
-            self._attempt.flush(Goal.WRITTEN)
-        self._problems.raise_pending()
+            self._attempt.flush(FlushLevel.WRITTEN)
+        self._reporter.raise_pending()
 
     def close(self) -> None:
         self._end(None)
@@ -251,20 +264,20 @@ class LogWriter(SummaryWriter):
         elif self._attempt is not None:
             self._attempt.flush()
         if error is None:
-            self._problems.raise_pending()
+            self._reporter.raise_pending()
 
     def _get_file_writer(self) -> FileWriter:
         return self._router
 
     def _sink(self) -> Sink:
-        self._problems.raise_pending()
+        self._reporter.raise_pending()
         attempt = self._attempt
         if attempt is None or (attempt.closed and self._owns_attempts):
             self.attach(attempt := self._open_attempt())
-        return attempt.own
+        return attempt.local_sink
 
     def _open_attempt(self) -> WritingAttempt:
-        return WritingAttempt(replace(self._options, standalone=True), self._opening)
+        return WritingAttempt(replace(self._options, standalone=True), self._target)
 
 
 class _EmbeddingRenderer(SummaryWriter):
@@ -303,14 +316,14 @@ class NullWriter:
         self.close()
 
 
-def writer_for(options: Options, opening: Opening) -> SummaryWriter:
+def writer_for(options: Options, target: LogTarget) -> SummaryWriter:
     """With an attempt of its own, on the primary rank."""
     if not options.enabled:
-        return null_writer(opening.directory)
-    attempt = WritingAttempt(options, opening)
+        return null_writer(target.directory)
+    attempt = WritingAttempt(options, target)
     if attempt.log is None:
-        return null_writer(opening.directory, attempt.close)
-    writer = LogWriter(options, opening, owns_attempts=True)
+        return null_writer(target.directory, attempt.close)
+    writer = LogWriter(options, target, owns_attempts=True)
     writer.attach(attempt)
     return writer
 

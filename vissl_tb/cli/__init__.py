@@ -14,7 +14,7 @@ from vissl_tb.cli.export import export
 from vissl_tb.cli.launch import launch
 from vissl_tb.cli.runs import runs
 from vissl_tb.cli.why import why
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 
 
 class _BadInput(click.ClickException):

@@ -5,8 +5,8 @@ import shlex
 import click
 from rich.progress import MofNCompleteColumn, Progress
 
-from vissl_tb.analysis.job_text import time_account
-from vissl_tb.analysis.jobs import summaries
+from vissl_tb.analysis.job_text import format_time_account
+from vissl_tb.analysis.jobs import job_reports
 from vissl_tb.demo.job import DemoJob
 
 
@@ -23,9 +23,9 @@ def demo() -> None:
     if failure is not None:
         raise click.ClickException(f"the demo failed: {failure}")
     folder = job.folder
-    (summary,) = summaries(folder)
+    (summary,) = job_reports(folder)
     click.echo(f"Test accuracy: {summary.latest('Testing/accuracy'):.1%}")
-    click.echo(f"Attempts: {len(summary.ledger.attempts)}, steps redone: {summary.history.steps_redone}")
+    click.echo(f"Attempts: {len(summary.overview.attempts)}, steps redone: {summary.history.steps_redone}")
     click.echo(f"Predictions: {folder / 'predictions.csv'}")
-    click.echo("\n".join(time_account(summary.history)))
+    click.echo("\n".join(format_time_account(summary.history)))
     click.echo(f"See the curves: tensorboard --logdir {shlex.quote(str(folder))}")

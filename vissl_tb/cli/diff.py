@@ -7,7 +7,7 @@ import click
 from vissl_tb.analysis.comparison import compare
 from vissl_tb.analysis.folders import only_job
 from vissl_tb.cli.common import FOLDER, ignore_option, rtol_option
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 
 _MOST_SHOWN = 20
 

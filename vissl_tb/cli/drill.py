@@ -42,10 +42,10 @@ def drill(
     The job is a config's ENTRYPOINT, or any COMMAND in which {dir} stands for its checkpoint folder.
     """
     is_command = click.get_current_context().meta["has_command"] and not words[0].endswith((".yaml", ".yml"))
-    subject = Command(words) if is_command else ConfiguredJob(words[0], words[1:])
+    target = Command(words) if is_command else ConfiguredJob(words[0], words[1:])
     end_on_term()
     number = signal.Signals[f"SIG{signal_name.upper()}"]
-    plan = Drill(subject, click.echo, kills, number, seed, rtol, ignore)
+    plan = Drill(target, click.echo, kills, number, seed, rtol, ignore)
     try:
         click.echo(plan.run())
     except DrillFailure as failure:

@@ -11,7 +11,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.log_paths import log_directory
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 from vissl_tb.config import load_config
 from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-from vissl_tb.analysis.job_text import table
-from vissl_tb.analysis.jobs import NEEDS_ATTENTION, summaries
+from vissl_tb.analysis.job_text import format_table
+from vissl_tb.analysis.jobs import NEEDS_ATTENTION, job_reports
 from vissl_tb.cli.common import FOLDER
 
 _WATCH_SEC = 5
@@ -24,12 +24,14 @@ _WATCH_SEC = 5
 def runs(folder: Path, as_json: bool, metrics: tuple[str, ...], watch: bool, check: bool) -> None:
     """List the jobs under FOLDER, and how each is doing."""
     while True:
-        jobs = summaries(folder)
+        jobs = job_reports(folder)
         if as_json:
             shown = json.dumps([job.as_json(metrics) for job in jobs], indent=2)
         else:
             shown = "\n".join(
-                table(jobs, metrics, shutil.get_terminal_size().columns if sys.stdout.isatty() else 100)
+                format_table(
+                    jobs, metrics, shutil.get_terminal_size().columns if sys.stdout.isatty() else 100
+                )
             )
         if watch:
             click.clear()

@@ -9,7 +9,7 @@ from typing import Any
 from vissl_tb.cluster.process_group import gloo_of, group_store, process_group
 
 
-class Agreement:
+class SignalAgreement:
     """That of one rank with itself. Each call is a collective."""
 
     def highest(self, numbers: Sequence[int]) -> Sequence[int]:
@@ -24,7 +24,7 @@ class Agreement:
         pass
 
 
-class _OverGloo(Agreement):
+class _OverGloo(SignalAgreement):
     """In a group of its own, so that it never meets the program's collectives."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class _OverGloo(Agreement):
         del self._group, self._gloo  # in this order
 
 
-class _OverStore(Agreement):
+class _OverStore(SignalAgreement):
     """For jobs without gloo, which may be unable to connect where NCCL can.
 
     One key holds the last call that any rank has passed, and the signals once there are some. A rank
@@ -84,7 +84,7 @@ class _OverStore(Agreement):
             self._seen = self._store.compare_set(self._prefix, self._seen, json.dumps(wanted))
 
 
-def agreement() -> Agreement | None:
+def open_agreement() -> SignalAgreement | None:
     """A collective. None while there is no other rank."""
     group = process_group()
     if group is None or group.size() == 1:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 
 Env = Mapping[str, str]
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, ClassVar
 
-from vissl_tb.cluster.agreement import Agreement, agreement
+from vissl_tb.cluster.agreement import SignalAgreement, open_agreement
 from vissl_tb.cluster.jobs import detect_preemption
 from vissl_tb.cluster.preemption import Preemption
 from vissl_tb.cluster.ranks import detect_ranks
-from vissl_tb.cluster.signals import ChildShield
-from vissl_tb.common.problems import logger
+from vissl_tb.cluster.signals import ChildSignalFilter
+from vissl_tb.common.reporting import logger
 
 
 class PreemptionGuard:
@@ -40,7 +40,7 @@ class PreemptionGuard:
         self._preemption = Preemption()
         self._handlers: dict[signal.Signals, Any] = {}
         self._final = self._warning = 0
-        self._agreement: Agreement | None = None
+        self._agreement: SignalAgreement | None = None
 
     def __enter__(self) -> "PreemptionGuard":
         self._final = self._warning = 0
@@ -48,14 +48,14 @@ class PreemptionGuard:
         self._preemption = detect_preemption()
         signals = self._preemption.signals if self._signals is None else self._signals
         self._handlers = {number: signal.signal(number, self._note) for number in signals}
-        self._shield = ChildShield(signals)
+        self._shield = ChildSignalFilter(signals)
         self._outer, PreemptionGuard._entered = PreemptionGuard._entered, self
         return self
 
     def should_stop(self) -> bool:
         """A collective: true on all ranks at the same call, once any of them has had a signal."""
-        self._agreement = self._agreement or agreement()
-        final, warning = (self._agreement or Agreement()).first_signals([self._final, self._warning])
+        self._agreement = self._agreement or open_agreement()
+        final, warning = (self._agreement or SignalAgreement()).first_signals([self._final, self._warning])
         for number in filter(None, (warning, final)):
             self._note(number)
         return bool(final or warning)
@@ -63,7 +63,7 @@ class PreemptionGuard:
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         try:
             if kind is None or issubclass(kind, SystemExit):  # after an error, the others may be gone
-                self._leave(self._agreement or Agreement())
+                self._leave(self._agreement or SignalAgreement())
         finally:
             for number, handler in self._handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -79,7 +79,7 @@ class PreemptionGuard:
             self._warning = number
         PreemptionGuard._latest_signal = signal.Signals(self._final or number).name
 
-    def _leave(self, ranks: Agreement) -> None:
+    def _leave(self, ranks: SignalAgreement) -> None:
         """No rank exits before rank 0 has saved and requeued, since one exit may end the whole job."""
         final, warning = self._final, self._warning
         with suppress(RuntimeError):

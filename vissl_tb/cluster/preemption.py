@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from signal import SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, Signals
 
-from vissl_tb.common.problems import logger
+from vissl_tb.common.reporting import logger
 
 # Set by `launch`: how many requeues the job may ask for, and a file that grows by a byte with each.
-LIMIT_VARIABLE = "VISSL_TB_MAX_REQUEUES"
-TALLY_VARIABLE = "VISSL_TB_REQUEUE_TALLY"
+MAX_REQUEUES_VARIABLE = "VISSL_TB_MAX_REQUEUES"
+REQUEUE_COUNT_FILE_VARIABLE = "VISSL_TB_REQUEUE_TALLY"
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ def under_local_executor() -> bool:
 
 
 def _within_limit() -> bool:
-    if TALLY_VARIABLE in os.environ:
-        with suppress(OSError), Path(os.environ[TALLY_VARIABLE]).open("ab") as tally:
-            if tally.tell() >= int(os.environ[LIMIT_VARIABLE]):
+    if REQUEUE_COUNT_FILE_VARIABLE in os.environ:
+        with suppress(OSError), Path(os.environ[REQUEUE_COUNT_FILE_VARIABLE]).open("ab") as tally:
+            if tally.tell() >= int(os.environ[MAX_REQUEUES_VARIABLE]):
                 logger.warning("vissl_tb: not requeueing, as SLURM.MAX_REQUEUES is %d", tally.tell())
                 return False
             tally.write(b".")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vissl_tb.cluster.environment import Env, WatchedEnv, count
 from vissl_tb.cluster.process_group import process_group
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 
 
 class Ranks(NamedTuple):

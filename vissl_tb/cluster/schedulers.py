@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vissl_tb.cluster import slurm
 from vissl_tb.cluster.environment import Env, checked, count
 from vissl_tb.cluster.preemption import Preemption
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 
 
 class Job(NamedTuple):

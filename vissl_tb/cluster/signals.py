@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
-class ChildShield:
+class ChildSignalFilter:
     """While it has `signals`, a forked child of `multiprocessing` ignores them, but TERM from its parent."""
 
     def __init__(self, signals: Iterable[signal.Signals]) -> None:
         self.signals = tuple(signals)
-        multiprocessing.util.register_after_fork(self, ChildShield._enter_child)
+        multiprocessing.util.register_after_fork(self, ChildSignalFilter._enter_child)
 
     def _enter_child(self) -> None:
         for number in set(self.signals) - {signal.SIGTERM}:
@@ -41,7 +41,7 @@ def signal_behind(error: BaseException | None) -> str | None:
 
 
 @contextmanager
-def term_put_off() -> Iterator[None]:
+def defer_sigterm() -> Iterator[None]:
     """If TERM would end the process at once, it does so at the end of the block."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:

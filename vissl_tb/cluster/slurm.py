@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections.abc import Collection
 
-from vissl_tb.common.problems import logger
+from vissl_tb.common.reporting import logger
 
 PATIENCE_SEC = 300  # SLURM mostly ends the job before this has passed
 _TIMEOUT_SEC = 30

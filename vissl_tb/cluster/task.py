@@ -16,12 +16,16 @@ import cloudpickle
 import submitit
 
 from vissl_tb.cluster.jobs import detect_preemption
-from vissl_tb.cluster.preemption import LIMIT_VARIABLE, TALLY_VARIABLE, under_local_executor
+from vissl_tb.cluster.preemption import (
+    MAX_REQUEUES_VARIABLE,
+    REQUEUE_COUNT_FILE_VARIABLE,
+    under_local_executor,
+)
 from vissl_tb.cluster.process_group import gloo_of
-from vissl_tb.cluster.signals import ChildShield, signal_behind
+from vissl_tb.cluster.signals import ChildSignalFilter, signal_behind
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below the range that the kernel hands out
-_shields: list[ChildShield] = []
+_shields: list[ChildSignalFilter] = []
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,10 @@ class Task:
         env = submitit.JobEnvironment()
         # An earlier attempt's result would be taken for this one's.
         env.paths.result_pickle.unlink(missing_ok=True)
-        os.environ[LIMIT_VARIABLE] = str(self.max_requeues)
-        os.environ[TALLY_VARIABLE] = str(env.paths.folder / f"{env.job_id}_requeues")
+        os.environ[MAX_REQUEUES_VARIABLE] = str(self.max_requeues)
+        os.environ[REQUEUE_COUNT_FILE_VARIABLE] = str(env.paths.folder / f"{env.job_id}_requeues")
         signal.signal(signal.SIGUSR2, partial(_requeue_unguarded, os.getpid()))
-        _shields.append(ChildShield([signal.SIGTERM]))  # for workers that are forked before any guard
+        _shields.append(ChildSignalFilter([signal.SIGTERM]))  # for workers that are forked before any guard
         signal.signal(signal.SIGCONT, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # `vissl-tb launch` passes it on as ignored
         if under_local_executor():  # it hides the GPUs

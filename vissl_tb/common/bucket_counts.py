@@ -23,7 +23,7 @@ class Histogram(NamedTuple):
     non_finite: int
 
 
-class Tally(NamedTuple):
+class BucketCounts(NamedTuple):
     """`counts[i]` values have the top bits `buckets[i]`, which is one of `width`."""
 
     width: int
@@ -32,20 +32,22 @@ class Tally(NamedTuple):
     moments: Sequence[float]  # min, max, sum and sum of squares of the finite values
 
     @classmethod
-    def of(cls, by_bits: NDArray[np.int64], moments: Sequence[float]) -> "Tally":
+    def of(cls, by_bits: NDArray[np.int64], moments: Sequence[float]) -> "BucketCounts":
         buckets = (by_bits != 0).nonzero()[0]
         return cls(len(by_bits), buckets, by_bits[buckets], tuple(moments))
 
     @classmethod
-    def joined(cls, parts: Sequence["Tally"]) -> "Tally":
+    def joined(cls, parts: Sequence["BucketCounts"]) -> "BucketCounts":
         """Buckets need no agreed range, so the counts of a tensor's shards add up exactly."""
         by_bits = np.zeros(max(part.width for part in parts), np.int64)
         for part in parts:
             by_bits[part.buckets] += part.counts
         return cls.of(by_bits, joined_moments(np.array([part.moments for part in parts])))
 
-    def with_zeros(self, count: int) -> "Tally":
-        return Tally.joined([self, Tally(self.width, np.zeros(1, np.intp), np.array([count]), (0.0,) * 4)])
+    def with_zeros(self, count: int) -> "BucketCounts":
+        return BucketCounts.joined(
+            [self, BucketCounts(self.width, np.zeros(1, np.intp), np.array([count]), (0.0,) * 4)]
+        )
 
     def histogram(self) -> Histogram:
         order, limits = _finite_buckets(self.width)
@@ -62,7 +64,7 @@ class Tally(NamedTuple):
         return Histogram(np.minimum(limits[kept], self.moments[1]), counts, self.moments, non_finite)
 
 
-NO_VALUES = Tally.of(np.zeros(SINGLE_BUCKETS, np.int64), (np.inf, -np.inf, 0.0, 0.0))
+NO_VALUES = BucketCounts.of(np.zeros(SINGLE_BUCKETS, np.int64), (np.inf, -np.inf, 0.0, 0.0))
 
 
 def joined_moments(rows: NDArray[Any]) -> list[float]:

@@ -7,7 +7,7 @@ from enum import Enum, IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
-    from vissl_tb.common.bucket_counts import Tally
+    from vissl_tb.common.bucket_counts import BucketCounts
 
 Tags = tuple[str, ...]
 Hparam = bool | float | str
@@ -15,21 +15,21 @@ UNIT_WEIGHT = (1.0,)
 _T = TypeVar("_T")
 
 
-class Arriving(list[_T], ABC):
+class PendingValues(list[_T], ABC):
     """A list whose items are still on their way from a device. Read it once `fill` has said so."""
 
     __slots__ = ()
 
     @abstractmethod
-    def fill(self) -> bool:
+    def poll(self) -> bool:
         """Whether they have arrived. Any thread may ask."""
 
 
 def has_arrived(items: Sequence[Any]) -> bool:
-    return type(items) is tuple or not isinstance(items, Arriving) or items.fill()
+    return type(items) is tuple or not isinstance(items, PendingValues) or items.poll()
 
 
-class Derived(Arriving[float]):
+class MappedValues(PendingValues[float]):
     """Numbers that are worked out from others, once those have arrived."""
 
     __slots__ = ("_source", "_work_out")
@@ -41,7 +41,7 @@ class Derived(Arriving[float]):
         self._source: Sequence[Any] | None = source
         self._work_out = work_out
 
-    def fill(self) -> bool:
+    def poll(self) -> bool:
         if self._source is not None and has_arrived(self._source):
             self[:], self._source = self._work_out(self._source), None
         return self._source is None
@@ -58,7 +58,7 @@ class Record:
         """About how many bytes it holds."""
         return 250
 
-    def arrive(self) -> bool:
+    def poll(self) -> bool:
         """Whether all its numbers are on the host."""
         return True
 
@@ -82,7 +82,7 @@ class Scalars(Record):
     def size(self) -> int:
         return 250 + 32 * len(self.values)
 
-    def arrive(self) -> bool:
+    def poll(self) -> bool:
         return has_arrived(self.values)
 
 
@@ -97,19 +97,19 @@ class Reduction(Enum):
     MIN = "min"
     MAX = "max"
     SECTION = "section"  # of its time, the step's, and whether it ran in the interval before
-    COUNTS = "counts"  # these two are of a `Piece`
+    COUNTS = "counts"  # these two are of a `ShardStats`
     NORMS = "norms"
 
 
-class Lane(IntEnum):
-    """What tells that a rank will add nothing more to a step. It is also a field of `Reach`."""
+class CompletionRule(IntEnum):
+    """What tells that a rank will add nothing more to a step. It is also a field of `RankProgress`."""
 
     LOG = 0  # it has moved on to a later step
     STEP = 1  # it has called `on_step` there
     LATE = 2  # its probes are done with that step
 
 
-class Reach(NamedTuple):
+class RankProgress(NamedTuple):
     """How far a rank has come."""
 
     position: int = -1  # its last `on_step`, or the highest step that it has logged since
@@ -118,22 +118,22 @@ class Reach(NamedTuple):
 
 
 @dataclass(slots=True)
-class Share(Scalars):
+class RankScalars(Scalars):
     """One rank's part in scalars that describe the whole job. The exchange sets `before`."""
 
     weight: Sequence[float] = UNIT_WEIGHT
     reduction: Reduction = Reduction.MEAN
-    lane: Lane = Lane.STEP
-    before: Reach = Reach()  # noqa: RUF009
+    rule: CompletionRule = CompletionRule.STEP
+    before: RankProgress = RankProgress()  # noqa: RUF009
 
-    def arrive(self) -> bool:
+    def poll(self) -> bool:
         if type(self.values) is type(self.weight) is tuple:
             return True
         return has_arrived(self.values) and has_arrived(self.weight)
 
 
 @dataclass(slots=True)
-class Piece(Share):
+class ShardStats(RankScalars):
     """A statistic of this rank's shards of some tensors, in several numbers for each: see `pieces.py`."""
 
     @property
@@ -146,7 +146,7 @@ class Histograms(Record):
     step: int
     wall_time: float
     tags: Tags
-    tallies: Sequence["Tally"]
+    counted: Sequence["BucketCounts"]
     is_verbatim: bool = False
     is_heavy: ClassVar[bool] = True
 
@@ -154,8 +154,8 @@ class Histograms(Record):
     def size(self) -> int:
         return len(self.tags) << 13
 
-    def arrive(self) -> bool:
-        return has_arrived(self.tallies)
+    def poll(self) -> bool:
+        return has_arrived(self.counted)
 
 
 @dataclass(slots=True)
@@ -182,7 +182,7 @@ class Embedding(Record):
 
 
 @dataclass(slots=True)
-class Placed(Record):
+class RoutedRecord(Record):
     """A record in an event of its own: in a sub-run, at its own time, or at the log's last step."""
 
     record: Scalars | Encoded
@@ -194,19 +194,19 @@ class Placed(Record):
     def size(self) -> int:
         return 250 + self.record.size
 
-    def arrive(self) -> bool:
-        return self.record.arrive()
+    def poll(self) -> bool:
+        return self.record.poll()
 
 
 @dataclass(slots=True)
-class Session(Record):
+class HparamsRecord(Record):
     """One `add_hparams`. It goes into the run, or into a sub-run if that has other hyperparameters."""
 
     hparams: list[Encoded]
-    metrics: Placed
+    metrics: RoutedRecord
 
-    def arrive(self) -> bool:
-        return self.metrics.arrive()
+    def poll(self) -> bool:
+        return self.metrics.poll()
 
 
 class Sink(Protocol):
@@ -214,7 +214,7 @@ class Sink(Protocol):
         """Returns at once, and says whether the record was taken."""
 
 
-class Nowhere:
+class NullSink:
     """The sink of a rank that neither writes nor has anyone to tell."""
 
     def put(self, record: Record) -> bool:

@@ -1,4 +1,8 @@
-"""Typed records to JSON and back, with every field checked on the way back."""
+"""Converts dataclasses and NamedTuples to JSON and back, and checks each field's type on the way back.
+
+A dataclass is stored as an object with its fields' names as keys, and a NamedTuple as a list. So these
+names and positions are part of the format on disk. To rename a field, keep its key with `stored_as`.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,19 +15,29 @@ _T = TypeVar("_T")
 _WRONG_SHAPE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
-def as_json(record: Any) -> Any:
-    """For the `default` of `json.dumps`. A dataclass is an object, and a NamedTuple is a list."""
-    return {name: getattr(record, name) for name in _names_of(type(record))}  # type: ignore[arg-type]
+def stored_as(key: str, **options: Any) -> Any:
+    """Declare a dataclass field whose JSON key is not its name. `options` go to `dataclasses.field`."""
+    return dataclasses.field(metadata={"key": key}, **options)
+
+
+def to_json(instance: Any) -> Any:
+    """Return a dataclass's fields as a dict. Pass this as `default` to `json.dumps` for nested ones."""
+    names = _field_names(type(instance))  # type: ignore[arg-type]
+    # A private field is read through its property, which may first bring it up to date.
+    return {key: getattr(instance, name.lstrip("_")) for key, name in names.items()}
 
 
 @cache
-def _names_of(kind: Any) -> dict[str, str]:
-    """A field's name in JSON has no leading underscore, and is read through the property of that name."""
-    return {field.name.lstrip("_"): field.name for field in dataclasses.fields(kind)}
+def _field_names(kind: Any) -> dict[str, str]:
+    """Map each JSON key of a dataclass to the name of its field."""
+    return {field.metadata.get("key", field.name): field.name for field in dataclasses.fields(kind)}
 
 
-def restored(saved: Any, kind: type[_T]) -> _T | None:
-    """None if it has another shape. Fields that it lacks get their defaults; unknown ones are ignored."""
+def from_json(saved: Any, kind: type[_T]) -> _T | None:
+    """Build a `kind` from parsed JSON, or return None if the JSON does not fit its types.
+
+    Missing fields get their defaults and unknown ones are ignored, so releases can read each other's files.
+    """
     try:
         return _reader(kind)(saved)  # type: ignore[arg-type, no-any-return]
     except _WRONG_SHAPE:
@@ -32,6 +46,7 @@ def restored(saved: Any, kind: type[_T]) -> _T | None:
 
 @cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
+    """Return a function that turns parsed JSON into this type, and raises if it does not fit."""
     origin = get_origin(kind)
     parts = [_reader(argument) for argument in get_args(kind)]
     if origin is UnionType:  # always `X | None`
@@ -45,7 +60,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     hints = [get_annotations(base) for base in reversed(kind.__mro__)]
     fields = {name: _reader(hint) for own in hints for name, hint in own.items()}
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        own = _names_of(kind)
+        own = _field_names(kind)
         return lambda saved: kind(
             **{own[key]: fields[own[key]](it) for key, it in saved.items() if key in own}
         )

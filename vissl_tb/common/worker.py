@@ -15,8 +15,8 @@ from contextlib import suppress
 from enum import IntEnum
 from queue import Empty, SimpleQueue
 
-from vissl_tb.common.problems import Problems
 from vissl_tb.common.records import SCALAR_BYTES, Record, Scalar
+from vissl_tb.common.reporting import WarningReporter
 
 INBOX_BYTES = 48 << 20
 _BUSY_BYTES = 4 << 20
@@ -24,19 +24,19 @@ _STALLED_AFTER_SEC = 1.0
 _DEVICE_POLL_SEC = 0.002
 
 
-class Goal(IntEnum):
+class FlushLevel(IntEnum):
     WRITTEN = 1
     SYNCED = 2
     CLOSED = 3
 
 
-class Ticket:
+class FlushRequest:
     """A request that a worker reach `goal` with everything that was put before it."""
 
-    def __init__(self, goal: Goal, timeout: float) -> None:
-        self.goal = goal
+    def __init__(self, level: FlushLevel, timeout: float) -> None:
+        self.level = level
         self.deadline = time.monotonic() + timeout
-        self.settled = False
+        self.is_done = False
         self.after_records = 0
         self._gate = threading.Lock()
         self._gate.acquire()
@@ -45,24 +45,24 @@ class Ticket:
     def seconds_left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
 
-    def settle(self) -> None:
-        if not self.settled:
-            self.settled = True
+    def complete(self) -> None:
+        if not self.is_done:
+            self.is_done = True
             self._gate.release()
 
     def wait(self, at_most: float = threading.TIMEOUT_MAX) -> bool:
-        return self.settled or self._gate.acquire(timeout=min(at_most, self.seconds_left))
+        return self.is_done or self._gate.acquire(timeout=min(at_most, self.seconds_left))
 
 
 class Worker(ABC):
     """Runs `_cycle` every `period` seconds, and at once when a ticket arrives, until closed."""
 
-    def __init__(self, name: str, period: float, problems: Problems) -> None:
+    def __init__(self, name: str, period: float, reporter: WarningReporter) -> None:
         self.dropped = 0
         self.forked = False
         self._period = period
         self._hurried_period = period
-        self._problems = problems
+        self._reporter = reporter
         self._inbox: deque[Record | Scalar] = deque()
         self._offered = self._taken = self._heavy_offered = self._heavy_taken = 0  # in bytes
         self._taken_count = 0
@@ -71,8 +71,8 @@ class Worker(ABC):
         self._easy_backlog = _BUSY_BYTES  # -1 sends every `put` through `_admits`
         self._closing = False
         self._progressed_at = time.monotonic()
-        self._wakeups: SimpleQueue[Ticket | None] = SimpleQueue()
-        self._tickets: list[Ticket] = []
+        self._wakeups: SimpleQueue[FlushRequest | None] = SimpleQueue()
+        self._flush_requests: list[FlushRequest] = []
         # A daemon, so that a write which never returns cannot keep the process alive.
         self._thread = threading.Thread(target=self._run, name=f"vissl_tb {name}", daemon=True)
         _workers.add(self)
@@ -104,15 +104,15 @@ class Worker(ABC):
         """From then on, values that have not arrived are skipped, so that what follows them can go on."""
         self._abandon_at = time.monotonic() + seconds
 
-    def ask(self, goal: Goal, timeout: float) -> Ticket:
-        ticket = Ticket(goal, timeout)
+    def request_flush(self, level: FlushLevel, timeout: float) -> FlushRequest:
+        request = FlushRequest(level, timeout)
         if self.forked or not self._thread.is_alive():
-            ticket.settle()
-            return ticket
-        if goal is Goal.CLOSED:
+            request.complete()
+            return request
+        if level is FlushLevel.CLOSED:
             self._closing, self._easy_backlog = True, -1
-        self._wakeups.put(ticket)
-        return ticket
+        self._wakeups.put(request)
+        return request
 
     @abstractmethod
     def _cycle(self) -> None:
@@ -140,7 +140,7 @@ class Worker(ABC):
         others = [record for record in records if not isinstance(record, tuple)]
         self._awaits_device = False
         try:
-            all_arrived = False not in [record.arrive() for record in others]
+            all_arrived = False not in [record.poll() for record in others]
         except Exception:
             all_arrived = False
         lost = () if all_arrived else self._hold_back(records, others)
@@ -169,18 +169,18 @@ class Worker(ABC):
                 break
         return lost
 
-    def _due_tickets(self) -> list[Ticket]:
+    def _due_requests(self) -> list[FlushRequest]:
         """Those for which everything that was put before them has been taken."""
-        return [ticket for ticket in self._tickets if ticket.after_records <= self._taken_count]
+        return [request for request in self._flush_requests if request.after_records <= self._taken_count]
 
     def _has_arrived(self, record: Record) -> bool | None:
         """None if it never will."""
         try:
-            if (arrived := record.arrive()) or time.monotonic() < self._abandon_at:
+            if (arrived := record.poll()) or time.monotonic() < self._abandon_at:
                 return arrived
-            self._problems.warn("device", "skipping the latest values: their device is stuck, or has failed")
+            self._reporter.warn("device", "skipping the latest values: their device is stuck, or has failed")
         except Exception as error:
-            self._problems.warn(("value", type(error)), f"skipping a value that cannot be read: {error!r}")
+            self._reporter.warn(("value", type(error)), f"skipping a value that cannot be read: {error!r}")
         return None
 
     def _put_heavy(self, record: Record, size: int) -> bool:
@@ -197,10 +197,10 @@ class Worker(ABC):
 
     def _admits(self) -> bool:
         if self.forked:
-            self._problems.warn("fork", "a forked child cannot log to its parent's log; ignoring its calls")
+            self._reporter.warn("fork", "a forked child cannot log to its parent's log; ignoring its calls")
             return False
         if self._closing:
-            self._problems.warn("closed", "ignoring values that were logged after close()")
+            self._reporter.warn("closed", "ignoring values that were logged after close()")
             return False
         if self._offered - self._taken > INBOX_BYTES:
             self.dropped += 1
@@ -222,21 +222,23 @@ class Worker(ABC):
                 self._fail(error)
             if not self._inbox:
                 self._progressed_at = time.monotonic()
-            over = [ticket for ticket in self._tickets if ticket.settled or not ticket.seconds_left]
-            if any(ticket.goal is Goal.CLOSED for ticket in over):
+            over = [
+                request for request in self._flush_requests if request.is_done or not request.seconds_left
+            ]
+            if any(request.level is FlushLevel.CLOSED for request in over):
                 break
-            self._tickets = [ticket for ticket in self._tickets if ticket not in over]
+            self._flush_requests = [request for request in self._flush_requests if request not in over]
         self._release()
 
     def _await_work(self) -> None:
         hurried = _DEVICE_POLL_SEC if self._awaits_device else self._hurried_period
         with suppress(Empty):
-            ticket = self._wakeups.get(timeout=hurried if self._tickets else self._period)
+            request = self._wakeups.get(timeout=hurried if self._flush_requests else self._period)
             while True:
-                if ticket is not None:
-                    ticket.after_records = self._taken_count + len(self._inbox)
-                    self._tickets.append(ticket)
-                ticket = self._wakeups.get_nowait()
+                if request is not None:
+                    request.after_records = self._taken_count + len(self._inbox)
+                    self._flush_requests.append(request)
+                request = self._wakeups.get_nowait()
 
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()

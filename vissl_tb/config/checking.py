@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from vissl_tb.common.problems import logger
+from vissl_tb.common.reporting import logger
 from vissl_tb.common.text import nearest
 from vissl_tb.config.keys import Key, KeyPath
 from vissl_tb.config.options import HOOK_KEYS, KEY_OF, TENSORBOARD_SETUP, Options

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 from vissl_tb.config.keys import Key, KeyPath, flag, folder_or_default, name, number, or_auto, text, whole
 from vissl_tb.config.options import HOOK_KEYS, TENSORBOARD_SETUP
 

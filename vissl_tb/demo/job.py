@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.cluster.task import EntryPoint
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 from vissl_tb.common.strike import Strike
 from vissl_tb.config import load_config
 from vissl_tb.launching.foreground import run_locally
@@ -32,10 +32,10 @@ class DemoJob:
 
         def report() -> None:
             with suppress(OSError, IndexError):
-                ledger = load_index(find_logs(self.folder)[0]).ledger
-                stopped = ledger.attempts[-1].ended == "signalled"
+                overview = load_index(find_logs(self.folder)[0]).overview
+                stopped = overview.attempts[-1].ended == "signalled"
                 on_progress(
-                    (ledger.end or 0) + 1, "Requeued" if stopped else f"Attempt {len(ledger.attempts)}"
+                    (overview.end or 0) + 1, "Requeued" if stopped else f"Attempt {len(overview.attempts)}"
                 )
 
         folder = self.folder.resolve()

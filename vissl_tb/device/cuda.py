@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vissl_tb.common.problems import Problems
+from vissl_tb.common.reporting import WarningReporter
 
 
 class Cuda:
@@ -53,9 +53,9 @@ class Cuda:
 gpu = Cuda()
 
 
-def refuses_capture(problems: Problems) -> bool:
+def refuses_capture(reporter: WarningReporter) -> bool:
     """What a capture records has no value yet, and a replay calls no Python."""
     if not gpu.is_capturing():
         return False
-    problems.warn("capture", "ignoring calls during a CUDA graph's capture; log after the replay instead")
+    reporter.warn("capture", "ignoring calls during a CUDA graph's capture; log after the replay instead")
     return True

@@ -114,7 +114,7 @@ class _PlainTransfer(NamedTuple):
 _the_ring = cache(Ring)
 
 
-def transfer(tensor: torch.Tensor) -> Transfer:
+def start_transfer(tensor: torch.Tensor) -> Transfer:
     """Of a contiguous tensor that is not empty, and that nobody else will change."""
     flat = tensor if tensor.dim() == 1 else tensor.view(-1)
     if flat.device.type != gpu.device_type:

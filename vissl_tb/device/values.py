@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from vissl_tb.common.cache import Cache, size_of_tags
-from vissl_tb.common.records import Arriving, Tags
-from vissl_tb.device.transfer import transfer, whole_tensor
+from vissl_tb.common.records import PendingValues, Tags
+from vissl_tb.device.transfer import start_transfer, whole_tensor
 
 Number = float | torch.Tensor  # a tensor is on a device, and has no dimensions
 
@@ -144,19 +144,19 @@ def read_weight(amount: Number) -> Sequence[float]:
     return (amount,) if type(amount) is float else _snapshot([amount])
 
 
-def _snapshot(numbers: list[Any]) -> "Snapshot":
+def _snapshot(numbers: list[Any]) -> "PendingTensors":
     # One copy for each device and dtype: stacking across dtypes would round.
     groups = defaultdict(list)
     for place, number in enumerate(numbers):
         if type(number) is not float:
             groups[number.device, number.dtype].append(place)
-    return Snapshot(
+    return PendingTensors(
         [number if type(number) is float else math.nan for number in numbers],
         [(places, [numbers[place] for place in places]) for places in groups.values()],
     )
 
 
-class Snapshot(Arriving[float]):
+class PendingTensors(PendingValues[float]):
     """Floats, with places that groups of tensors fill. Those of a group are alike and have no dimensions.
 
     It keeps no tensor, as a view would keep the whole of a large one alive.
@@ -168,9 +168,9 @@ class Snapshot(Arriving[float]):
         self, floats: list[float], groups: Sequence[tuple[list[int], Sequence[torch.Tensor]]]
     ) -> None:
         super().__init__(floats)
-        self._transfers = [(places, transfer(torch.stack([*it]).detach())) for places, it in groups]
+        self._transfers = [(places, start_transfer(torch.stack([*it]).detach())) for places, it in groups]
 
-    def fill(self) -> bool:
+    def poll(self) -> bool:
         for places, pending in self._transfers:  # two threads may be here at once
             if (copy := pending.result()) is None:
                 return False

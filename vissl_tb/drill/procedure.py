@@ -14,7 +14,7 @@ from vissl_tb.analysis.folders import matches
 from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.common.strike import Strike
 from vissl_tb.drill.causes import likely_cause, resume_steps
-from vissl_tb.drill.targets import Subject
+from vissl_tb.drill.targets import DrillTarget
 from vissl_tb.log.layout import find_logs
 from vissl_tb.log.read.index import load_index
 from vissl_tb.testing import fake_job
@@ -28,7 +28,7 @@ class DrillFailure(Exception):
 
 @dataclass
 class Drill:
-    subject: Subject
+    target: DrillTarget
     say: Callable[[str], None]
     kills: int
     signal_number: signal.Signals
@@ -59,7 +59,7 @@ class Drill:
         if not resumes:
             raise DrillFailure(
                 "every attempt started from the beginning, so nothing was resumed. Save a checkpoint under "
-                f"{self.subject.folder_name} before step {steps[killed - 1]}, and pass its step to on_start, "
+                f"{self.target.folder_name} before step {steps[killed - 1]}, and pass its step to on_start, "
                 "or as purge_step."
             )
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -71,7 +71,7 @@ class Drill:
         folder.mkdir(exist_ok=True)
         variables = {} if strike is None else strike.as_environment()
         with fake_job("slurm", _JOB_ID, restart_count=restart_count), changed_environment(variables):
-            return self.subject.attempt(folder)
+            return self.target.attempt(folder)
 
     def _kill_steps(self, unbroken: Path) -> list[int]:
         """One in each of `kills` equal parts of the last two thirds of the run, short of its last point."""
@@ -83,9 +83,11 @@ class Drill:
         ]
         if not curves:
             raise DrillFailure(
-                f"the job logged nothing under {self.subject.folder_name} that could be compared"
+                f"the job logged nothing under {self.target.folder_name} that could be compared"
             )
-        if all(attempt.foreign for log in find_logs(unbroken) for attempt in load_index(log).ledger.attempts):
+        if all(
+            attempt.foreign for log in find_logs(unbroken) for attempt in load_index(log).overview.attempts
+        ):
             raise DrillFailure(
                 "the job logs through another writer, in which a drill cannot kill it. "
                 "Import SummaryWriter from vissl_tb, and give it the first step as purge_step."

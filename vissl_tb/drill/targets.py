@@ -12,7 +12,7 @@ from typing import Protocol
 
 import psutil
 
-from vissl_tb.common.problems import InputError
+from vissl_tb.common.reporting import InputError
 from vissl_tb.config import load_config
 from vissl_tb.launching.foreground import entry_point, run_locally
 
@@ -28,7 +28,7 @@ _OF_SLURMS_RANKS = re.compile(r"SLURM_(PROCID|LOCALID|NODEID|NTASKS|STEP_NUM_TAS
 _TOKEN_VARIABLE = "VISSL_TB_DRILL_TOKEN"
 
 
-class Subject(Protocol):
+class DrillTarget(Protocol):
     folder_name: str  # what its user calls the checkpoint folder
 
     def attempt(self, folder: Path) -> str | None:

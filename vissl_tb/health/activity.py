@@ -8,13 +8,13 @@ from types import FrameType
 _PLACES_OF_WORK = 4  # a thread that is seen in this many is not waiting in a loop
 
 
-class Pulse:
+class ActivityTracker:
     """Life is a call to the hook, or a Python stack that keeps changing, as it does in an evaluation."""
 
     def __init__(self, thread_id: int) -> None:
         self.longest_gap_sec = 0.0
         self._thread_id = thread_id
-        self._signs: object = None
+        self._call_count: object = None
         self._seen_at = time.monotonic()
         self._places: set[int] = set()
 
@@ -22,14 +22,14 @@ class Pulse:
     def quiet_sec(self) -> float:
         return time.monotonic() - self._seen_at
 
-    def take(self, signs: object) -> None:
-        if signs == self._signs:
+    def take(self, call_count: object) -> None:
+        if call_count == self._call_count:
             frames = () if (top := self._frame()) is None else traceback.walk_stack(top)
             self._places.add(hash(tuple((id(frame.f_code), line) for frame, line in frames)))
             if len(self._places) < _PLACES_OF_WORK:
                 return
         self.longest_gap_sec = max(self.longest_gap_sec, self.quiet_sec)
-        self._signs, self._seen_at = signs, time.monotonic()
+        self._call_count, self._seen_at = call_count, time.monotonic()
         self._places.clear()
 
     def stack(self) -> str:

@@ -10,38 +10,38 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from vissl_tb.common.problems import Problems
-from vissl_tb.common.typed_json import as_json, restored
+from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.common.typed_json import from_json, to_json
 from vissl_tb.config.options import Options
-from vissl_tb.health.activity import Pulse
-from vissl_tb.health.checks.failure import Failures, failure_report
-from vissl_tb.health.checks.non_finite import NonFinite, new_reports
-from vissl_tb.health.checks.stall import Stalls
-from vissl_tb.health.checks.system import Sampler, SystemTags
-from vissl_tb.health.checks.time_spent import Account
-from vissl_tb.health.context import Desk, Report, Watch
-from vissl_tb.health.status import Vitals
+from vissl_tb.health.activity import ActivityTracker
+from vissl_tb.health.checks.failure import FailureCheck, failure_report
+from vissl_tb.health.checks.non_finite import NonFiniteCheck, new_reports
+from vissl_tb.health.checks.stall import StallCheck
+from vissl_tb.health.checks.system import SystemSampler, SystemTags
+from vissl_tb.health.checks.time_spent import TimeRecorder
+from vissl_tb.health.context import HealthCheck, HealthContext, RankReport
+from vissl_tb.health.status import TrainingStatus
 from vissl_tb.merge.exchange import Exchange
 
-WATCHES: tuple[type[Watch], ...] = (Failures, NonFinite, Stalls, SystemTags, Account)
+CHECKS: tuple[type[HealthCheck], ...] = (FailureCheck, NonFiniteCheck, StallCheck, SystemTags, TimeRecorder)
 _TICK_SEC, _HURRIED_TICK_SEC = 1.0, 0.05
 _LOCK_WAIT_SEC = 1.0
 
 
-class Monitor:
+class HealthMonitor:
     """It has a `desk` on rank 0, and otherwise reports through the `exchange`."""
 
     def __init__(
         self,
-        vitals: Vitals,
-        desk: Desk | None,
+        status: TrainingStatus,
+        context: HealthContext | None,
         exchange: Exchange | None,
         options: Options,
-        problems: Problems,
+        reporter: WarningReporter,
     ) -> None:
-        self._vitals, self._desk, self._exchange, self._problems = vitals, desk, exchange, problems
-        self._watches = [] if desk is None else [kind(desk) for kind in WATCHES]
-        self._pulse, self._sampler = Pulse(vitals.thread_id), Sampler(vitals)
+        self._status, self._context, self._exchange, self._reporter = status, context, exchange, reporter
+        self._checks = [] if context is None else [kind(context) for kind in CHECKS]
+        self._activity, self._sampler = ActivityTracker(status.thread_id), SystemSampler(status)
         self._non_finite: set[str] = set()
         self._answered = 0
         self._pid = os.getpid()
@@ -49,41 +49,41 @@ class Monitor:
         self._hurry: SimpleQueue[threading.Event | None] = SimpleQueue()  # None ends the thread
         periods = [(options.stall_after_sec or math.inf) / 20, (options.log_system_every_sec or math.inf) / 2]
         self._tick_sec = max(_HURRIED_TICK_SEC, min(_TICK_SEC, *periods))  # each wake-up costs training time
-        if (asker := desk or exchange) is not None:
+        if (asker := context or exchange) is not None:
             asker.on_question = lambda: self._hurry.put(threading.Event())
         threading.Thread(target=self._run, name="vissl_tb monitor", daemon=True).start()
 
     def receive(self, rank: int, fields: dict[str, Any]) -> None:
-        if (report := restored(fields, Report)) is not None and self._desk is not None:
-            self._desk.take_answer(rank, report)
-            self._each(lambda watch: watch.on_report(rank, report))
+        if (report := from_json(fields, RankReport)) is not None and self._context is not None:
+            self._context.take_answer(rank, report)
+            self._each(lambda check: check.on_report(rank, report))
 
     def leave(self, error: BaseException | None) -> None:
         """Report what is left. After a failure, rank 0 stays until it knows whose it was."""
         if os.getpid() != self._pid:
             return
-        self._vitals.signs += 1
-        if self._vitals.suspects:  # read on the monitor's thread, since some devices make the reader wait
+        self._status.call_count += 1
+        if self._status.unchecked:  # read on the monitor's thread, since some devices make the reader wait
             self._hurry.put(done := threading.Event())
             done.wait(_LOCK_WAIT_SEC)
         if error is not None:
-            self._report(failure_report(error, self._vitals.step))
+            self._report(failure_report(error, self._status.step))
         deadline = time.monotonic() + (
-            0 if self._desk is None else self._desk.answer_sec + _LOCK_WAIT_SEC / 2
+            0 if self._context is None else self._context.answer_sec + _LOCK_WAIT_SEC / 2
         )
-        while any(watch.is_busy() for watch in self._watches) and time.monotonic() < deadline:
+        while any(check.is_busy() for check in self._checks) and time.monotonic() < deadline:
             time.sleep(_HURRIED_TICK_SEC)
             self._hurry.put(threading.Event())
 
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._hurry.put(None)
-            self._each(lambda watch: watch.on_close())
-            self._watches = []
+            self._each(lambda check: check.on_close())
+            self._checks = []
 
     def _run(self) -> None:
         for ticks in itertools.count():
-            is_asking = self._desk is not None and self._desk.is_asking
+            is_asking = self._context is not None and self._context.is_asking
             with suppress(Empty):
                 if (
                     done := self._hurry.get(timeout=_HURRIED_TICK_SEC if is_asking else self._tick_sec)
@@ -93,41 +93,47 @@ class Monitor:
                 done.set()
             if not ticks:
                 self._sampler.prime()
-            with self._problems.shield("the health monitor"):
+            with self._reporter.warn_on_error("the health monitor"):
                 self._tick()
 
     def _tick(self) -> None:
-        desk = self._desk
-        self._pulse.take((self._vitals.signs, desk and desk.log.offered_bytes))
+        context = self._context
+        self._activity.take((self._status.call_count, context and context.log.offered_bytes))
         self._report_non_finite()
-        if desk is not None:
-            desk.quiet_sec, desk.longest_gap_sec = self._pulse.quiet_sec, self._pulse.longest_gap_sec
-            self._each(lambda watch: watch.on_tick())
-        number, kind = asker.question if (asker := desk or self._exchange) is not None else (0, "")
+        if context is not None:
+            context.quiet_sec, context.longest_gap_sec = (
+                self._activity.quiet_sec,
+                self._activity.longest_gap_sec,
+            )
+            self._each(lambda check: check.on_tick())
+        number, kind = asker.question if (asker := context or self._exchange) is not None else (0, "")
         if number != self._answered:
-            self._answered, answer = number, Report(kind, self._vitals.step, number)
+            self._answered, answer = number, RankReport(kind, self._status.step, number)
             if kind == "system":
                 answer.numbers = self._sampler.sample()
             else:
-                answer.numbers, answer.details = {"quiet_sec": self._pulse.quiet_sec}, self._pulse.stack()
+                answer.numbers, answer.details = (
+                    {"quiet_sec": self._activity.quiet_sec},
+                    self._activity.stack(),
+                )
             self._report(answer)
 
     def _report_non_finite(self) -> None:
         with suppress(RuntimeError):  # the device has failed
-            for report in new_reports(self._vitals, self._non_finite):
+            for report in new_reports(self._status, self._non_finite):
                 self._report(report)
 
-    def _report(self, report: Report) -> None:
-        if self._desk is not None:
-            self.receive(self._desk.rank, as_json(report))
+    def _report(self, report: RankReport) -> None:
+        if self._context is not None:
+            self.receive(self._context.rank, to_json(report))
         elif self._exchange is not None:
-            self._exchange.reports.append(as_json(report))
+            self._exchange.reports.append(to_json(report))
 
-    def _each(self, call: Callable[[Watch], None]) -> None:
+    def _each(self, call: Callable[[HealthCheck], None]) -> None:
         if self._lock.acquire(timeout=_LOCK_WAIT_SEC):
             try:
-                for watch in self._watches:
-                    with self._problems.shield(f"the watch {type(watch).__name__}"):
-                        call(watch)
+                for check in self._checks:
+                    with self._reporter.warn_on_error(f"the watch {type(check).__name__}"):
+                        call(check)
             finally:
                 self._lock.release()

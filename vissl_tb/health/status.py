@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vissl_tb.common.records import Tags
 
 
-class Suspect(NamedTuple):
+class UncheckedMetrics(NamedTuple):
     """Metrics that are not all finite, or that have yet to arrive."""
 
     step: int
@@ -19,14 +19,14 @@ class Suspect(NamedTuple):
     weight: Sequence[float]
 
 
-class Vitals:
+class TrainingStatus:
     def __init__(self) -> None:
         self.thread_id = threading.get_ident()
-        self.signs = 0  # of life
+        self.call_count = 0  # of life
         self.step: int | None = None
         self.step_size = 1
         self.gpu_uuid: str | None = None
-        self.suspects: deque[Suspect] = deque(maxlen=10_000)
+        self.unchecked: deque[UncheckedMetrics] = deque(maxlen=10_000)
         self.first_logged: tuple[int, Tags] | None = None  # by `on_step`
         self.checkpoint_sec = 0.0
         self.saving_since: float | None = None
@@ -34,7 +34,7 @@ class Vitals:
         self._step_sec = 0.0
 
     def stepped(self, step: int, now: float) -> None:
-        self.signs += 1
+        self.call_count += 1
         if self.saving_since is not None:  # the time since then holds one step too
             self.end_saving(now - self._step_sec)
         elif self.step is not None:
@@ -43,7 +43,7 @@ class Vitals:
 
     def inspect(self, step: int, tags: Tags, values: Sequence[float], weight: Sequence[float]) -> None:
         if not math.isfinite(sum(values)):  # those on their way are NaN until they arrive
-            self.suspects.append(Suspect(step, tags, values, weight))
+            self.unchecked.append(UncheckedMetrics(step, tags, values, weight))
 
     def begin_saving(self) -> None:
         self.saving_since = self.saving_since or time.time()

@@ -13,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 from vissl_tb.api.framework_hook import FrameworkHook
 
 
-class LateStart:
+class DeferredHook:
     """Holds calls until the hook is started.
 
     Unless it `is_driven` by a trainer, the first call with a step starts it: after the last step that
@@ -95,13 +95,13 @@ class LateStart:
             call()
 
 
-def _close_if_holding(reference: "weakref.ref[LateStart]") -> None:
-    if (late := reference()) is not None and late._held:
-        late.close()
+def _close_if_holding(reference: "weakref.ref[DeferredHook]") -> None:
+    if (deferred := reference()) is not None and deferred._held:
+        deferred.close()
 
 
 class _HoldingWriter:
-    def __init__(self, owner: LateStart) -> None:
+    def __init__(self, owner: DeferredHook) -> None:
         self.log_dir = str(owner.hook.log_dir)
         self._owner = owner
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.ranks import detect_ranks
-from vissl_tb.integrations._deferred_hook import LateStart
+from vissl_tb.integrations._deferred_hook import DeferredHook
 from vissl_tb.integrations._framework import importing
 
 with importing("accelerate"):
@@ -28,15 +28,15 @@ class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
     def __init__(self, checkpoint_dir: str | os.PathLike[str], **options: Any) -> None:
         super().__init__()
         # Accelerate calls a tracker on the main process alone, so there is nobody to merge with.
-        self._late = LateStart(FrameworkHook(checkpoint_dir, **{**options, "standalone": True}))
+        self._deferred = DeferredHook(FrameworkHook(checkpoint_dir, **{**options, "standalone": True}))
 
     @property
     def tracker(self) -> Any:
-        return self._late.writer
+        return self._deferred.writer
 
     def store_init_configuration(self, values: Mapping[str, Any]) -> None:
         if detect_ranks().rank == 0:
-            self._late.log_hparams(values)
+            self._deferred.log_hparams(values)
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
         if detect_ranks().rank:
@@ -50,7 +50,7 @@ class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
             elif getattr(value, "ndim", 0) == 0 and not isinstance(value, list | tuple | None):
                 scalars[tag] = value
         if scalars:
-            self._late.log(step, scalars)
+            self._deferred.log(step, scalars)
 
     def log_images(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
         for tag, images in values.items() if detect_ranks().rank == 0 else ():
@@ -58,10 +58,10 @@ class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, str]:
         """Flushes, so that the log is never behind the checkpoint."""
-        return self._late.state_dict()
+        return self._deferred.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._late.load_state_dict(state)
+        self._deferred.load_state_dict(state)
 
     def finish(self) -> None:
-        self._late.close()
+        self._deferred.close()

@@ -18,7 +18,7 @@ _LARGEST_COMPARED = 1 << 20
 _CONNECT_SEC = 10
 
 
-class Place(NamedTuple):
+class StoreAddress(NamedTuple):
     store: Any
     name: str  # the same on all ranks, and different for hooks that run side by side
     rank: int
@@ -28,12 +28,12 @@ class Place(NamedTuple):
 class Channel:
     """Use it on a background thread: any call may block. After an error, the next call reconnects."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, address: StoreAddress) -> None:
+        self._address = address
         self._connection: Any = None
         self._has_failed = False
-        prefix = f"vissl_tb/{place.name}"
-        groups = range(-(-place.world_size // GROUP_RANKS))
+        prefix = f"vissl_tb/{address.name}"
+        groups = range(-(-address.world_size // GROUP_RANKS))
         self._counter = f"{prefix}/attempts"
         self._inboxes = [f"{prefix}/inbox/{group}" for group in groups]
         self._boards = [f"{prefix}/board/{group}" for group in groups]
@@ -67,16 +67,16 @@ class Channel:
 
     def board(self) -> bytes | None:
         with self._connected() as store:  # `get` would wait for the key
-            found = store.compare_set(self._boards[self._place.rank // GROUP_RANKS], _EMPTY, _EMPTY)
+            found = store.compare_set(self._boards[self._address.rank // GROUP_RANKS], _EMPTY, _EMPTY)
         return None if found in (_EMPTY, b"") else bytes(found)
 
     def send(self, packet: bytes) -> None:
         with self._connected() as store:
-            store.append(self._inboxes[self._place.rank // GROUP_RANKS], packet)
+            store.append(self._inboxes[self._address.rank // GROUP_RANKS], packet)
 
     def close(self) -> None:
         """Lets the store go, so that its port is free once the process group is destroyed."""
-        self._connection, self._place = None, self._place._replace(store=None)
+        self._connection, self._address = None, self._address._replace(store=None)
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:
@@ -91,11 +91,11 @@ class Channel:
     def _connect(self) -> Any:
         """A connection of its own never waits behind the training thread's."""
         dist: Any = torch.distributed  # its stubs lack half of a store's methods
-        store = self._place.store
+        store = self._address.store
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         if not isinstance(store, dist.TCPStore):
-            return self._place.store
+            return self._address.store
         if self._has_failed:  # torch would retry a dead host, with pages of C++ warnings
             socket.create_connection((store.host, store.port), _CONNECT_SEC).close()
         # Unlike `clone`, this has its own timeout, and works on every version of torch.

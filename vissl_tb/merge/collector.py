@@ -10,15 +10,23 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.common.problems import Problems
 from vissl_tb.common.records import Sink
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import name_ranks
-from vissl_tb.common.worker import Goal, Ticket
-from vissl_tb.merge.channel import GROUP_RANKS, Place
+from vissl_tb.common.worker import FlushLevel, FlushRequest
+from vissl_tb.merge.channel import GROUP_RANKS, StoreAddress
 from vissl_tb.merge.exchange import IDLE_PERIODS, Exchange
 from vissl_tb.merge.merger import Merger
-from vissl_tb.merge.protocol import SEAT, Awaited, Batch, Board, Progress, State, Unpacker
-from vissl_tb.merge.reductions import Gathered
+from vissl_tb.merge.protocol import (
+    ACK,
+    CollectorStatus,
+    FlushResult,
+    MessageBatch,
+    RankState,
+    RankUpdate,
+    Unpacker,
+)
+from vissl_tb.merge.reductions import RankValues
 
 _SHARE_FOR_WAITING = 0.8  # of a flush's time; the rest is for the disk and the reply
 _PATIENCE_SEC = 1.0  # for ranks that are unlikely to add anything
@@ -27,7 +35,7 @@ _OWN_RANK = np.zeros(1, np.intp)
 
 
 class Log(Sink, Protocol):
-    def flush(self, goal: Goal, timeout: float) -> bool: ...
+    def flush(self, level: FlushLevel, timeout: float) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -35,10 +43,10 @@ class _Request:
     """A flush or a close: rank 0's own, with `tickets`, or other ranks', by their messages' `serials`."""
 
     ranks: NDArray[np.intp]
-    at: Progress
+    at: RankUpdate
     seconds: float
     serials: NDArray[Any]
-    tickets: list[Ticket] = field(default_factory=list)
+    tickets: list[FlushRequest] = field(default_factory=list)
     since: float = field(default_factory=time.monotonic)
     age: float = 0.0  # set once a cycle, so that none is answered as overdue before it was merged as such
 
@@ -49,31 +57,36 @@ class _Request:
 
 class Collector(Exchange):
     def __init__(
-        self, place: Place, log: Log, start_step: int | None, timeout: float, problems: Problems
+        self,
+        address: StoreAddress,
+        log: Log,
+        start_step: int | None,
+        timeout: float,
+        reporter: WarningReporter,
     ) -> None:
-        super().__init__(place, problems)
-        self._merger = Merger(place.world_size, log, problems)
+        super().__init__(address, reporter)
+        self._merger = Merger(address.world_size, log, reporter)
         self.hosts: dict[int, str] = {}
         self.on_report: Callable[[int, dict[str, Any]], None] = lambda rank, report: None
         self.answer_sec = 0.6 + (IDLE_PERIODS + 5) * self._period  # how long a live rank may take to answer
         self._log = log
         self._timeout = timeout
         self._unpacker = Unpacker()
-        self._board = Board(0, start_step)
-        self._seats = np.zeros(place.world_size, SEAT)
-        self._troubles: dict[int, Awaited] = {}
+        self._board = CollectorStatus(0, start_step)
+        self._seats = np.zeros(address.world_size, ACK)
+        self._troubles: dict[int, FlushResult] = {}
         self._rounds_to_show = 0
         self._requests: list[_Request] = []
-        self._resting = np.zeros(place.world_size, bool)
-        self._gone = np.zeros(place.world_size, bool)
+        self._resting = np.zeros(address.world_size, bool)
+        self._gone = np.zeros(address.world_size, bool)
         self._answered_at = -math.inf
         self._first_pending: float | None = None
         self._slowest, self._slowest_since = -math.inf, 0.0
 
-    def ranks_in(self, state: State) -> list[int]:
+    def ranks_in(self, state: RankState) -> list[int]:
         return list((self._merger.states == state).nonzero()[0].tolist())
 
-    def read_sections(self, reader: Callable[[Gathered], None]) -> None:
+    def read_sections(self, reader: Callable[[RankValues], None]) -> None:
         self._merger.on_section = reader
 
     def _cycle(self) -> None:
@@ -89,7 +102,7 @@ class Collector(Exchange):
     def _receive_own(self) -> None:
         while not self._must_wait(_OWN_RANK) and (composed := self._next_message()) is not None:
             message, tickets = composed
-            self._accept(Batch(_OWN_RANK, message, np.frombuffer(message.numbers)[None]))
+            self._accept(MessageBatch(_OWN_RANK, message, np.frombuffer(message.numbers)[None]))
             if message.flush_sec is not None:
                 seconds = min(ticket.seconds_left for ticket in tickets)
                 self._requests.append(_Request(_OWN_RANK, message.progress, seconds, _OWN_RANK, tickets))
@@ -115,19 +128,19 @@ class Collector(Exchange):
             self._seats["holder"][ranks], self._seats["taken"][ranks] = headers["seat"][rows], serials
             self._gone[ranks] = message.is_goodbye
             if not message.is_goodbye:
-                self._accept(Batch(ranks, message, batch.numbers[rows]))
+                self._accept(MessageBatch(ranks, message, batch.numbers[rows]))
             if message.flush_sec is not None:
                 self._requests.append(_Request(ranks, message.progress, message.flush_sec, serials))
 
-    def _next_in_line(self, headers: NDArray[Any], batch: Batch) -> NDArray[np.intp]:
+    def _next_in_line(self, headers: NDArray[Any], batch: MessageBatch) -> NDArray[np.intp]:
         """The rows that are neither repeats nor strays from another attempt."""
         rows = ((headers["attempt"] == self._board.attempt) & (batch.ranks < self.world_size)).nonzero()[0]
         ranks, headers = batch.ranks[rows], headers[rows]
         seats = self._seats[ranks]
-        is_free = (seats["holder"] == 0) | ((self._merger.states[ranks] == State.LEFT) & self.is_open)
+        is_free = (seats["holder"] == 0) | ((self._merger.states[ranks] == RankState.LEFT) & self.is_open)
         is_seated = seats["holder"] == headers["seat"]
         due = np.where(is_seated, headers["serial"] == seats["taken"] + 1, is_free & (headers["serial"] == 1))
-        rows = rows[due & ~self._must_wait(ranks)] if batch.message.posts else rows[due]
+        rows = rows[due & ~self._must_wait(ranks)] if batch.message.entries else rows[due]
         first: NDArray[np.intp] = rows[np.unique(batch.ranks[rows], return_index=True)[1]]
         return first
 
@@ -136,7 +149,7 @@ class Collector(Exchange):
         merger = self._merger
         return (merger.reach[0, ranks] > merger.slowest) if merger.is_full else np.zeros(len(ranks), bool)
 
-    def _accept(self, batch: Batch) -> None:
+    def _accept(self, batch: MessageBatch) -> None:
         if batch.message.host:
             self.hosts.update(dict.fromkeys(batch.ranks.tolist(), batch.message.host))
         self._merger.receive(batch)
@@ -167,7 +180,9 @@ class Collector(Exchange):
         answers = {it: awaited for it in self._requests if (awaited := self._outcome(it)) is not None}
         self._requests = [request for request in self._requests if request not in answers]
         if remote := [request for request in answers if not request.tickets]:
-            is_synced = self._log.flush(Goal.SYNCED, max(0.01, min(it.seconds - it.age for it in remote)))
+            is_synced = self._log.flush(
+                FlushLevel.SYNCED, max(0.01, min(it.seconds - it.age for it in remote))
+            )
             self._rounds_to_show, self._answered_at = max(self._rounds_to_show, 1), time.monotonic()
             for request in remote:
                 self._seats["answered"][request.ranks] = np.maximum(
@@ -176,37 +191,37 @@ class Collector(Exchange):
                 awaited = answers.pop(request)._replace(is_synced=is_synced)
                 for rank in request.ranks.tolist():
                     self._troubles.pop(rank, None)
-                    if awaited != Awaited():
+                    if awaited != FlushResult():
                         self._troubles[rank] = awaited
         for request, awaited in answers.items():
             self._warn_of(awaited)
-            if request.at.state is not State.OPEN:
+            if request.at.state is not RankState.OPEN:
                 self._end()
             for ticket in request.tickets:
-                ticket.settle()
+                ticket.complete()
 
-    def _outcome(self, request: _Request) -> Awaited | None:
+    def _outcome(self, request: _Request) -> FlushResult | None:
         """What is still awaited when the request should be answered, or None if it should wait on."""
         merger, is_alone = self._merger, self._is_cut_off or self.is_retired
-        if request.at.state is not State.OPEN:
+        if request.at.state is not RankState.OPEN:
             stays = request.tickets and not is_alone and not request.overdue and self._is_needed()
-            return None if stays else Awaited()
+            return None if stays else FlushResult()
         ranks, tags = merger.wait_of(request.ranks, request.at.reach)
         if not ranks.any():
-            return Awaited()
+            return FlushResult()
         # A flush does not end the step, so a tag that some ranks never log would cost a timeout each time.
         is_unlikely = self._resting[ranks].all() or (tags and tags <= merger.uneven_tags)
-        is_hopeless = is_alone or (merger.states[ranks] == State.FAILED).all()
+        is_hopeless = is_alone or (merger.states[ranks] == RankState.FAILED).all()
         if is_hopeless or request.overdue or (is_unlikely and request.age > _PATIENCE_SEC):
-            return Awaited(name_ranks(ranks.nonzero()[0]), min(tags, default=""))
+            return FlushResult(name_ranks(ranks.nonzero()[0]), min(tags, default=""))
         return None
 
     def _is_needed(self) -> bool:
         """Rank 0 stays for the others' last values, and while they read its answer: it may host the store."""
         states = self._merger.states[1:]
-        if (states <= State.OPEN).any() or any(not it.tickets for it in self._requests):
+        if (states <= RankState.OPEN).any() or any(not it.tickets for it in self._requests):
             return True
-        all_gone = (self._gone[1:] | (states == State.ABSENT)).all()
+        all_gone = (self._gone[1:] | (states == RankState.ABSENT)).all()
         return not all_gone and time.monotonic() - self._answered_at < _PATIENCE_SEC + 2 * self._period
 
     def _end(self) -> None:

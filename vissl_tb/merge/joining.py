@@ -3,10 +3,10 @@
 from weakref import WeakValueDictionary
 
 from vissl_tb.cluster.process_group import group_store, process_group
-from vissl_tb.common.problems import Problems
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import short_hash
 from vissl_tb.config.options import Options
-from vissl_tb.merge.channel import Place
+from vissl_tb.merge.channel import StoreAddress
 from vissl_tb.merge.collector import Collector, Log
 from vissl_tb.merge.exchange import Exchange
 from vissl_tb.merge.sender import Sender
@@ -15,7 +15,7 @@ _latest: WeakValueDictionary[str, Exchange] = WeakValueDictionary()
 
 
 def open_exchange(
-    options: Options, start_step: int | None, log: Log | None, problems: Problems
+    options: Options, start_step: int | None, log: Log | None, reporter: WarningReporter
 ) -> Exchange | None:
     """None where there is nobody to merge with. It is not started."""
     group = process_group()
@@ -28,10 +28,10 @@ def open_exchange(
             name += "+"
         else:
             earlier.is_retired = True
-    place = Place(group_store(), name, group.rank(), group.size())
+    address = StoreAddress(group_store(), name, group.rank(), group.size())
     exchange = _latest[name] = (
-        Sender(place, problems)
+        Sender(address, reporter)
         if log is None
-        else Collector(place, log, start_step, options.timeout_sec, problems)
+        else Collector(address, log, start_step, options.timeout_sec, reporter)
     )
     return exchange

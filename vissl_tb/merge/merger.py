@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.common.problems import Problems
-from vissl_tb.common.records import Lane, Reach, Reduction, Sink
+from vissl_tb.common.records import CompletionRule, RankProgress, Reduction, Sink
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import name_ranks
-from vissl_tb.merge.pending_step import Block, Group, Table
-from vissl_tb.merge.protocol import Batch, State
-from vissl_tb.merge.reductions import Gathered, reduced
-from vissl_tb.merge.shard_stats import Given, assembled
+from vissl_tb.merge.pending_step import Block, PendingStep, TagGroup
+from vissl_tb.merge.protocol import MessageBatch, RankState
+from vissl_tb.merge.reductions import RankValues, reduce_across_ranks
+from vissl_tb.merge.shard_stats import RankShardStats, combine_shards
 
 ROOM_BYTES = 128 << 20
 ROOM_BYTES_PER_RANK = 1 << 20  # so that a large job has room for some steps too
@@ -21,7 +21,7 @@ ROOM_BYTES_PER_RANK = 1 << 20  # so that a large job has room for some steps too
 Mask = NDArray[np.bool_]
 
 
-class Wait(NamedTuple):
+class FlushBlockers(NamedTuple):
     """What keeps a flush waiting."""
 
     ranks: Mask
@@ -29,21 +29,21 @@ class Wait(NamedTuple):
 
 
 class Merger:
-    """Invariant: a value is written only when no rank can still add to it.
+    """Collects all ranks' values for each step, and writes a tag once it is complete.
 
-    A rank cannot once it has given the tag, closed without an error, or passed the step in the tag's
-    `Lane`. So if rank 0 gives `a` and `b` at step 3, and rank 1 only `a`, then `a` is written at once,
-    and `b` when rank 1 logs step 4.
+    A tag at a step is complete when no rank can still add to it. A rank cannot once it has given the tag,
+    has closed without an error, or has passed the step by the tag's `CompletionRule`. If rank 0 gives `a`
+    and `b` at step 3 and rank 1 gives only `a`, then `a` is written at once, and `b` when rank 1 logs step 4.
     """
 
-    def __init__(self, world_size: int, sink: Sink, problems: Problems) -> None:
-        self.states = np.full(world_size, State.UNHEARD, np.int8)
-        self.reach = np.full((len(Lane), world_size), -1, np.int64)
+    def __init__(self, world_size: int, sink: Sink, reporter: WarningReporter) -> None:
+        self.states = np.full(world_size, RankState.UNHEARD, np.int8)
+        self.reach = np.full((len(CompletionRule), world_size), -1, np.int64)
         self.uneven_tags: set[str] = set()  # those that some rank has been seen to omit
-        self.on_section: Callable[[Gathered], None] = lambda given: None
+        self.on_section: Callable[[RankValues], None] = lambda given: None
         self._sink = sink
-        self._problems = problems
-        self._pending: dict[int, Table] = {}
+        self._reporter = reporter
+        self._pending: dict[int, PendingStep] = {}
         self._room = max(ROOM_BYTES, ROOM_BYTES_PER_RANK * world_size)
         self._written: tuple[int, ...] = ()  # the first and the last step
         self._void: dict[int | None, tuple[int, ...]] = {}  # spans of steps that cannot be complete
@@ -66,35 +66,35 @@ class Merger:
         positions = self.reach[_LOG][self.owing]
         return int(positions.min()) if len(positions) else math.inf
 
-    def receive(self, batch: Batch) -> None:
+    def receive(self, batch: MessageBatch) -> None:
         ranks, progress = batch.ranks, batch.message.progress
         if len(late := ranks[self.states[ranks] >= _LEFT]) and self._written:
             first, last = self._written
             message = (
                 f"{name_ranks(late)} started a hook late, so steps {first} to {last} were merged without it"
             )
-            self._problems.warn("late", message)
+            self._reporter.warn("late", message)
             self._void_until(last)
         self.states[ranks] = progress.state
         self.reach[:, ranks] = np.array(progress.reach)[:, None]
         if progress.lost:
             first, last = self._void[int(ranks[0])] = progress.lost
-            self._problems.warn(
+            self._reporter.warn(
                 "lost", f"{name_ranks(ranks)} dropped values, so steps {first} to {last} are left out"
             )
         start = 0
-        for post in batch.message.posts:
-            numbers = batch.numbers[:, start : start + post.width]
-            start += post.width
-            if post.step not in self._pending:
-                self._pending[post.step] = Table(post.horizon, float(numbers[0, 0]))
-            self._pending[post.step].add(post, Block(ranks, numbers[:, 1], numbers[:, 2:]))
+        for entry in batch.message.entries:
+            numbers = batch.numbers[:, start : start + entry.width]
+            start += entry.width
+            if entry.step not in self._pending:
+                self._pending[entry.step] = PendingStep(entry.horizon, float(numbers[0, 0]))
+            self._pending[entry.step].add(entry, Block(ranks, numbers[:, 1], numbers[:, 2:]))
 
     def leave_out_unheard(self) -> None:
-        if len(unheard := (self.states == State.UNHEARD).nonzero()[0]):
+        if len(unheard := (self.states == RankState.UNHEARD).nonzero()[0]):
             message = f"{name_ranks(unheard)} started no hook; metrics are merged over the other ranks"
-            self._problems.warn("unheard", message)
-            self.states[unheard] = State.ABSENT
+            self._reporter.warn("unheard", message)
+            self.states[unheard] = RankState.ABSENT
 
     def write_complete(self) -> None:
         slowest, owing = self.slowest, self.owing
@@ -126,7 +126,7 @@ class Merger:
         if steps:
             late = np.logical_or.reduce([awaited for _, awaited in self._awaited(min(steps))])
             late = late if late.any() else self.owing & (self.reach[_LOG] < min(steps))
-            self._problems.warn(
+            self._reporter.warn(
                 reason,
                 f"dropping the metrics of steps {min(steps)} to {max(steps)}: "
                 f"{reason}, and {name_ranks(late.nonzero()[0])} did not report them",
@@ -135,7 +135,7 @@ class Merger:
         for step in steps:
             del self._pending[step]
 
-    def wait_of(self, ranks: NDArray[np.intp], at: Reach) -> Wait:
+    def wait_of(self, ranks: NDArray[np.intp], at: RankProgress) -> FlushBlockers:
         """What must still arrive before all that these ranks had logged by `at` is written."""
         positions, stepped, _ = self.reach
         behind, tags = self.owing & (stepped < at.stepped) & (positions <= at.stepped), set[str]()
@@ -146,58 +146,64 @@ class Merger:
                 if np.isin(ranks, group.ranks()).any():
                     behind |= awaited
                     tags.update(group.tags if awaited.any() else ())
-        return Wait(behind, tags)
+        return FlushBlockers(behind, tags)
 
-    def _awaited(self, step: int) -> Iterator[tuple[Group, Mask]]:
+    def _awaited(self, step: int) -> Iterator[tuple[TagGroup, Mask]]:
         table, owing = self._pending[step], self.owing
         may_log = owing & (self.reach[_LOG] <= table.horizon)
-        may_step = may_log | (owing & (self.reach[Lane.STEP] >= 0))  # or it never calls `on_step`
+        may_step = may_log | (owing & (self.reach[CompletionRule.STEP] >= 0))  # or it never calls `on_step`
         for group in table.groups.values():
-            awaited = may_log.copy() if group.lane is Lane.LOG else may_step & (self.reach[group.lane] < step)
+            awaited = (
+                may_log.copy()
+                if group.rule is CompletionRule.LOG
+                else may_step & (self.reach[group.rule] < step)
+            )
             if not group.piece_tags:
                 awaited[group.ranks()] = False
             yield group, awaited
 
-    def _write(self, step: int, table: Table, group: Group) -> None:
+    def _write(self, step: int, table: PendingStep, group: TagGroup) -> None:
         if group.reduction is None:
             message = f"the ranks reduce {group.tags[0]!r} in different ways, so it is left out"
-            self._problems.warn("reduce", message)
+            self._reporter.warn("reduce", message)
             return
         if group.piece_tags:
             pieces = [
-                Given(rank, tags, row)
+                RankShardStats(rank, tags, row)
                 for tags, block in zip(group.piece_tags, group.blocks, strict=True)
                 for rank, row in zip(block.ranks.tolist(), block.values, strict=True)
             ]
-            self._sink.put(assembled(group.reduction, step, table.wall_time, pieces, self._problems))
+            self._sink.put(combine_shards(group.reduction, step, table.wall_time, pieces, self._reporter))
             return
         ranks, weights, values = map(np.concatenate, zip(*group.blocks, strict=True))
         order = np.argsort(ranks, kind="stable")
         if len(repeats := (np.diff(ranks[order]) == 0).nonzero()[0]):
             self._warn_of_repeats(step, group, values[order[repeats]], values[order[repeats + 1]])
             order = np.delete(order, repeats + 1)
-        if group.lane is Lane.LOG and len(order) < np.count_nonzero(self.states != _ABSENT):
+        if group.rule is CompletionRule.LOG and len(order) < np.count_nonzero(self.states != _ABSENT):
             self.uneven_tags.update(group.tags)
         order = order[weights[order] > 0]
         if len(order):
             self._written = (min([step, *self._written]), max([step, *self._written]))
-            given = Gathered(step, table.wall_time, group.tags, ranks[order], weights[order], values[order])
-            self._sink.put(reduced(group.reduction, given))
+            given = RankValues(step, table.wall_time, group.tags, ranks[order], weights[order], values[order])
+            self._sink.put(reduce_across_ranks(group.reduction, given))
             if group.reduction is Reduction.SECTION:
                 self.on_section(given)
 
     def _warn_of_repeats(
-        self, step: int, group: Group, first: NDArray[np.float64], second: NDArray[np.float64]
+        self, step: int, group: TagGroup, first: NDArray[np.float64], second: NDArray[np.float64]
     ) -> None:
         differs = ((first != second) & ~(np.isnan(first) & np.isnan(second))).any(axis=0)
         if differs.any():
             tag = group.tags[differs.argmax()]
             message = f"{tag!r} was logged twice at step {step} with different values; keeping the first"
-            self._problems.warn("repeat", message)
+            self._reporter.warn("repeat", message)
 
     def _void_until(self, step: int) -> None:
         self._void[None] = (0, max([step, *self._void.get(None, ())]))
 
 
 # NumPy is slow to take an enum's member for a number.
-_LOG, _FAILED, _LEFT, _ABSENT = map(int, (Lane.LOG, State.FAILED, State.LEFT, State.ABSENT))
+_LOG, _FAILED, _LEFT, _ABSENT = map(
+    int, (CompletionRule.LOG, RankState.FAILED, RankState.LEFT, RankState.ABSENT)
+)

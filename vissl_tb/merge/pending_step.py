@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.common.records import Lane, Reduction, Tags
-from vissl_tb.merge.protocol import Post
-from vissl_tb.merge.shard_stats import PIECEWISE
+from vissl_tb.common.records import CompletionRule, Reduction, Tags
+from vissl_tb.merge.protocol import MetricEntry
+from vissl_tb.merge.shard_stats import SHARD_REDUCTIONS
 
 _BYTES_PER_TAG, _BYTES_PER_BLOCK = 60, 500
 
@@ -27,11 +27,11 @@ class Block(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Group:
+class TagGroup:
     """Tags that have all come together, from the same ranks."""
 
     tags: Tags
-    lane: Lane
+    rule: CompletionRule
     reduction: Reduction | None  # None if the ranks disagree
     blocks: list[Block] = field(default_factory=list)
     piece_tags: list[Tags] = field(default_factory=list)  # of each block, where the blocks are pieces
@@ -40,61 +40,63 @@ class Group:
         return np.concatenate([block.ranks for block in self.blocks])
 
 
-class Table:
+class PendingStep:
     """Invariant: each tag is in one group. `{a, b}` from rank 0 and `{a, c}` from rank 1 make three."""
 
     def __init__(self, horizon: int, wall_time: float) -> None:
         self.horizon = horizon
         self.wall_time = wall_time
-        self.groups: dict[Tags, Group] = {}
+        self.groups: dict[Tags, TagGroup] = {}
         self.size = 0
-        self._homes: dict[str, Group] = {}
+        self._homes: dict[str, TagGroup] = {}
 
-    def add(self, post: Post, block: Block) -> None:
-        self.horizon = max(self.horizon, post.horizon)
+    def add(self, entry: MetricEntry, block: Block) -> None:
+        self.horizon = max(self.horizon, entry.horizon)
         self.size += block.values.nbytes + _BYTES_PER_BLOCK
-        if post.reduction in PIECEWISE:  # all of a step's go together, as nobody knows whose are to come
-            name = (f"the model's {post.reduction.value}", post.lane.name)
-            pieces = self.groups.setdefault(name, Group(name, post.lane, post.reduction))
+        if (
+            entry.reduction in SHARD_REDUCTIONS
+        ):  # all of a step's go together, as nobody knows whose are to come
+            name = (f"the model's {entry.reduction.value}", entry.rule.name)
+            pieces = self.groups.setdefault(name, TagGroup(name, entry.rule, entry.reduction))
             pieces.blocks.append(block)
-            pieces.piece_tags.append(post.tags)
+            pieces.piece_tags.append(entry.tags)
             return
-        if post.tags in self.groups or self._homes.keys().isdisjoint(post.tags):
-            self._extend(self.groups.get(post.tags), post.tags, post, block)
+        if entry.tags in self.groups or self._homes.keys().isdisjoint(entry.tags):
+            self._extend(self.groups.get(entry.tags), entry.tags, entry, block)
             return
-        places: defaultdict[Group | None, list[int]] = defaultdict(list)
-        for place, tag in enumerate(post.tags):
+        places: defaultdict[TagGroup | None, list[int]] = defaultdict(list)
+        for place, tag in enumerate(entry.tags):
             places[self._homes.get(tag)].append(place)
         for home, own in places.items():
-            tags = tuple([post.tags[place] for place in own])
-            self._extend(home and self._split_off(home, tags), tags, post, block.columns(own))
+            tags = tuple([entry.tags[place] for place in own])
+            self._extend(home and self._split_off(home, tags), tags, entry, block.columns(own))
 
-    def remove(self, group: Group) -> None:
+    def remove(self, group: TagGroup) -> None:
         del self.groups[group.tags]
         if self.groups and not group.piece_tags:
             for tag in group.tags:
                 del self._homes[tag]
 
-    def _extend(self, group: Group | None, tags: Tags, post: Post, block: Block) -> None:
+    def _extend(self, group: TagGroup | None, tags: Tags, entry: MetricEntry, block: Block) -> None:
         if group is None:
-            group = self._enter(Group(tags, post.lane, post.reduction))
+            group = self._enter(TagGroup(tags, entry.rule, entry.reduction))
             self.size += _BYTES_PER_TAG * len(tags)
-        elif group.reduction is not post.reduction:
+        elif group.reduction is not entry.reduction:
             group.reduction = None
         group.blocks.append(block)
 
-    def _enter(self, group: Group) -> Group:
+    def _enter(self, group: TagGroup) -> TagGroup:
         self.groups[group.tags] = group
         self._homes.update(dict.fromkeys(group.tags, group))
         return group
 
-    def _split_off(self, group: Group, tags: Tags) -> Group:
+    def _split_off(self, group: TagGroup, tags: Tags) -> TagGroup:
         if tags == group.tags:
             return group
         del self.groups[group.tags]
         places = {tag: place for place, tag in enumerate(group.tags)}
         taken = [places.pop(tag) for tag in tags]
-        part = Group(tags, group.lane, group.reduction, [block.columns(taken) for block in group.blocks])
+        part = TagGroup(tags, group.rule, group.reduction, [block.columns(taken) for block in group.blocks])
         if places:
             left = list(places.values())
             group.tags, group.blocks = tuple(places), [block.columns(left) for block in group.blocks]

@@ -18,14 +18,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vissl_tb.common.cache import Cache, size_of_tags
-from vissl_tb.common.records import Lane, Reach, Reduction, Tags
+from vissl_tb.common.records import CompletionRule, RankProgress, Reduction, Tags
 
 HEADER = np.dtype([(name, "<u4") for name in ("size", "numbers_end", "attempt", "rank", "seat", "serial")])
-SEAT = np.dtype([(name, "<u4") for name in ("holder", "taken", "answered")])
+ACK = np.dtype([(name, "<u4") for name in ("holder", "taken", "answered")])
 _SIZES = struct.Struct("<II")
 
 
-class State(IntEnum):
+class RankState(IntEnum):
     UNHEARD = 0
     OPEN = 1
     FAILED = 2  # it closed because of an error, so it owes what it never reported
@@ -34,16 +34,16 @@ class State(IntEnum):
     ABSENT = 5  # it started no hook
 
 
-class Progress(NamedTuple):
+class RankUpdate(NamedTuple):
     """All that a rank posted on the way to `reach` has been delivered, or is in `lost`."""
 
-    reach: Reach = Reach()
-    state: State = State.OPEN
+    reach: RankProgress = RankProgress()
+    state: RankState = RankState.OPEN
     lost: tuple[int, ...] = ()  # the first and the last step of the posts that it had to drop
     is_resting: bool = False  # it has flushed, and done nothing since
 
 
-class Post(NamedTuple):
+class MetricEntry(NamedTuple):
     """Describes `width` numbers: a wall time, a weight and the values.
 
     `horizon` is the rank's position then, which is above `step` if it logged backwards.
@@ -51,7 +51,7 @@ class Post(NamedTuple):
 
     step: int
     horizon: int
-    lane: Lane
+    rule: CompletionRule
     reduction: Reduction
     tags: Tags
     width: int
@@ -59,8 +59,8 @@ class Post(NamedTuple):
 
 @dataclass
 class Message:
-    progress: Progress
-    posts: list[Post] = field(default_factory=list)
+    progress: RankUpdate
+    entries: list[MetricEntry] = field(default_factory=list)
     numbers: "array[float]" = field(default_factory=lambda: array("d"))
     flush_sec: float | None = None  # asks for a sync, and says how long the rank will wait
     is_goodbye: bool = False
@@ -69,7 +69,7 @@ class Message:
 
 
 @dataclass
-class Batch:
+class MessageBatch:
     """One message from several ranks, with a row of `numbers` for each."""
 
     ranks: NDArray[np.intp]
@@ -77,7 +77,7 @@ class Batch:
     numbers: NDArray[np.float64]
 
 
-class Awaited(NamedTuple):
+class FlushResult(NamedTuple):
     """Why a flush was answered without covering everything."""
 
     ranks: str = ""
@@ -86,8 +86,8 @@ class Awaited(NamedTuple):
 
 
 @dataclass
-class Board:
-    """What rank 0 shows to a group of ranks. Each has a `SEAT`: who holds it, and two serial numbers."""
+class CollectorStatus:
+    """What rank 0 shows to a group of ranks. Each has a `ACK`: who holds it, and two serial numbers."""
 
     attempt: int
     start_step: int | None
@@ -96,15 +96,15 @@ class Board:
     is_closed: bool = False
     model: str = ""  # a hash of its parameters' names and shapes
     question: tuple[int, str] = (0, "")  # its number and kind
-    troubles: dict[str, Awaited] = field(default_factory=dict)  # by rank
+    troubles: dict[str, FlushResult] = field(default_factory=dict)  # by rank
 
     def encode(self, seats: NDArray[Any]) -> bytes:
         return json.dumps(vars(self)).encode() + b"\n" + seats.tobytes()
 
     @classmethod
-    def decode(cls, data: bytes) -> tuple["Board", NDArray[Any]]:
+    def decode(cls, data: bytes) -> tuple["CollectorStatus", NDArray[Any]]:
         fields, _, seats = data.partition(b"\n")
-        return cls(**json.loads(fields)), np.frombuffer(seats, SEAT)
+        return cls(**json.loads(fields)), np.frombuffer(seats, ACK)
 
 
 class Packer:
@@ -117,17 +117,17 @@ class Packer:
         self, message: Message, *, attempt: int, rank: int, seat: int, serial: int, again: bool
     ) -> bytes:
         """A packet that is sent `again` spells out all its tag sets, as rank 0 may have forgotten one."""
-        posts, spelt = [], {}
-        for post in message.posts:
-            key = known = self._keys.get(post.tags)
+        entries, spelt = [], {}
+        for entry in message.entries:
+            key = known = self._keys.get(entry.tags)
             if key is None:
-                digest = blake2b(json.dumps(post.tags).encode(), digest_size=10).hexdigest()
-                key = self._keys.keep(post.tags, digest, size_of_tags(post.tags))
+                digest = blake2b(json.dumps(entry.tags).encode(), digest_size=10).hexdigest()
+                key = self._keys.keep(entry.tags, digest, size_of_tags(entry.tags))
             if again or known is None:
-                spelt[key] = post.tags
-            posts.append((post.step, post.horizon, post.lane, post.reduction.value, key, post.width))
+                spelt[key] = entry.tags
+            entries.append((entry.step, entry.horizon, entry.rule, entry.reduction.value, key, entry.width))
         fields = [
-            posts,
+            entries,
             spelt,
             message.progress,
             message.flush_sec,
@@ -150,7 +150,7 @@ class Unpacker:
     def __init__(self) -> None:
         self._tag_sets: Cache[str, Tags] = Cache(64 << 20)
 
-    def unpack(self, inboxes: Iterable[bytes]) -> Iterator[tuple[NDArray[Any], Batch]]:
+    def unpack(self, inboxes: Iterable[bytes]) -> Iterator[tuple[NDArray[Any], MessageBatch]]:
         """With their headers. Packets with an unknown tag set are left out, and so will be sent again."""
         alike: defaultdict[bytes, list[bytes]] = defaultdict(list)
         for inbox in inboxes:
@@ -163,20 +163,22 @@ class Unpacker:
                 offset += size
         for description, packets in alike.items():
             if (message := self._message(description)) is not None:
-                width = sum(post.width for post in message.posts)
+                width = sum(entry.width for entry in message.entries)
                 rows = np.frombuffer(b"".join(packets), [("header", HEADER), ("numbers", "<f8", (width,))])
                 headers = rows["header"]
-                yield headers, Batch(headers["rank"].astype(np.intp), message, rows["numbers"])
+                yield headers, MessageBatch(headers["rank"].astype(np.intp), message, rows["numbers"])
 
     def _message(self, description: bytes) -> Message | None:
         described, spelt, (reach, state, lost, is_resting), *others = json.loads(description)
-        posts = []
-        for step, horizon, lane, reduction, key, width in described:
+        entries = []
+        for step, horizon, rule, reduction, key, width in described:
             tags = self._tag_sets.get(key)
             if tags is None and key in spelt:
                 tags = self._tag_sets.keep(key, tuple(spelt[key]), size_of_tags(spelt[key]))
             if tags is None:
                 return None
-            posts.append(Post(step, horizon, Lane(lane), Reduction(reduction), tags, width))
-        progress = Progress(Reach(*reach), State(state), tuple(lost), is_resting)
-        return Message(progress, posts, array("d"), *others)
+            entries.append(
+                MetricEntry(step, horizon, CompletionRule(rule), Reduction(reduction), tags, width)
+            )
+        progress = RankUpdate(RankProgress(*reach), RankState(state), tuple(lost), is_resting)
+        return Message(progress, entries, array("d"), *others)

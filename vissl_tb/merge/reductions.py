@@ -11,7 +11,7 @@ from vissl_tb.common.records import Record, Reduction, Scalars, Tags
 _Floats = NDArray[np.float64]
 
 
-class Gathered(NamedTuple):
+class RankValues(NamedTuple):
     """Who gave what at one step: a row of `values` and a weight above 0 for each rank, in rank order."""
 
     step: int
@@ -22,7 +22,7 @@ class Gathered(NamedTuple):
     values: _Floats
 
 
-def reduced(reduction: Reduction, given: Gathered) -> Record:
+def reduce_across_ranks(reduction: Reduction, given: RankValues) -> Record:
     with np.errstate(all="ignore"):
         return Scalars(given.step, given.wall_time, given.tags, _BY_COLUMN[reduction](given).tolist())
 
@@ -32,7 +32,7 @@ def _in_order(rows: _Floats) -> _Floats:
     return np.add.accumulate(rows)[-1]  # type: ignore[no-any-return]
 
 
-def _mean(given: Gathered) -> _Floats:
+def _mean(given: RankValues) -> _Floats:
     if len(given.ranks) == 1:
         return given.values[0]  # type: ignore[no-any-return]
     return _in_order(given.values * given.weights[:, None]) / _in_order(given.weights)
@@ -42,12 +42,12 @@ def lower_median(values: _Floats) -> float:
     return float(np.sort(values)[(len(values) - 1) // 2])
 
 
-def _section(given: Gathered) -> _Floats:
+def _section(given: RankValues) -> _Floats:
     times = given.values[:, 0]
     return np.array([lower_median(times), times.max(), given.ranks[times.argmax()]])
 
 
-_BY_COLUMN: dict[Reduction, Callable[[Gathered], _Floats]] = {
+_BY_COLUMN: dict[Reduction, Callable[[RankValues], _Floats]] = {
     Reduction.MEAN: _mean,
     Reduction.SECTION: _section,
     Reduction.SUM: lambda given: _in_order(given.values),

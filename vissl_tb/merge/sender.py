@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vissl_tb.common.problems import Problems
-from vissl_tb.common.records import Reach
-from vissl_tb.common.worker import Goal, Ticket
-from vissl_tb.merge.channel import GROUP_RANKS, Place
+from vissl_tb.common.records import RankProgress
+from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.common.worker import FlushLevel, FlushRequest
+from vissl_tb.merge.channel import GROUP_RANKS, StoreAddress
 from vissl_tb.merge.exchange import IDLE_PERIODS, Exchange
-from vissl_tb.merge.protocol import Awaited, Board, Message, Packer, Progress, State
+from vissl_tb.merge.protocol import CollectorStatus, FlushResult, Message, Packer, RankState, RankUpdate
 
 _KEPT_BYTES = 16 << 20
 _ROUNDS_UNTIL_LOST = 3
@@ -39,15 +39,15 @@ class Sender(Exchange):
     attempt before that, as when it had started and closed a hook by itself, that attempt gets it too.
     """
 
-    def __init__(self, place: Place, problems: Problems) -> None:
-        super().__init__(place, problems)
+    def __init__(self, address: StoreAddress, reporter: WarningReporter) -> None:
+        super().__init__(address, reporter)
         self._seat = 1 + secrets.randbelow((1 << 32) - 1)  # not `random`, which the program has seeded
         self._joined: _Joined | None = None
         self._outbox: deque[Message] = deque()
         self._kept: deque[Message] = deque()
         self._kept_bytes = 0
         self._forgotten_until = -1
-        self._serials: dict[Ticket, int] = {}
+        self._serials: dict[FlushRequest, int] = {}
         self._has_waited_in_vain = False
         self._look_at = 0.0
 
@@ -61,7 +61,7 @@ class Sender(Exchange):
             found = self._channel.board()
             self._failing_since = None
             if found is not None:
-                self._follow(*Board.decode(found))
+                self._follow(*CollectorStatus.decode(found))
 
     def _fail(self, error: Exception) -> None:
         super()._fail(error)
@@ -72,11 +72,11 @@ class Sender(Exchange):
 
     def _compose(self) -> None:
         if not self._outbox and (composed := self._next_message()) is not None:
-            message, tickets = composed
+            message, requests = composed
             self._outbox.append(message)
-            self._serials.update(dict.fromkeys(tickets, 1 + (self._joined.taken if self._joined else 0)))
+            self._serials.update(dict.fromkeys(requests, 1 + (self._joined.taken if self._joined else 0)))
 
-    def _follow(self, board: Board, seats: Any) -> None:
+    def _follow(self, board: CollectorStatus, seats: Any) -> None:
         if self.rank % GROUP_RANKS >= len(seats):  # a dead attempt's, which had fewer ranks
             return
         if (self._joined is None or board.attempt != self._joined.attempt) and not self._join(board):
@@ -107,19 +107,26 @@ class Sender(Exchange):
                 joined.sent_in_round = board.round
 
     def _thread_goes_on(self) -> bool:
-        return not any(ticket.goal is Goal.CLOSED and ticket.settled for ticket in self._tickets)
+        return not any(
+            request.level is FlushLevel.CLOSED and request.is_done for request in self._flush_requests
+        )
 
     def _send(self, message: Message, joined: _Joined) -> None:
         progress = message.progress
-        if progress.state is State.CLOSED and (joined.is_second or progress.reach == Reach()):
-            message = replace(message, progress=progress._replace(state=State.LEFT))
+        if progress.state is RankState.CLOSED and (joined.is_second or progress.reach == RankProgress()):
+            message = replace(message, progress=progress._replace(state=RankState.LEFT))
         if not joined.taken:
             message = replace(message, host=socket.gethostname())
         again, joined.was_sent = joined.was_sent, True
-        place = {"attempt": joined.attempt, "rank": self.rank, "seat": self._seat, "serial": joined.taken + 1}
-        self._channel.send(joined.packer.pack(message, **place, again=again))
+        address = {
+            "attempt": joined.attempt,
+            "rank": self.rank,
+            "seat": self._seat,
+            "serial": joined.taken + 1,
+        }
+        self._channel.send(joined.packer.pack(message, **address, again=again))
 
-    def _join(self, board: Board) -> bool:
+    def _join(self, board: CollectorStatus) -> bool:
         """False if this hook belongs to an attempt that has ended."""
         earlier, self._joined = self._joined, _Joined(board.attempt)
         self._has_waited_in_vain = False
@@ -132,64 +139,64 @@ class Sender(Exchange):
         self._joined.is_second = True
         self._outbox = deque(_from_step(message, first_step) for message in (*self._kept, *self._outbox))
         self._kept, self._kept_bytes, self._serials = deque(), 0, {}
-        self._asked, self._told = set(), Progress(state=State.UNHEARD)
+        self._asked, self._told = set(), RankUpdate(state=RankState.UNHEARD)
         return True
 
     def _keep(self, message: Message, position: int) -> None:
-        if message.posts:
+        if message.entries:
             self._kept.append(message)
             self._kept_bytes += _size_of(message)
         while self._kept:
-            last_step = max(post.step for post in self._kept[0].posts)
+            last_step = max(entry.step for entry in self._kept[0].entries)
             if last_step >= position and self._kept_bytes <= _KEPT_BYTES:
                 break
             self._kept_bytes -= _size_of(self._kept.popleft())
             self._forgotten_until = max(self._forgotten_until, last_step)
 
-    def _settle_answered(self, answered: int, board: Board, joined: _Joined) -> None:
-        for ticket, serial in list(self._serials.items()):
+    def _settle_answered(self, answered: int, board: CollectorStatus, joined: _Joined) -> None:
+        for request, serial in list(self._serials.items()):
             if serial <= answered:
-                self._warn_of(Awaited(*board.troubles.get(str(self.rank), ())))
-                if ticket.goal is Goal.CLOSED and not board.is_closed:
+                self._warn_of(FlushResult(*board.troubles.get(str(self.rank), ())))
+                if request.level is FlushLevel.CLOSED and not board.is_closed:
                     with suppress(OSError, RuntimeError):  # it only spares rank 0 a short wait
                         self._send(Message(self._told, is_goodbye=True), joined)
-                ticket.settle()
-            if ticket.settled or not ticket.seconds_left:
-                del self._serials[ticket]
+                request.complete()
+            if request.is_done or not request.seconds_left:
+                del self._serials[request]
 
     def _wait_for_next_attempt(self, joined: _Joined) -> None:
         """Rank 0 may not have started this hook's attempt yet. If not, one timeout shows it."""
-        self._has_waited_in_vain |= any(not ticket.seconds_left for ticket in self._tickets)
-        if (joined.taken or self._has_waited_in_vain) and self._tickets:
-            if self._inbox or any(message.posts for message in self._outbox):
+        self._has_waited_in_vain |= any(not request.seconds_left for request in self._flush_requests)
+        if (joined.taken or self._has_waited_in_vain) and self._flush_requests:
+            if self._inbox or any(message.entries for message in self._outbox):
                 self._warn_of_dropping()
             self._settle_all()
 
     def _give_up(self) -> None:
-        if self._take(len(self._inbox)) or any(message.posts for message in self._outbox):
+        if self._take(len(self._inbox)) or any(message.entries for message in self._outbox):
             self._warn_of_dropping()
         self._outbox.clear()
         self._settle_all()
 
     def _warn_of_dropping(self) -> None:
-        self._problems.warn("store", f"rank 0 has closed, so rank {self.rank}'s metrics are dropped")
+        self._reporter.warn("store", f"rank 0 has closed, so rank {self.rank}'s metrics are dropped")
 
     def _settle_all(self) -> None:
         self._serials.clear()
-        for ticket in self._tickets:
-            ticket.settle()
+        for request in self._flush_requests:
+            request.complete()
 
 
 def _size_of(message: Message) -> int:
-    return 500 + 150 * len(message.posts) + 8 * len(message.numbers)
+    return 500 + 150 * len(message.entries) + 8 * len(message.numbers)
 
 
 def _from_step(message: Message, first_step: int) -> Message:
     """Without its request, and without what is below the new attempt's start."""
     kept, start = Message(message.progress), 0
-    for post in message.posts:
-        if post.step >= first_step:
-            kept.posts.append(post)
-            kept.numbers.extend(message.numbers[start : start + post.width])
-        start += post.width
+    for entry in message.entries:
+        if entry.step >= first_step:
+            kept.entries.append(entry)
+            kept.numbers.extend(message.numbers[start : start + entry.width])
+        start += entry.width
     return kept

@@ -1,6 +1,6 @@
 """Statistics of whole tensors, put together from those of their shards.
 
-Each shard's numbers begin with its `Part`. Replicas of a shard have the same key, and count once.
+Each shard's numbers begin with its `ShardExtent`. Replicas of a shard have the same key, and count once.
 """
 
 import math
@@ -11,15 +11,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.common.bucket_counts import Tally
-from vissl_tb.common.problems import Problems
+from vissl_tb.common.bucket_counts import BucketCounts
 from vissl_tb.common.records import Histograms, Record, Reduction, Scalars, Tags
+from vissl_tb.common.reporting import WarningReporter
 
-PIECEWISE = (Reduction.COUNTS, Reduction.NORMS)
+SHARD_REDUCTIONS = (Reduction.COUNTS, Reduction.NORMS)
 TOTAL_OF = {"Gradient_norms": "Training/Gradient_norm", "Parameter_norms": "Training/Parameter_norm"}
 
 
-class Part(NamedTuple):
+class ShardExtent(NamedTuple):
     """`elements` of a tensor that has `size`."""
 
     key: int
@@ -27,7 +27,7 @@ class Part(NamedTuple):
     size: int
 
 
-class Given(NamedTuple):
+class RankShardStats(NamedTuple):
     """One rank's numbers for some tags. None at all say that rank 0 has written those tags by itself."""
 
     rank: int
@@ -35,13 +35,18 @@ class Given(NamedTuple):
     numbers: NDArray[np.float64]
 
 
-def packed_tally(part: Part, tallies: Sequence[Tally], place: int) -> list[float]:
+def pack_bucket_counts(part: ShardExtent, counted: Sequence[BucketCounts], place: int) -> list[float]:
     """A bucket and its count share a float, which is exact up to counts of 2**38."""
-    tally = tallies[place]
-    return [*part, tally.width, *tally.moments, *(tally.counts * tally.width + tally.buckets).tolist()]
+    bucket_counts = counted[place]
+    return [
+        *part,
+        bucket_counts.width,
+        *bucket_counts.moments,
+        *(bucket_counts.counts * bucket_counts.width + bucket_counts.buckets).tolist(),
+    ]
 
 
-def packed_norms(parts: Sequence[Part], norms: Sequence[float]) -> list[float]:
+def pack_norms(parts: Sequence[ShardExtent], norms: Sequence[float]) -> list[float]:
     return [number for part, norm in zip(parts, norms, strict=True) for number in (*part, norm)]
 
 
@@ -56,8 +61,12 @@ def with_totals(tags: Tags, totals: Tags, norms: Sequence[float]) -> list[float]
     return [*norms, *(_hypot(by_total[total]) for total in totals)]
 
 
-def assembled(
-    reduction: Reduction, step: int, wall_time: float, given: Iterable[Given], problems: Problems
+def combine_shards(
+    reduction: Reduction,
+    step: int,
+    wall_time: float,
+    given: Iterable[RankShardStats],
+    reporter: WarningReporter,
 ) -> Record:
     shards: defaultdict[str, dict[float, NDArray[np.float64]]] = defaultdict(dict)
     written: set[str] = set()
@@ -71,12 +80,15 @@ def assembled(
         tag: rows
         for tag, found in shards.items()
         if tag not in written
-        for rows in _if_whole(tag, found, problems)
+        for rows in _if_whole(tag, found, reporter)
     }
     tags = tuple(whole)
     if reduction is Reduction.COUNTS:
         return Histograms(
-            step, wall_time, tags, [Tally.joined(list(map(_tally, it))) for it in whole.values()]
+            step,
+            wall_time,
+            tags,
+            [BucketCounts.joined(list(map(_unpack_bucket_counts, it))) for it in whole.values()],
         )
     norms = [_hypot([row[3] for row in rows]) for rows in whole.values()]
     totals = tuple(tag for tag in total_tags(tags) if tag not in total_tags(shards.keys() - whole.keys()))
@@ -84,18 +96,18 @@ def assembled(
 
 
 def _if_whole(
-    tag: str, shards: dict[float, NDArray[np.float64]], problems: Problems
+    tag: str, shards: dict[float, NDArray[np.float64]], reporter: WarningReporter
 ) -> Iterator[list[NDArray[np.float64]]]:
     rows = list(shards.values())
     if sum(row[1] for row in rows) == rows[0][2]:
         yield rows
     else:
-        problems.warn("shards", f"skipping {tag} and its like, as not every rank has given its shard")
+        reporter.warn("shards", f"skipping {tag} and its like, as not every rank has given its shard")
 
 
-def _tally(row: NDArray[np.float64]) -> Tally:
+def _unpack_bucket_counts(row: NDArray[np.float64]) -> BucketCounts:
     counts, buckets = np.divmod(row[8:].astype(np.int64), int(row[3]))
-    return Tally(int(row[3]), buckets, counts, row[4:8].tolist())
+    return BucketCounts(int(row[3]), buckets, counts, row[4:8].tolist())
 
 
 def _hypot(norms: Sequence[float]) -> float:

@@ -10,7 +10,7 @@ from vissl_tb.common.records import Scalars
 from vissl_tb.device.cuda import gpu
 from vissl_tb.device.transfer import whole_tensor
 from vissl_tb.device.values import read_metrics
-from vissl_tb.probes.probe import Context, Probe, Step
+from vissl_tb.probes.probe import Probe, ProbeContext, Step
 from vissl_tb.probes.shards import named_modules
 
 
@@ -20,7 +20,7 @@ class Activations(Probe):
     Its forward hook is global, since one on the model would be copied and pickled along with it.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._period = context.options.activations_every_n_iters
         self._statistics: dict[str, torch.Tensor] = {}
@@ -41,10 +41,10 @@ class Activations(Probe):
         self.close()
         self._watch_for(step.number + 1)
         if statistics and step.number % self._period == 0:
-            self.context.own.put(Scalars(step.number, step.wall_time, *read_metrics(statistics)))
+            self.context.local_sink.put(Scalars(step.number, step.wall_time, *read_metrics(statistics)))
         elif was_watching and not statistics:
             message = "no activation statistics: no layer ran in training mode outside torch.compile"
-            self.context.problems.warn("activations", message)
+            self.context.reporter.warn("activations", message)
 
     def close(self) -> None:
         if self._handle is not None:

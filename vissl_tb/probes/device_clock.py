@@ -11,7 +11,7 @@ from vissl_tb.device.cuda import gpu
 Mark = Any  # the host's time as a float, or an event in a GPU's stream
 
 
-class Clock:
+class DeviceClock:
     def __init__(self, model: nn.Module | None, optimizer: Any) -> None:
         groups = optimizer.param_groups[:1] if optimizer is not None else []
         parameters = (

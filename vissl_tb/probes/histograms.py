@@ -3,34 +3,34 @@
 import time
 from functools import partial
 
-from vissl_tb.common.records import Derived, Histograms, Lane, Piece, Reduction
+from vissl_tb.common.records import CompletionRule, Histograms, MappedValues, Reduction, ShardStats
 from vissl_tb.device.histograms import count_values
-from vissl_tb.merge.shard_stats import packed_tally
+from vissl_tb.merge.shard_stats import pack_bucket_counts
 from vissl_tb.probes.model_probe import ModelProbe
-from vissl_tb.probes.probe import Context, Step
+from vissl_tb.probes.probe import ProbeContext, Step
 from vissl_tb.probes.shards import Shard
 
 _AT_EPOCH_ENDS = -1
 
 
 class ParameterHistograms(ModelProbe):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ProbeContext) -> None:
         options = context.options
         self._wanted = {False: options.log_params, True: options.log_params_gradients}
         super().__init__(context, options.log_params_every_n_iters * any(self._wanted.values()))
         self._counted_at: int | None = None
 
     def on_step(self, step: Step) -> None:
-        self._count(step.number, Lane.STEP)
+        self._count(step.number, CompletionRule.STEP)
 
     def on_epoch_end(self, step: int) -> None:
         if self.every == _AT_EPOCH_ENDS:
-            self._count(step, Lane.LATE)
+            self._count(step, CompletionRule.LATE)
 
-    def owes(self, step: int) -> int | None:
+    def first_pending_step(self, step: int) -> int | None:
         return step if self.every == _AT_EPOCH_ENDS and step != self._counted_at else None
 
-    def _count(self, step: int, lane: Lane) -> None:
+    def _count(self, step: int, rule: CompletionRule) -> None:
         if step == self._counted_at:
             return
         self._counted_at = step
@@ -41,29 +41,29 @@ class ParameterHistograms(ModelProbe):
         if self.is_alone:
             return
         if own:
-            self._share(Piece(step, time.time(), tuple(map(_tag_of, own)), ()), lane)
+            self._share(ShardStats(step, time.time(), tuple(map(_tag_of, own)), ()), rule)
         shards = [shard for shard in shards if not (shard.is_whole and self.context.is_primary)]
-        tallies = count_values([shard.tensor for shard in shards])
+        counted = count_values([shard.tensor for shard in shards])
         for place, shard in enumerate(shards):
-            values = Derived(tallies, partial(packed_tally, shard.part, place=place))
-            self._share(Piece(step, time.time(), (_tag_of(shard),), values), lane)
+            values = MappedValues(counted, partial(pack_bucket_counts, shard.part, place=place))
+            self._share(ShardStats(step, time.time(), (_tag_of(shard),), values), rule)
 
     def _write(self, step: int, shards: list[Shard]) -> None:
         try:
-            tallies = count_values([shard.tensor for shard in shards])
+            counted = count_values([shard.tensor for shard in shards])
         except (RuntimeError, TypeError) as error:  # a device out of memory, or an exotic tensor
             if len(shards) == 1:
-                self.context.problems.warn(
+                self.context.reporter.warn(
                     ("histogram", type(error)), f"skipping {_tag_of(shards[0])}: {error}"
                 )
             for shard in shards if len(shards) > 1 else ():
                 self._write(step, [shard])
         else:
-            self.context.own.put(Histograms(step, time.time(), tuple(map(_tag_of, shards)), tallies))
+            self.context.local_sink.put(Histograms(step, time.time(), tuple(map(_tag_of, shards)), counted))
 
-    def _share(self, piece: Piece, lane: Lane) -> None:
-        piece.reduction, piece.lane = Reduction.COUNTS, lane
-        self.context.merged.put(piece)
+    def _share(self, piece: ShardStats, rule: CompletionRule) -> None:
+        piece.reduction, piece.rule = Reduction.COUNTS, rule
+        self.context.merge_sink.put(piece)
 
 
 def _tag_of(shard: Shard) -> str:

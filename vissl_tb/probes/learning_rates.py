@@ -2,13 +2,13 @@
 
 from vissl_tb.common.records import Scalars
 from vissl_tb.device.values import read_values
-from vissl_tb.probes.probe import Context, Probe, Step
+from vissl_tb.probes.probe import Probe, ProbeContext, Step
 
 _TAG = "Training/Learning_rate"
 
 
 class LearningRates(Probe):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._optimizer = context.training.optimizer
         if context.is_primary and self._optimizer is not None:
@@ -23,4 +23,6 @@ class LearningRates(Probe):
                 step.tags += tags
                 step.values += (rate,)
             elif rate is not None:
-                self.context.own.put(Scalars(step.number, step.wall_time, tags, read_values(tags, (rate,))))
+                self.context.local_sink.put(
+                    Scalars(step.number, step.wall_time, tags, read_values(tags, (rate,)))
+                )

@@ -1,8 +1,8 @@
 """The `Memory/` tags, from the allocator's own counters, which take no sync."""
 
-from vissl_tb.common.records import Reduction, Share
+from vissl_tb.common.records import RankScalars, Reduction
 from vissl_tb.device.cuda import gpu
-from vissl_tb.probes.probe import Context, Probe, Step
+from vissl_tb.probes.probe import Probe, ProbeContext, Step
 
 _OF_THE_FULLEST = (
     "Memory/Peak_GPU_Memory_allocated_MiB",
@@ -14,19 +14,19 @@ _MIB = 1 << 20
 
 
 class Memory(Probe):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        if gpu.is_built and context.is_heard:
+        if gpu.is_built and context.is_reporting:
             self.every = context.options.log_frequency
 
     def on_step(self, step: Step) -> None:
         if (device := self.context.clock.device) is None:
             return
-        vitals = self.context.vitals
-        vitals.gpu_uuid = vitals.gpu_uuid or gpu.uuid(device)  # for the monitor, which must not call CUDA
+        status = self.context.status
+        status.gpu_uuid = status.gpu_uuid or gpu.uuid(device)  # for the monitor, which must not call CUDA
         if stats := gpu.memory_stats(device):
             allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
             sizes = (allocated["peak"] / _MIB, reserved["peak"] / _MIB, reserved["current"] / _MIB)
-            put, retries = self.context.merged.put, (float(stats["num_alloc_retries"]),)
-            put(Share(step.number, step.wall_time, _OF_THE_FULLEST, sizes, reduction=Reduction.MAX))
-            put(Share(step.number, step.wall_time, _RETRIES, retries, reduction=Reduction.SUM))
+            put, retries = self.context.merge_sink.put, (float(stats["num_alloc_retries"]),)
+            put(RankScalars(step.number, step.wall_time, _OF_THE_FULLEST, sizes, reduction=Reduction.MAX))
+            put(RankScalars(step.number, step.wall_time, _RETRIES, retries, reduction=Reduction.SUM))

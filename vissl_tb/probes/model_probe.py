@@ -1,13 +1,13 @@
 """What the probes of a model's tensors share: which rank measures what."""
 
-from vissl_tb.probes.probe import Context, Probe
+from vissl_tb.probes.probe import Probe, ProbeContext
 from vissl_tb.probes.shards import Shard, fingerprint, is_replicated_everywhere, shards_of
 
 
 class ModelProbe(Probe):
     """If `is_alone`, rank 0 has all there is. Otherwise each rank gives pieces of what it alone may have."""
 
-    def __init__(self, context: Context, every: int) -> None:
+    def __init__(self, context: ProbeContext, every: int) -> None:
         super().__init__(context)
         model, exchange = context.training.model, context.exchange
         self.is_alone = True
@@ -23,10 +23,10 @@ class ModelProbe(Probe):
     def shards(self) -> list[Shard]:
         context = self.context
         assert context.training.model is not None
-        shards = list(shards_of(context.training.model, context.problems))
+        shards = list(shards_of(context.training.model, context.reporter))
         if self.is_alone or context.exchange is None:
             if partial := next((shard for shard in shards if not shard.is_whole), None):
-                context.problems.warn(
+                context.reporter.warn(
                     "shards", f"skipping {partial.name} and its like: this rank has only a shard"
                 )
             return shards

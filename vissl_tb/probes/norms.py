@@ -7,17 +7,17 @@ from functools import partial
 
 import torch
 
-from vissl_tb.common.records import Derived, Piece, Reduction, Scalars
+from vissl_tb.common.records import MappedValues, Reduction, Scalars, ShardStats
 from vissl_tb.device.histograms import real_values
-from vissl_tb.device.values import Snapshot
-from vissl_tb.merge.shard_stats import packed_norms, total_tags, with_totals
+from vissl_tb.device.values import PendingTensors
+from vissl_tb.merge.shard_stats import pack_norms, total_tags, with_totals
 from vissl_tb.probes.model_probe import ModelProbe
-from vissl_tb.probes.probe import Context, Step
+from vissl_tb.probes.probe import ProbeContext, Step
 from vissl_tb.probes.shards import Shard
 
 
 class Norms(ModelProbe):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ProbeContext) -> None:
         super().__init__(context, context.options.log_norms_every_n_iters)
 
     def on_step(self, step: Step) -> None:
@@ -25,19 +25,19 @@ class Norms(ModelProbe):
             it for it in self.shards() if (kind := it.tensor.dtype).is_floating_point or kind.is_complex
         ]
         if not self.is_alone:
-            values = Derived(_norms_of(shards), partial(packed_norms, [shard.part for shard in shards]))
+            values = MappedValues(_norms_of(shards), partial(pack_norms, [shard.part for shard in shards]))
             if shards:
                 tags = tuple(map(_tag_of, shards))
-                self.context.merged.put(
-                    Piece(step.number, step.wall_time, tags, values, reduction=Reduction.NORMS)
+                self.context.merge_sink.put(
+                    ShardStats(step.number, step.wall_time, tags, values, reduction=Reduction.NORMS)
                 )
             return
         whole = [shard for shard in shards if shard.is_whole]
         norms = _norms_of(whole)  # first, so that the device works while the tags are made
         tags = tuple(map(_tag_of, whole))
         totals = total_tags(tags) if len(whole) == len(shards) else ()
-        values = Derived(norms, partial(with_totals, tags, totals), len(tags + totals))
-        self.context.own.put(Scalars(step.number, step.wall_time, tags + totals, values))
+        values = MappedValues(norms, partial(with_totals, tags, totals), len(tags + totals))
+        self.context.local_sink.put(Scalars(step.number, step.wall_time, tags + totals, values))
 
 
 def _norms_of(shards: list[Shard]) -> Sequence[float]:
@@ -53,7 +53,7 @@ def _norms_of(shards: list[Shard]) -> Sequence[float]:
         wide = torch.float64 if device.type == "cpu" or dtype is torch.float64 else torch.float32
         with torch.no_grad():
             norms.append((places, torch._foreach_norm([tensors[place] for place in places], 2, dtype=wide)))
-    return Snapshot([math.nan] * len(shards), norms)
+    return PendingTensors([math.nan] * len(shards), norms)
 
 
 def _tag_of(shard: Shard) -> str:

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import nn
 
-from vissl_tb.common.problems import Problems
 from vissl_tb.common.records import Sink, Tags
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import Number
-from vissl_tb.health.status import Vitals
+from vissl_tb.health.status import TrainingStatus
 from vissl_tb.merge.exchange import Exchange
-from vissl_tb.probes.device_clock import Clock
+from vissl_tb.probes.device_clock import DeviceClock
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingSetup:
     """What `on_start` was told."""
 
     start_step: int | None
@@ -25,21 +25,21 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Context:
-    """`own` takes what the primary rank measures alone, and `merged` every rank's `Share`."""
+class ProbeContext:
+    """`own` takes what the primary rank measures alone, and `merged` every rank's `RankScalars`."""
 
     options: Options
-    training: Training
+    training: TrainingSetup
     is_primary: bool
-    own: Sink
-    merged: Sink
-    problems: Problems
-    clock: Clock
-    vitals: Vitals
+    local_sink: Sink
+    merge_sink: Sink
+    reporter: WarningReporter
+    clock: DeviceClock
+    status: TrainingStatus
     exchange: Exchange | None = None
 
     @property
-    def is_heard(self) -> bool:
+    def is_reporting(self) -> bool:
         """Whether this rank's shares go anywhere."""
         return self.is_primary or self.exchange is not None
 
@@ -68,7 +68,7 @@ class Probe:
 
     every = 0
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ProbeContext) -> None:
         self.context = context
 
     def on_step(self, step: Step) -> None:
@@ -77,11 +77,11 @@ class Probe:
     def on_epoch_end(self, step: int) -> None:
         """Only frameworks know about epochs."""
 
-    def owes(self, step: int) -> int | None:
+    def first_pending_step(self, step: int) -> int | None:
         """After this step: the first one for which it may still put a share, in the lane `LATE`."""
         return None
 
-    def catch_up(self) -> bool:
+    def emit_ready(self) -> bool:
         """Put what has become known since, and say whether that was all. A flush asks until it is."""
         return True
 

@@ -10,7 +10,7 @@ from vissl_tb.probes.histograms import ParameterHistograms
 from vissl_tb.probes.learning_rates import LearningRates
 from vissl_tb.probes.memory import Memory
 from vissl_tb.probes.norms import Norms
-from vissl_tb.probes.probe import Context, Probe, Step, Training
+from vissl_tb.probes.probe import Probe, ProbeContext, Step, TrainingSetup
 from vissl_tb.probes.sections import Section, Sections
 from vissl_tb.probes.speed import Speed
 
@@ -18,14 +18,14 @@ PROBES: tuple[type[Probe], ...] = (Speed, LearningRates, Memory, Norms, Paramete
 _POLL_SEC = 0.001
 
 
-class Panel:
-    def __init__(self, context: Context) -> None:
-        self._problems, self._clock, self._own = context.problems, context.clock, context.own
+class ProbeRunner:
+    def __init__(self, context: ProbeContext) -> None:
+        self._reporter, self._clock, self._local_sink = context.reporter, context.clock, context.local_sink
         self._context = context
         self._sections: Sections | None = None
         self._probes: list[Probe] = []
         for kind in PROBES:
-            with self._problems.shield(f"the probe {kind.__name__}"):
+            with self._reporter.warn_on_error(f"the probe {kind.__name__}"):
                 self._probes.append(kind(context))
         self._sort()
 
@@ -38,7 +38,9 @@ class Panel:
 
     def _sort(self) -> None:
         self._stepping = [probe for probe in self._probes if probe.every > 0]
-        self._late = [probe for probe in self._probes if type(probe).owes is not Probe.owes]
+        self._late = [
+            probe for probe in self._probes if type(probe).first_pending_step is not Probe.first_pending_step
+        ]
 
     def on_step(self, step: Step) -> None:
         for probe in self._stepping:
@@ -46,38 +48,38 @@ class Panel:
                 try:  # `shield` would double this loop's time
                     probe.on_step(step)
                 except Exception as error:
-                    self._problems.skip(_name_of(probe), error)
+                    self._reporter.skip(_name_of(probe), error)
         if step.tags:
-            self._own.put(Scalars(step.number, step.wall_time, step.tags, step.values))
+            self._local_sink.put(Scalars(step.number, step.wall_time, step.tags, step.values))
 
     def on_epoch_end(self, step: int) -> None:
         for probe in self._probes:
-            with self._problems.shield(_name_of(probe)):
+            with self._reporter.warn_on_error(_name_of(probe)):
                 probe.on_epoch_end(step)
 
     def probed(self, step: int) -> int:
         """After this step: the last one to which no probe will add."""
         done = step
         for probe in self._late:
-            if (owed := probe.owes(step)) is not None and owed <= done:
+            if (owed := probe.first_pending_step(step)) is not None and owed <= done:
                 done = owed - 1
         return done
 
-    def catch_up(self, seconds: float) -> None:
+    def emit_ready(self, seconds: float) -> None:
         """It only ever asks whether the device has passed a mark, so a stuck one costs just the `seconds`."""
         deadline = time.monotonic() + seconds
         for probe in self._late:
-            with self._problems.shield(_name_of(probe)):
-                while not gpu.is_capturing() and not probe.catch_up() and time.monotonic() < deadline:
+            with self._reporter.warn_on_error(_name_of(probe)):
+                while not gpu.is_capturing() and not probe.emit_ready() and time.monotonic() < deadline:
                     time.sleep(_POLL_SEC)
 
     def close(self) -> None:
         """Lets the model go."""
         for probe in self._probes:
-            with self._problems.shield(_name_of(probe)):
+            with self._reporter.warn_on_error(_name_of(probe)):
                 probe.close()
         self._probes, self._stepping, self._late = [], [], []
-        self._context, self._sections = replace(self._context, training=Training(None)), None
+        self._context, self._sections = replace(self._context, training=TrainingSetup(None)), None
         self._clock.close()
 
 

@@ -5,10 +5,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vissl_tb.common.records import Lane, Reduction, Scalars, Share
+from vissl_tb.common.records import CompletionRule, RankScalars, Reduction, Scalars
 from vissl_tb.device.cuda import gpu
 from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
-from vissl_tb.probes.probe import Context, Probe, Step
+from vissl_tb.probes.probe import Probe, ProbeContext, Step
 
 _MOST_UNREAD = 256
 
@@ -55,10 +55,10 @@ class Section:
 
 
 class Sections(Probe):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self.every = int(context.is_heard)
-        self._vitals, self._clock = context.vitals, context.clock
+        self.every = int(context.is_reporting)
+        self._status, self._clock = context.status, context.clock
         self._sections: dict[str, Section] = {}
         self._times: dict[str, _Time] = {}
         self._ended: deque[_Interval] = deque()
@@ -69,10 +69,10 @@ class Sections(Probe):
         return self._sections.get(name) or self._sections.setdefault(name, Section(name, self))
 
     def mark(self) -> Mark:
-        vitals = self._vitals
-        vitals.signs += 1
-        if vitals.saving_since is not None:
-            vitals.end_saving(time.time())
+        status = self._status
+        status.call_count += 1
+        if status.saving_since is not None:
+            status.end_saving(time.time())
         if not gpu.is_built:
             return time.perf_counter()
         try:
@@ -81,7 +81,7 @@ class Sections(Probe):
             return None
 
     def add(self, name: str, begin: Mark) -> None:
-        self._vitals.signs += 1
+        self._status.call_count += 1
         end = time.perf_counter() if type(begin) is float else self.mark()
         if end is None or not self.every:
             return
@@ -93,7 +93,7 @@ class Sections(Probe):
         else:
             own.unread.append((begin, end))
             if len(own.unread) > _MOST_UNREAD:
-                with self.context.problems.shield("a section"):
+                with self.context.reporter.warn_on_error("a section"):
                     own.read()
 
     def on_step(self, step: Step) -> None:
@@ -107,12 +107,12 @@ class Sections(Probe):
                 self._previous = set()
             self._steps, self._began = 0, now
         if self._ended:
-            self.catch_up()
+            self.emit_ready()
 
-    def owes(self, step: int) -> int | None:
+    def first_pending_step(self, step: int) -> int | None:
         return self._ended[0].last.number if self._ended else None
 
-    def catch_up(self) -> bool:
+    def emit_ready(self) -> bool:
         while self._ended and all(own.read() for own in self._ended[0].times.values()):
             step, step_ms, times = self._ended.popleft()
             for name, own in times.items():
@@ -128,10 +128,15 @@ class Sections(Probe):
     def _put(self, step: Step, name: str, own_ms: float, step_ms: float) -> None:
         tags = (f"Speed/{name}_ms", f"Speed/{name}_slowest_ms", f"Speed/{name}_slowest_rank")
         if self.context.exchange is None:
-            self.context.own.put(Scalars(step.number, step.wall_time, tags, (own_ms, own_ms, 0.0)))
+            self.context.local_sink.put(Scalars(step.number, step.wall_time, tags, (own_ms, own_ms, 0.0)))
         else:
             values = (own_ms, step_ms, float(name in self._previous))
-            share = Share(
-                step.number, step.wall_time, tags, values, reduction=Reduction.SECTION, lane=Lane.LATE
+            share = RankScalars(
+                step.number,
+                step.wall_time,
+                tags,
+                values,
+                reduction=Reduction.SECTION,
+                rule=CompletionRule.LATE,
             )
-            self.context.merged.put(share)
+            self.context.merge_sink.put(share)

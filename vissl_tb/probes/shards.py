@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from vissl_tb.common.problems import Problems
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import short_hash
 from vissl_tb.device.transfer import is_flattened_shard
-from vissl_tb.merge.shard_stats import Part
+from vissl_tb.merge.shard_stats import ShardExtent
 
 
 class Shard(NamedTuple):
     name: str
     tensor: torch.Tensor
-    part: Part
+    part: ShardExtent
     is_gradient: bool = False
     is_plain: bool = False  # an ordinary tensor, which other ranks with the same model have too
 
@@ -24,7 +24,7 @@ class Shard(NamedTuple):
         return self.part.elements == self.part.size
 
 
-def shards_of(model: nn.Module, problems: Problems) -> Iterator[Shard]:
+def shards_of(model: nn.Module, reporter: WarningReporter) -> Iterator[Shard]:
     """Empty ones are left out, and so are replicas that another rank is known to have."""
     modules = named_modules(model)
     prefixes = {id(module): prefix for prefix, module in reversed(modules)}
@@ -39,22 +39,22 @@ def shards_of(model: nn.Module, problems: Problems) -> Iterator[Shard]:
             seen.add(id(parameter))
             name = joined(prefix, own_name)
             if is_flattened_shard(parameter):
-                yield from _of_flattened(name, parameter, problems)
+                yield from _of_flattened(name, parameter, reporter)
             elif _has_values(parameter):
-                yield from _of_tensor(name, parameter, problems, is_gradient=False)
+                yield from _of_tensor(name, parameter, reporter, is_gradient=False)
                 if parameter.grad is not None:
-                    yield from _of_tensor(name, parameter.grad, problems, is_gradient=True)
+                    yield from _of_tensor(name, parameter.grad, reporter, is_gradient=True)
 
 
 def _has_values(parameter: nn.Parameter) -> bool:
     return not (parameter.is_meta if type(parameter) is nn.Parameter else nn.parameter.is_lazy(parameter))
 
 
-def _of_tensor(name: str, tensor: Any, problems: Problems, *, is_gradient: bool) -> Iterator[Shard]:
+def _of_tensor(name: str, tensor: Any, reporter: WarningReporter, *, is_gradient: bool) -> Iterator[Shard]:
     size, placements = tensor.numel(), getattr(tensor, "placements", None)
     if placements is None:
         if size:
-            yield Shard(name, tensor, Part(0, size, size), is_gradient, is_plain=True)
+            yield Shard(name, tensor, ShardExtent(0, size, size), is_gradient, is_plain=True)
         return
     mesh, key = tensor.device_mesh, 0
     if (coordinates := mesh.get_coordinate()) is None:
@@ -65,10 +65,12 @@ def _of_tensor(name: str, tensor: Any, problems: Problems, *, is_gradient: bool)
         key = key * length + coordinate
     local = tensor._local_tensor
     if any(placement.is_partial() for placement in placements):
-        problems.warn("partial", f"skipping {name} and its like, whose ranks have not summed them yet")
-        yield Shard(name, local.new_zeros(1), Part(key, 0, size), is_gradient)  # so that no total omits it
+        reporter.warn("partial", f"skipping {name} and its like, whose ranks have not summed them yet")
+        yield Shard(
+            name, local.new_zeros(1), ShardExtent(key, 0, size), is_gradient
+        )  # so that no total omits it
     elif local.numel():
-        yield Shard(name, local, Part(key, local.numel(), size), is_gradient)
+        yield Shard(name, local, ShardExtent(key, local.numel(), size), is_gradient)
 
 
 def _of_fsdp1(flat: Any, prefixes: dict[int, str]) -> Iterator[Shard]:
@@ -79,7 +81,7 @@ def _of_fsdp1(flat: Any, prefixes: dict[int, str]) -> Iterator[Shard]:
             continue
         name = joined(prefixes[id(info.module)], info.param_name)
         stretch = slice(place.offset_in_shard, place.offset_in_shard + place.numel_in_shard)
-        part = Part(place.intra_param_start_idx, place.numel_in_shard, flat._numels[index])
+        part = ShardExtent(place.intra_param_start_idx, place.numel_in_shard, flat._numels[index])
         yield Shard(name, local[stretch], part)
         if flat._params is not None:  # `use_orig_params`
             gradient = flat._params[index].grad
@@ -91,16 +93,16 @@ def _of_fsdp1(flat: Any, prefixes: dict[int, str]) -> Iterator[Shard]:
             yield Shard(name, gradient, part, is_gradient=True)
 
 
-def _of_flattened(name: str, parameter: Any, problems: Problems) -> Iterator[Shard]:
+def _of_flattened(name: str, parameter: Any, reporter: WarningReporter) -> Iterator[Shard]:
     """ZeRO-3's gradients are in the optimizer, which gives them only after a sync."""
     if not hasattr(parameter, "ds_id"):
-        problems.warn("fsdp root", f"skipping {name} and its like: give on_start FSDP's outermost module")
+        reporter.warn("fsdp root", f"skipping {name} and its like: give on_start FSDP's outermost module")
         return
     local = parameter.ds_tensor
     start = local.ds_numel * torch.distributed.get_rank(parameter.ds_process_group)
     local = local[: max(0, parameter.ds_numel - start)]  # the last ones are padded
     if local.numel():
-        yield Shard(name, local, Part(start, local.numel(), parameter.ds_numel))
+        yield Shard(name, local, ShardExtent(start, local.numel(), parameter.ds_numel))
 
 
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from vissl_tb.common.records import Lane, Reduction, Scalars, Share, Tags
+from vissl_tb.common.records import CompletionRule, RankScalars, Reduction, Scalars, Tags
 from vissl_tb.device.cuda import gpu
 from vissl_tb.device.values import Number, read_values
 from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
-from vissl_tb.probes.probe import Context, Probe, Step
+from vissl_tb.probes.probe import Probe, ProbeContext, Step
 
 _JUMPS_OF_A_HABIT = 3
 
@@ -32,9 +32,9 @@ class _Interval:
 class Speed(Probe):
     """An interval's tags are put once the device has passed its end, which is mostly in a later call."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self.every = int(context.is_heard)
+        self.every = int(context.is_reporting)
         self._frequency = context.options.log_frequency
         self._open = _Interval(context.clock.mark())
         self._ended: deque[_Interval] = deque()
@@ -66,12 +66,12 @@ class Speed(Probe):
             self._ended.append(it)
             self._open = _Interval(end)
         if self._ended:
-            self.catch_up()
+            self.emit_ready()
 
-    def owes(self, step: int) -> int | None:
+    def first_pending_step(self, step: int) -> int | None:
         return self._ended[0].last.number if self._ended and self._ended[0].last else None
 
-    def catch_up(self) -> bool:
+    def emit_ready(self) -> bool:
         ended = self._ended
         while ended and has_passed(ended[0].end) and has_passed(ended[0].begin):
             it = ended.popleft()
@@ -85,7 +85,7 @@ class Speed(Probe):
     def _note_jump(self, size: int) -> None:
         self._jumps += 1
         if self._jumps == _JUMPS_OF_A_HABIT and self._frequency != 1 and self.context.is_primary:
-            self.context.problems.warn(
+            self.context.reporter.warn(
                 "jumps",
                 f"steps jump by {size}, and on_step writes only those that log_frequency={self._frequency} "
                 "divides. If they count tokens or samples, set it to 1.",
@@ -98,7 +98,9 @@ class Speed(Probe):
                 step.tags += tags
                 step.values += values
             else:
-                self.context.own.put(Scalars(step.number, step.wall_time, tags, read_values(tags, values)))
+                self.context.local_sink.put(
+                    Scalars(step.number, step.wall_time, tags, read_values(tags, values))
+                )
         if it.tokens is not None:
             self._share(step, {"Speed/tokens_per_sec": it.tokens / seconds}, Reduction.SUM)
         if it.flops is not None:
@@ -125,8 +127,10 @@ class Speed(Probe):
 
     def _share(self, step: Step, rates: dict[str, Number], reduction: Reduction) -> None:
         values = read_values(tags := tuple(rates), tuple(rates.values()))
-        self.context.merged.put(
-            Share(step.number, step.wall_time, tags, values, reduction=reduction, lane=Lane.LATE)
+        self.context.merge_sink.put(
+            RankScalars(
+                step.number, step.wall_time, tags, values, reduction=reduction, rule=CompletionRule.LATE
+            )
         )
 
     @cached_property
@@ -135,7 +139,7 @@ class Speed(Probe):
         if given is not None or device is None:
             return given
         if (peak := peak_tflops(name := gpu.name(device))) is None and self.context.is_primary:
-            self.context.problems.warn(
+            self.context.reporter.warn(
                 "peak", f"no Speed/MFU, as the peak of {name} is unknown; set PEAK_TFLOPS"
             )
         return peak

@@ -14,7 +14,7 @@ from fvcore.common.checkpoint import Checkpointer
 from vissl_tb.cluster.process_group import process_group
 from vissl_tb.cluster.ranks import detect_ranks
 from vissl_tb.common.files import replacing
-from vissl_tb.common.problems import Problems
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.config.keys import refuse_url
 from vissl_tb.device.transfer import is_flattened_shard, whole_tensor
 from vissl_tb.training import safe_pickles
@@ -36,7 +36,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
     ) -> None:
         refuse_url("save_dir", save_dir)
         self._saves_shards = save_to_disk is True  # then each rank may have a folder of its own
-        self._problems = Problems()
+        self._reporter = WarningReporter()
         self._refuse_shards(model, lambda it: whole_tensor(it) is None)
         save_to_disk = detect_ranks().rank == 0 if save_to_disk is None else save_to_disk
         super().__init__(model, os.fspath(save_dir), save_to_disk=save_to_disk, **checkpointables)
@@ -70,7 +70,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
                 safe_pickles.load(str(path), mmap=True)
         except pickle.UnpicklingError as error:
             culprit = re.search(r"GLOBAL \S+|Can only.*", str(error))
-            self._problems.warn(
+            self._reporter.warn(
                 "unloadable",
                 f"{path} is saved, but a resume will refuse to load it ({culprit[0] if culprit else error}). "
                 "Save plain data instead, or allow its type with torch.serialization.add_safe_globals.",

@@ -17,7 +17,7 @@ _ROW_OVERHEAD = 130  # what Python needs for a row beside its text
 _BLOCK_BYTES = 32 << 10
 
 
-class Spool:
+class RowSpool:
     """`runs` holds each run's first and last offset."""
 
     def __init__(self, path: Path) -> None:

@@ -20,7 +20,7 @@ from vissl_tb.cluster.ranks import detect_ranks
 from vissl_tb.common.files import replacing
 from vissl_tb.common.text import csv_cell
 from vissl_tb.config.keys import refuse_url
-from vissl_tb.training.row_spool import Row, Spool, read_run
+from vissl_tb.training.row_spool import Row, RowSpool, read_run
 
 
 class SampleTable:
@@ -33,7 +33,7 @@ class SampleTable:
         refuse_url("path", path or "")
         self._path = None if path is None else Path(os.path.abspath(path))
         self._columns: list[str] | None = None
-        self._spool: Spool | None = None
+        self._spool: RowSpool | None = None
 
     def add(self, indices: Any, **columns: Any) -> None:
         """`indices` are the samples' places in the dataset. Each column has one value for each."""
@@ -48,7 +48,7 @@ class SampleTable:
         rows = csv_rows(numbers, {name: columns[name] for name in names})
         self._columns = names
         # Its name is new, so what a killed attempt left behind is never read.
-        self._spool = self._spool or Spool(
+        self._spool = self._spool or RowSpool(
             self._path.with_name(f".{self._path.name}.{uuid.uuid4().hex}.part")
         )
         with suppress(OSError):  # raising on one rank would hang the others; `merge` tries again

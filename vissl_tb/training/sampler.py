@@ -15,7 +15,7 @@ _ROUNDS = 12
 _FEWEST_BITS = 8  # narrower halves mix poorly
 
 
-class Permutation:
+class SeededPermutation:
     """A Feistel network over the next power of two. Results that are too large go through it again.
 
     Checkpoints rely on the order, so it must never change. It uses no library's random generator.
@@ -98,10 +98,10 @@ class ShardedSampler(Sampler[int]):
         return len(self._places())
 
     def __iter__(self) -> Iterator[int]:
-        order = Permutation(self._length, self._seed, self._epoch) if self._shuffle else None
+        order = SeededPermutation(self._length, self._seed, self._epoch) if self._shuffle else None
         return self._indices(self._places(), order)
 
-    def _indices(self, places: range, order: Permutation | None) -> Iterator[int]:
+    def _indices(self, places: range, order: SeededPermutation | None) -> Iterator[int]:
         for first in range(0, len(places), _CHUNK):
             positions = np.fromiter(places[first : first + _CHUNK], np.uint64) % np.uint64(self._length)
             yield from (positions if order is None else order.at(positions)).tolist()

@@ -3,10 +3,9 @@
 import pytest
 
 from vissl_tb import read_scalars
-from vissl_tb.log.read import records as reader
+from vissl_tb.log.read import records
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.write import ownership as takeover
-from vissl_tb.log.write import run_writer as run
+from vissl_tb.log.write import ownership, run_writer
 
 from support.logs import curves, event_files, raw_points
 from support.ramps import log_ramp, ramp
@@ -15,7 +14,7 @@ from support.ramps import log_ramp, ramp
 @pytest.mark.parametrize("is_large", [False, True])
 def test_points_are_not_left_behind_damage(started, log_dir, warned, monkeypatch, is_large):
     if is_large:
-        for module in (run, takeover):
+        for module in (run_writer, ownership):
             monkeypatch.setattr(module, "CHECKED_AT_ONCE_BYTES", 0)
     with started() as hook:
         log_ramp(hook, 0, 1000)
@@ -32,7 +31,7 @@ def test_points_are_not_left_behind_damage(started, log_dir, warned, monkeypatch
     assert readable[-20:] == ramp(1010, 990) and readable[-21][0] < 600
     ours = read_scalars(log_dir)["loss"]
     assert ours[-300:] == ramp(1010, 710) and len(ours) > 850
-    assert len(load_index(log_dir).ledger.attempts) == 2
+    assert len(load_index(log_dir).overview.attempts) == 2
     # A placeholder would be the first record of this tag that the Rust server reads, and would hide it.
     assert b"behind" not in event_files(log_dir)[1].read_bytes()
     assert len(warned("goes on in a new event file")) == is_large
@@ -43,9 +42,9 @@ def test_a_repeat_of_the_checkpoints_step_is_found_without_a_scan(started, log_d
         for first in range(0, 20_000, 100):
             log_ramp(hook, first, first + 100)
             hook.flush()
-    read, real = [], reader.split
-    monkeypatch.setattr(takeover, "CHECKED_AT_ONCE_BYTES", 0)
-    monkeypatch.setattr(reader, "split", lambda data: read.append(len(data)) or real(data))
+    read, real = [], records.split
+    monkeypatch.setattr(ownership, "CHECKED_AT_ONCE_BYTES", 0)
+    monkeypatch.setattr(records, "split", lambda data: read.append(len(data)) or real(data))
     for start in (19_950, 7000):
         with started(start) as hook:
             hook.log(start - 1, {"loss": start - 1})

@@ -34,7 +34,7 @@ def test_where_a_file_is_written_once_each_checkpoint_seals_one(started, log_dir
                 hook.flush() if step % 10 == 9 else hook.writer.flush()
     assert (curves(log_dir), curves(log_dir / "group_a")) == ({"loss": ramp(35)}, {"group": ramp(35)})
     assert len(event_files(log_dir)) <= 7 and len(event_files(log_dir / "group_a")) <= 10
-    assert (len(load_index(log_dir).ledger.attempts), warned()) == (2, [])
+    assert (len(load_index(log_dir).overview.attempts), warned()) == (2, [])
 
 
 def test_no_file_is_locked_since_smb_would_keep_readers_out(started, log_dir, monkeypatch):
@@ -70,4 +70,4 @@ def test_a_write_that_slips_past_the_fence_is_superseded(started, log_dir, warne
             file.write(frame(layout_of(("loss",)).encode(77, 1.0, [-1.0])))
         log_ramp(hook, 5, 10)
     assert curves(log_dir)["loss"] == vissl_tb.read_scalars(log_dir)["loss"] == ramp(10)
-    assert len(load_index(log_dir).ledger.attempts) == len(warned("another process")) == 1
+    assert len(load_index(log_dir).overview.attempts) == len(warned("another process")) == 1

@@ -28,7 +28,9 @@ def run_attempt(folder, attempt, start, stop, checkpoints, pause):
         if step + 1 in checkpoints:
             hook.state_dict()
     if pause is not None:
-        hook._attempt.log.ask(2, 10)  # sets the writer off, so that the kill lands in the middle of its work
+        hook._attempt.log.request_flush(
+            2, 10
+        )  # sets the writer off, so that the kill lands in the middle of its work
         time.sleep(pause)
         die()
 
@@ -69,7 +71,7 @@ def live_once(folder, number, steps, start, ending, options):
     hook.flush()
     if ending is not None:
         time.sleep(ending)
-        hook._attempt.log.ask(2, 10)
+        hook._attempt.log.request_flush(2, 10)
         time.sleep(ending / 10)
         die()
     hook.close()

@@ -7,26 +7,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from vissl_tb.common.bucket_counts import NO_VALUES, Tally
-from vissl_tb.common.records import Arriving
+from vissl_tb.common.bucket_counts import NO_VALUES, BucketCounts
+from vissl_tb.common.records import PendingValues
 from vissl_tb.device.histograms.on_cpu import count_on_host
-from vissl_tb.device.histograms.on_device import Counting, start_counting
+from vissl_tb.device.histograms.on_device import PendingCount, start_counting
 
 
-class _Tallies(Arriving[Tally]):
+class _PendingCounts(PendingValues[BucketCounts]):
     __slots__ = ("countings", "zeros")
 
     def __init__(self) -> None:
-        self.countings: list[tuple[list[int], Counting]] = []  # with the places that each fills
+        self.countings: list[tuple[list[int], PendingCount]] = []  # with the places that each fills
         self.zeros: dict[int, int] = {}  # those that sparse tensors leave out
 
-    def fill(self) -> bool:
+    def poll(self) -> bool:
         while self.countings:
             places, counting = self.countings[-1]
-            if (tallies := counting.result()) is None:
+            if (counted := counting.result()) is None:
                 return False
-            for place, tally in zip(places, tallies, strict=True):
-                self[place] = tally
+            for place, bucket_counts in zip(places, counted, strict=True):
+                self[place] = bucket_counts
             self.countings.pop()
         while self.zeros:
             place, count = self.zeros.popitem()
@@ -34,21 +34,21 @@ class _Tallies(Arriving[Tally]):
         return True
 
 
-def count_values(tensors: Iterable[Any]) -> Sequence[Tally]:
-    tallies, dense = _Tallies(), []
+def count_values(tensors: Iterable[Any]) -> Sequence[BucketCounts]:
+    counted, dense = _PendingCounts(), []
     groups: defaultdict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
     for place, values in enumerate(tensors):
         tensor, zeros = real_values(values)
         dense.append(tensor)
         if zeros:
-            tallies.zeros[place] = zeros
-        tallies.append(count_on_host(tensor) if tensor.is_cpu else NO_VALUES)
+            counted.zeros[place] = zeros
+        counted.append(count_on_host(tensor) if tensor.is_cpu else NO_VALUES)
         if not tensor.is_cpu and tensor.numel():
             groups[tensor.device, tensor.dtype].append(place)
     for places in groups.values():
         for own, counting in start_counting([dense[place] for place in places]):
-            tallies.countings.append(([places[index] for index in own], counting))
-    return tallies
+            counted.countings.append(([places[index] for index in own], counting))
+    return counted
 
 
 def real_values(values: Any) -> tuple[torch.Tensor, int]:

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import torch
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     dtype: torch.dtype
     integer: torch.dtype
     width: int
     top_bits: int
 
 
-_SINGLE = Format(torch.float32, torch.int32, 32, 12)
-_DOUBLE = Format(torch.float64, torch.int64, 64, 15)
+_SINGLE = FloatFormat(torch.float32, torch.int32, 32, 12)
+_DOUBLE = FloatFormat(torch.float64, torch.int64, 64, 15)
 
 
-def format_of(tensor: torch.Tensor) -> Format:
+def format_of(tensor: torch.Tensor) -> FloatFormat:
     is_narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
     return _SINGLE if is_narrow or tensor.is_mps else _DOUBLE  # MPS has no float64
 

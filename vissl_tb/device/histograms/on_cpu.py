@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vissl_tb.common.bucket_counts import Tally
+from vissl_tb.common.bucket_counts import BucketCounts
 from vissl_tb.device.histograms.chunks import chunks, format_of
 
 _CPU_CHUNK = 1 << 18  # stays in the cache over several passes
@@ -25,7 +25,7 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def count_on_host(tensor: torch.Tensor) -> Tally:
+def count_on_host(tensor: torch.Tensor) -> BucketCounts:
     form = format_of(tensor)
     counts = np.zeros(1 << form.top_bits, np.int64)
     room = _scratch.buckets
@@ -45,7 +45,7 @@ def count_on_host(tensor: torch.Tensor) -> Tally:
             if len(chunk):
                 low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
                 total, squares = total + float(np.einsum("i->", chunk)), squares + chunk_squares
-    return Tally.of(counts, [low, high, total, squares])
+    return BucketCounts.of(counts, [low, high, total, squares])
 
 
 def _count_buckets(buckets: NDArray[np.int64], width: int) -> NDArray[Any]:

@@ -8,11 +8,11 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from vissl_tb.common.bucket_counts import Tally, joined_moments
-from vissl_tb.common.problems import logger
+from vissl_tb.common.bucket_counts import BucketCounts, joined_moments
+from vissl_tb.common.reporting import logger
 from vissl_tb.device.cuda import gpu
 from vissl_tb.device.histograms.chunks import chunks, format_of, in_memory_order
-from vissl_tb.device.transfer import Transfer, transfer
+from vissl_tb.device.transfer import Transfer, start_transfer
 
 CHUNK_BYTES = 24 << 20  # four such are alive at once
 _MOST_ROW_BYTES = 8 << 20
@@ -20,11 +20,11 @@ _KERNEL_TENSORS = 2048  # in one launch; each has 16 KB of counters
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # Whether the kernel's first result for a dtype was torch's. It is not used again if any was not.
-verdicts: dict[torch.dtype, bool] = {}
+kernel_verified: dict[torch.dtype, bool] = {}
 
 
-class Counting(Protocol):
-    def result(self) -> list[Tally] | None:
+class PendingCount(Protocol):
+    def result(self) -> list[BucketCounts] | None:
         """None until it has arrived. Any thread may ask."""
 
 
@@ -36,38 +36,39 @@ class _Rows:
     moments: Transfer
     moment_rows: Sequence[int]
 
-    def result(self) -> list[Tally] | None:
+    def result(self) -> list[BucketCounts] | None:
         counts, moments = self.counts.result(), self.moments.result()
         if counts is None or moments is None:
             return None
         own_counts = counts.numpy().reshape(len(self.moment_rows), -1).astype(np.int64, copy=False)
         own_moments = np.split(moments.numpy().reshape(-1, 4), np.cumsum(self.moment_rows)[:-1])
         return [
-            Tally.of(row, joined_moments(parts)) for row, parts in zip(own_counts, own_moments, strict=True)
+            BucketCounts.of(row, joined_moments(parts))
+            for row, parts in zip(own_counts, own_moments, strict=True)
         ]
 
 
 @dataclass
-class _Trial:
+class _KernelTrial:
     """The kernel's result beside torch's, which is the one that counts."""
 
     dtype: torch.dtype
-    by_kernel: Counting
-    by_torch: list[Counting]
+    by_kernel: PendingCount
+    by_torch: list[PendingCount]
 
-    def result(self) -> list[Tally] | None:
+    def result(self) -> list[BucketCounts] | None:
         found, parts = self.by_kernel.result(), [counting.result() for counting in self.by_torch]
         if found is None or None in parts:
             return None
-        expected = [tally for part in parts for tally in part or ()]
+        expected = [bucket_counts for part in parts for bucket_counts in part or ()]
         if all(map(_agree, found, expected)):
-            verdicts.setdefault(self.dtype, True)
+            kernel_verified.setdefault(self.dtype, True)
         else:
             _give_up_kernel(self.dtype, "its result differs from torch's")
         return expected
 
 
-def start_counting(tensors: list[torch.Tensor]) -> Iterator[tuple[Sequence[int], Counting]]:
+def start_counting(tensors: list[torch.Tensor]) -> Iterator[tuple[Sequence[int], PendingCount]]:
     """Of one device and dtype, and none empty. Each counting comes with the places of its tensors."""
     dtype, others = tensors[0].dtype, dict(enumerate(tensors))
     if tensors[0].device.type == gpu.device_type and dtype in _KERNEL_DTYPES:
@@ -85,9 +86,9 @@ def start_counting(tensors: list[torch.Tensor]) -> Iterator[tuple[Sequence[int],
         del left[: len(rows.moment_rows)]
 
 
-def _by_kernel(tensors: list[torch.Tensor]) -> Counting | None:
+def _by_kernel(tensors: list[torch.Tensor]) -> PendingCount | None:
     dtype = tensors[0].dtype
-    if not all(verdicts.values()):
+    if not all(kernel_verified.values()):
         return None
     try:
         from vissl_tb.device.histograms.kernel import count  # Triton is optional, and slow to import
@@ -98,17 +99,17 @@ def _by_kernel(tensors: list[torch.Tensor]) -> Counting | None:
     except Exception as error:
         _give_up_kernel(dtype, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
         return None
-    rows = _Rows(transfer(counts), transfer(moments), pieces)
-    return rows if dtype in verdicts else _Trial(dtype, rows, list(_by_torch(tensors)))
+    rows = _Rows(start_transfer(counts), start_transfer(moments), pieces)
+    return rows if dtype in kernel_verified else _KernelTrial(dtype, rows, list(_by_torch(tensors)))
 
 
 def _give_up_kernel(dtype: torch.dtype, reason: str) -> None:
-    if all(verdicts.values()):
+    if all(kernel_verified.values()):
         logger.warning("vissl_tb: histograms use torch.histc, which is slower than Triton (%s)", reason)
-    verdicts[dtype] = False
+    kernel_verified[dtype] = False
 
 
-def _agree(first: Tally, second: Tally) -> bool:
+def _agree(first: BucketCounts, second: BucketCounts) -> bool:
     same_counts = np.array_equal(first.buckets, second.buckets) and np.array_equal(
         first.counts, second.counts
     )
@@ -133,7 +134,7 @@ def _by_torch(tensors: list[torch.Tensor]) -> Iterator[_Rows]:
         rows.append(pieces)
         if place == len(tensors) or len(counts) * 8 << form.top_bits > _MOST_ROW_BYTES:
             ordered = torch.stack(counts).roll(1 << form.top_bits - 1, 1)  # the negative ones go last
-            yield _Rows(transfer(ordered), transfer(torch.stack(moments)), rows)
+            yield _Rows(start_transfer(ordered), start_transfer(torch.stack(moments)), rows)
             counts, moments, rows = [], [], []
 
 

@@ -5,18 +5,20 @@ import time
 from collections.abc import Iterator
 
 from vissl_tb.common.records import has_arrived
-from vissl_tb.health.context import Desk, Report, Watch
-from vissl_tb.health.status import Vitals
+from vissl_tb.health.context import HealthCheck, HealthContext, RankReport
+from vissl_tb.health.status import TrainingStatus
 
 _MOST_TAGS = 20
 _PATIENCE = 2  # a rank's monitor first has to wake
 
 
-def new_reports(vitals: Vitals, reported: set[str]) -> Iterator[Report]:
+def new_reports(status: TrainingStatus, reported: set[str]) -> Iterator[RankReport]:
     while (
-        vitals.suspects and has_arrived(vitals.suspects[0].values) and has_arrived(vitals.suspects[0].weight)
+        status.unchecked
+        and has_arrived(status.unchecked[0].values)
+        and has_arrived(status.unchecked[0].weight)
     ):
-        step, tags, values, weight = vitals.suspects.popleft()
+        step, tags, values, weight = status.unchecked.popleft()
         found = {
             tag: it
             for tag, it in zip(tags, values, strict=True)
@@ -24,21 +26,21 @@ def new_reports(vitals: Vitals, reported: set[str]) -> Iterator[Report]:
         }
         if found and weight[0] > 0:
             reported.update(found)
-            yield Report("non_finite", step, numbers=dict(list(found.items())[:_MOST_TAGS]))
+            yield RankReport("non_finite", step, numbers=dict(list(found.items())[:_MOST_TAGS]))
 
 
-class NonFinite(Watch):
-    def __init__(self, desk: Desk) -> None:
-        super().__init__(desk)
+class NonFiniteCheck(HealthCheck):
+    def __init__(self, context: HealthContext) -> None:
+        super().__init__(context)
         self._known: set[str] = set()
-        self._reports: list[tuple[int, Report]] = []
+        self._reports: list[tuple[int, RankReport]] = []
         self._judge_at = math.inf
 
-    def on_report(self, rank: int, report: Report) -> None:
+    def on_report(self, rank: int, report: RankReport) -> None:
         if report.kind == "non_finite" and not self._known.issuperset(report.numbers):
             self._reports.append((rank, report))
             self._judge_at = min(
-                self._judge_at, time.monotonic() + self.desk.answer_sec * _PATIENCE
+                self._judge_at, time.monotonic() + self.context.answer_sec * _PATIENCE
             )  # a rank may be late
 
     def on_tick(self) -> None:
@@ -53,6 +55,6 @@ class NonFinite(Watch):
             first = {rank: report for rank, report in reports if report.step == step}
             values = {tag: value for report in first.values() for tag, value in report.numbers.items()}
             listed = ", ".join(f"{tag!r} is {value}" for tag, value in list(values.items())[:3])
-            self.desk.alert(
-                "non_finite", step, first, f"{listed} at step {step}, from {self.desk.name(first)}"
+            self.context.alert(
+                "non_finite", step, first, f"{listed} at step {step}, from {self.context.name(first)}"
             )

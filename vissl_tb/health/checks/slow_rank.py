@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.health.context import Desk
-from vissl_tb.merge.reductions import Gathered, lower_median
+from vissl_tb.health.context import HealthContext
+from vissl_tb.merge.reductions import RankValues, lower_median
 
 SLOW_FOR_SEC = 30.0
 _WINDOWS = 6  # in that time; a rank must be slow in each, so that neither one spike nor one lull decides
@@ -23,15 +23,15 @@ class _Section:
     slow_sec: dict[int, float] = field(default_factory=dict)
 
 
-class SlowRanks:
+class SlowRankCheck:
     """Reads along in the merge."""
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, context: HealthContext) -> None:
+        self._context = context
         self._sections: dict[str, _Section] = {}
         self._blamed: dict[str, dict[int, float]] = {}  # by section and rank: how long it has been well since
 
-    def on_section(self, given: Gathered) -> None:
+    def on_section(self, given: RankValues) -> None:
         name = given.tags[0].removeprefix("Speed/").removesuffix("_ms")
         section, is_regular = self._sections.get(name), given.values[:, 2].all()
         if section is None or not is_regular or not np.array_equal(section.ranks, given.ranks):
@@ -61,4 +61,6 @@ class SlowRanks:
         self._blamed[name] = blamed | dict.fromkeys(proven, 0.0)
         if any(rank not in blamed for rank in proven):
             took = f"up to {own[is_slow].max():.3g} ms, where the median rank takes {typical:.3g} ms"
-            self._desk.alert("slow", step, proven, f"{name!r} is slow on {self._desk.name(proven)}: {took}")
+            self._context.alert(
+                "slow", step, proven, f"{name!r} is slow on {self._context.name(proven)}: {took}"
+            )

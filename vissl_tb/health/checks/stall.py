@@ -4,62 +4,62 @@ import time
 from collections import defaultdict
 
 from vissl_tb.common.text import duration
-from vissl_tb.health.context import LONGEST_DETAILS, Desk, Report, RollCall, Watch
+from vissl_tb.health.context import LONGEST_DETAILS, HealthCheck, HealthContext, RankQuery, RankReport
 
 _AUTO_SEC, _AUTO_GAPS = 600.0, 5
 
 
-class Stalls(Watch):
+class StallCheck(HealthCheck):
     """A job is stalled when no rank shows life: ranks may well wait while one of them evaluates."""
 
-    def __init__(self, desk: Desk) -> None:
-        super().__init__(desk)
-        self._call: RollCall | None = None
+    def __init__(self, context: HealthContext) -> None:
+        super().__init__(context)
+        self._call: RankQuery | None = None
         self._ask_after = 0.0
         self._counted_sec = 0.0  # of the present stall
 
     def on_tick(self) -> None:
-        desk, limit = self.desk, self.desk.options.stall_after_sec
-        limit = max(_AUTO_SEC, _AUTO_GAPS * desk.longest_gap_sec) if limit is None else limit
-        if desk.is_stalled and desk.quiet_sec >= self._counted_sec:
-            desk.stalled_sec += desk.quiet_sec - self._counted_sec
-            self._counted_sec = desk.quiet_sec
-        elif not limit or desk.quiet_sec < limit:
-            desk.is_stalled, self._call, self._counted_sec = False, None, 0.0
+        context, limit = self.context, self.context.options.stall_after_sec
+        limit = max(_AUTO_SEC, _AUTO_GAPS * context.longest_gap_sec) if limit is None else limit
+        if context.is_stalled and context.quiet_sec >= self._counted_sec:
+            context.stalled_sec += context.quiet_sec - self._counted_sec
+            self._counted_sec = context.quiet_sec
+        elif not limit or context.quiet_sec < limit:
+            context.is_stalled, self._call, self._counted_sec = False, None, 0.0
         elif self._call is None:
-            if time.monotonic() > self._ask_after and not desk.is_asking:
-                self._call = desk.ask("stack")
-        elif desk.is_over(self._call):
+            if time.monotonic() > self._ask_after and not context.is_asking:
+                self._call = context.ask("stack")
+        elif context.is_over(self._call):
             call, self._call = self._call, None
             quiet = min((it.numbers["quiet_sec"] for it in call.answers.values()), default=0.0)
             self._ask_after = time.monotonic() + limit - quiet
             if quiet >= limit:
-                desk.is_stalled, self._counted_sec = True, max(0.0, desk.quiet_sec - quiet)
+                context.is_stalled, self._counted_sec = True, max(0.0, context.quiet_sec - quiet)
                 self._alert(call, quiet)
 
-    def _alert(self, call: RollCall, quiet_sec: float) -> None:
-        desk, silent = self.desk, self.desk.silent(call)
+    def _alert(self, call: RankQuery, quiet_sec: float) -> None:
+        context, silent = self.context, self.context.silent(call)
         groups = grouped(call.answers)
         odd = [rank for _, ranks in groups[1:] for rank in ranks]
-        causes = [f"{desk.name(odd)} stopped elsewhere than the rest"] * bool(odd)
-        causes += [f"{desk.name(silent)} went silent"] * bool(silent)
+        causes = [f"{context.name(odd)} stopped elsewhere than the rest"] * bool(odd)
+        causes += [f"{context.name(silent)} went silent"] * bool(silent)
         cause = ", and ".join(causes) or "all ranks are at one place"
         message = f"no sign of life for {duration(quiet_sec)}: {cause}"
         room = LONGEST_DETAILS // min(len(groups), 6) - 200
         stacks = [
-            f"{desk.name(ranks)}, after step {report.step}:\n{report.details[-room:]}"
+            f"{context.name(ranks)}, after step {report.step}:\n{report.details[-room:]}"
             for report, ranks in groups[::-1]
         ]
-        desk.alert("stall", desk.vitals.step, [*odd, *silent], message, "\n".join(stacks))
+        context.alert("stall", context.status.step, [*odd, *silent], message, "\n".join(stacks))
 
 
-def grouped(answers: dict[int, Report]) -> list[tuple[Report, list[int]]]:
+def grouped(answers: dict[int, RankReport]) -> list[tuple[RankReport, list[int]]]:
     """By step and stack. The first group is "the rest": the largest, or of equals the one that waits."""
     groups = defaultdict(list)
     for rank, report in sorted(answers.items()):
         groups[report.step, report.details].append(rank)
 
-    def is_the_rest(group: tuple[Report, list[int]]) -> tuple[int, bool, int]:
+    def is_the_rest(group: tuple[RankReport, list[int]]) -> tuple[int, bool, int]:
         innermost = "".join(group[0].details.splitlines()[-2:])
         return len(group[1]), "torch/distributed" in innermost or "backward" in innermost, group[0].step or 0
 

@@ -10,18 +10,18 @@ from typing import Any
 import psutil
 
 from vissl_tb.common.records import Scalars
-from vissl_tb.health.context import Desk, RollCall, Watch
-from vissl_tb.health.status import Vitals
+from vissl_tb.health.context import HealthCheck, HealthContext, RankQuery
+from vissl_tb.health.status import TrainingStatus
 
 _THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80  # by the power cap, by heat, or by the hardware's brakes
 _UTILIZATION = "GPU_utilization_percent"  # the one field whose worst is its lowest
 
 
-class Sampler:
+class SystemSampler:
     """A field that fails once is dropped."""
 
-    def __init__(self, vitals: Vitals) -> None:
-        self._vitals = vitals
+    def __init__(self, status: TrainingStatus) -> None:
+        self._status = status
         self._of_host: dict[str, Callable[[], float]] = {
             "CPU_percent": psutil.cpu_percent,  # since the call before
             "Host_memory_percent": lambda: psutil.virtual_memory().percent,
@@ -34,7 +34,7 @@ class Sampler:
 
     def sample(self) -> dict[str, float]:
         found = {}
-        for fields in (self._of_host, self._of_gpu if self._vitals.gpu_uuid else {}):
+        for fields in (self._of_host, self._of_gpu if self._status.gpu_uuid else {}):
             for name, read in list(fields.items()):
                 try:
                     found[name] = float(read())
@@ -49,7 +49,7 @@ class Sampler:
 
             pynvml.nvmlInit()
             gpu: Any = pynvml.nvmlDeviceGetHandleByUUID(
-                self._vitals.gpu_uuid
+                self._status.gpu_uuid
             )  # NVML numbers GPUs its own way
         except Exception:
             return {}
@@ -61,27 +61,31 @@ class Sampler:
         }
 
 
-class SystemTags(Watch):
+class SystemTags(HealthCheck):
     """A field is written only if every rank gave it."""
 
-    def __init__(self, desk: Desk) -> None:
-        super().__init__(desk)
+    def __init__(self, context: HealthContext) -> None:
+        super().__init__(context)
         self._asked_at = time.monotonic()
-        self._call: RollCall | None = None
+        self._call: RankQuery | None = None
         self._step = -1
 
     def on_tick(self) -> None:
-        desk, period, step = self.desk, self.desk.options.log_system_every_sec, self.desk.vitals.step
+        context, period, step = (
+            self.context,
+            self.context.options.log_system_every_sec,
+            self.context.status.step,
+        )
         if not period or step is None or step <= self._step:
             return
         if self._call is None:
-            if time.monotonic() - self._asked_at >= period and not desk.is_asking:
-                self._asked_at, self._call = time.monotonic(), desk.ask("system")
-        elif desk.is_over(self._call):
+            if time.monotonic() - self._asked_at >= period and not context.is_asking:
+                self._asked_at, self._call = time.monotonic(), context.ask("system")
+        elif context.is_over(self._call):
             call, self._call, self._step = self._call, None, step
             samples, found = [report.numbers for report in call.answers.values()], {}
-            for name in samples[0] if samples and not desk.silent(call) else ():
+            for name in samples[0] if samples and not context.silent(call) else ():
                 if len(values := [it[name] for it in samples if name in it]) == len(samples):
                     found[f"System/{name}_mean"] = fmean(values)
                     found[f"System/{name}_worst"] = min(values) if name == _UTILIZATION else max(values)
-            desk.log.put(Scalars(step, time.time(), tuple(found), tuple(found.values())))
+            context.log.put(Scalars(step, time.time(), tuple(found), tuple(found.values())))

@@ -8,33 +8,35 @@ from tensorboard.compat.proto.event_pb2 import Event
 from vissl_tb.common.records import Encoded, Record
 from vissl_tb.common.text import markdown_cell, printable
 from vissl_tb.log.format.entries import ALERTS_TAG
-from vissl_tb.log.format.notes import Alert
+from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.format.summaries import text_summary
-from vissl_tb.log.write.event_log import Observer
-from vissl_tb.log.write.run_writer import Run
+from vissl_tb.log.write.event_log import LogObserver
+from vissl_tb.log.write.run_writer import RunWriter
 
 _MOST_SHOWN = 20
 
 
-class AlertText(Observer):
+class AlertText(LogObserver):
     def __init__(self) -> None:
-        self._last: Alert | None = None
+        self._last: AlertNote | None = None
 
-    def on_open(self, run: Run) -> Iterable[Record]:
-        if run.ledger.alerts and run.ledger.latest.get(ALERTS_TAG) is not None:
-            self._last = run.ledger.alerts[-1]
+    def on_open(self, run: RunWriter) -> Iterable[Record]:
+        if run.overview.alerts and run.overview.latest.get(ALERTS_TAG) is not None:
+            self._last = run.overview.alerts[-1]
         return self.on_batch(run)
 
-    def on_batch(self, run: Run) -> Iterator[Record]:
-        ledger = run.ledger
-        if ledger.alerts and ledger.alerts[-1] != self._last:
-            self._last = ledger.alerts[-1]
-            step = max(ledger.end or 0, ledger.attempts[-1].start_step or 0, ledger.highest(ALERTS_TAG) or 0)
-            text = "\n\n".join(map(_markdown, ledger.alerts[-_MOST_SHOWN:]))
+    def on_batch(self, run: RunWriter) -> Iterator[Record]:
+        overview = run.overview
+        if overview.alerts and overview.alerts[-1] != self._last:
+            self._last = overview.alerts[-1]
+            step = max(
+                overview.end or 0, overview.attempts[-1].start_step or 0, overview.highest(ALERTS_TAG) or 0
+            )
+            text = "\n\n".join(map(_markdown, overview.alerts[-_MOST_SHOWN:]))
             yield Encoded(Event(step=step, wall_time=time.time(), summary=text_summary(ALERTS_TAG, text)))
 
 
-def _markdown(alert: Alert) -> str:
+def _markdown(alert: AlertNote) -> str:
     code = "".join(f"\n    {line}" for line in printable(alert.details).splitlines())
     return (
         f"**{markdown_cell(alert.kind)}**, in attempt {alert.attempt}: {markdown_cell(alert.message)}\n{code}"

@@ -3,42 +3,44 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vissl_tb.common.problems import Problems
 from vissl_tb.common.records import Record
-from vissl_tb.log.write.event_log import Observer
-from vissl_tb.log.write.run_writer import Run
+from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.log.write.event_log import LogObserver
+from vissl_tb.log.write.run_writer import RunWriter
 
 
 @dataclass
-class StartCheck(Observer):
+class StartStepCheck(LogObserver):
     start_step: int
     covered: int | None  # a step that the loaded checkpoint says is in this log
     stride: int  # how many steps may pass without a point
-    problems: Problems
+    reporter: WarningReporter
 
-    def on_open(self, run: Run) -> Iterable[Record]:
+    def on_open(self, run: RunWriter) -> Iterable[Record]:
         start, end, covered = self.start_step, run.previous_end, self.covered
-        if run.ledger.attempts[0].parent and not run.ledger.is_restated:  # its history is yet to come
+        if (
+            run.overview.attempts[0].parent and not run.overview.has_copied_history
+        ):  # its history is yet to come
             return ()
         if covered is not None and start <= covered:
-            self.problems.warn(
+            self.reporter.warn(
                 "hides",
                 f"start_step={start} hides points up to step {covered}, which the loaded checkpoint "
                 "covers. start_step is the first step that this attempt will log. To go back and "
                 "keep both curves, set BRANCH.",
             )
         if start == 0 and end is not None and end >= 0:
-            self.problems.warn(
+            self.reporter.warn(
                 "restart",
                 f"starting at step 0 supersedes the {end + 1} steps that {run.directory} holds. "
                 + (
-                    f"They are kept as {run.kept_as}."
-                    if run.kept_as
+                    f"They are kept as {run.archived_as}."
+                    if run.archived_as
                     else "`vissl-tb compact` can bring them back."
                 ),
             )
-        skips = end is not None and start > end + max(run.ledger.stride, self.stride)
+        skips = end is not None and start > end + max(run.overview.stride, self.stride)
         if skips or (covered is not None and (end is None or end < min(covered, start - 1))):
             ends = "is empty" if end is None else f"ends at step {end}"
-            self.problems.warn("gap", f"{run.directory} {ends}, so start_step={start} leaves a gap")
+            self.reporter.warn("gap", f"{run.directory} {ends}, so start_step={start} leaves a gap")
         return ()

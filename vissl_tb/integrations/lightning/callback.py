@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb.integrations._deferred_hook import LateStart
+from vissl_tb.integrations._deferred_hook import DeferredHook
 from vissl_tb.integrations._framework import STATE_KEY, DataTimer
 from vissl_tb.integrations.lightning.internals import pl
 from vissl_tb.integrations.lightning.stopping import Stopping
@@ -14,11 +14,11 @@ from vissl_tb.integrations.lightning.stopping import Stopping
 _COUNTS_KEY = f"{STATE_KEY}_batches"
 
 
-class Steps(pl.Callback):
+class TrainerCallback(pl.Callback):
     """Lightning knows where it resumes only at the first training batch, so earlier calls are held."""
 
-    def __init__(self, late: LateStart, on_started: Callable[[], None]) -> None:
-        self._late, self._hook, self._on_started = late, late.hook, on_started
+    def __init__(self, deferred: DeferredHook, on_started: Callable[[], None]) -> None:
+        self._deferred, self._hook, self._on_started = deferred, deferred.hook, on_started
         self._is_fitting = True
         self._stepped_at: int | None = None
         self._has_saved = False
@@ -27,11 +27,15 @@ class Steps(pl.Callback):
         self._batch_writers: dict[str, SummaryWriter] = {}
 
     def join(self, trainer: Any) -> None:
-        others = [it for it in trainer.callbacks if not (isinstance(it, Steps) and it._late is self._late)]
+        others = [
+            it
+            for it in trainer.callbacks
+            if not (isinstance(it, TrainerCallback) and it._deferred is self._deferred)
+        ]
         trainer.callbacks[:] = [*others, self]
-        self._late.is_driven, self._is_fitting = True, trainer.state.fn == "fit"
+        self._deferred.is_driven, self._is_fitting = True, trainer.state.fn == "fit"
         if self._is_fitting:
-            self._late.counts.clear()
+            self._deferred.counts.clear()
         if checkpoint := trainer._checkpoint_connector._loaded_checkpoint:
             self.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
         for callback in others:
@@ -42,9 +46,9 @@ class Steps(pl.Callback):
         if self._batch_axis is not None:
             self._log_batch(self._batch_axis, metrics)
         elif self._is_fitting:
-            self._late.log(step, metrics)
+            self._deferred.log(step, metrics)
         else:
-            self._late.call(step, partial(self._hook.log_evaluation, step, metrics))
+            self._deferred.call(step, partial(self._hook.log_evaluation, step, metrics))
 
     def close(self) -> None:
         while self._batch_writers:
@@ -54,11 +58,11 @@ class Steps(pl.Callback):
         if STATE_KEY in checkpoint:
             self._hook.load_state_dict(checkpoint[STATE_KEY])
         if self._is_fitting:
-            self._late.counts.update(checkpoint.get(_COUNTS_KEY, {}))
+            self._deferred.counts.update(checkpoint.get(_COUNTS_KEY, {}))
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         self._flush()
-        checkpoint[STATE_KEY], checkpoint[_COUNTS_KEY] = self._hook.state_dict(), dict(self._late.counts)
+        checkpoint[STATE_KEY], checkpoint[_COUNTS_KEY] = self._hook.state_dict(), dict(self._deferred.counts)
         self._has_saved = True
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -68,12 +72,12 @@ class Steps(pl.Callback):
         loop._on_after_fetch = partial(self._around_fetch, loop, "_on_after_fetch")
 
     def on_train_batch_start(self, trainer: Any, module: Any, *batch: Any) -> None:
-        if not self._late.is_started:
+        if not self._deferred.is_started:
             optimizer, steps = next(iter(trainer.optimizers), None), trainer.estimated_stepping_batches
             # FSDP1 has a model's parameters in its outermost wrapper.
             model = trainer.model if type(trainer.model).__name__ == "FullyShardedDataParallel" else module
             max_steps = int(steps) if 0 <= steps < float("inf") else None
-            self._late.start(_step_of(trainer), model=model, optimizer=optimizer, max_steps=max_steps)
+            self._deferred.start(_step_of(trainer), model=model, optimizer=optimizer, max_steps=max_steps)
             self._on_started()
         elif self._has_saved:  # Lightning logs a step after it has saved it
             self._flush()
@@ -81,7 +85,7 @@ class Steps(pl.Callback):
 
     def on_before_optimizer_step(self, trainer: Any, *others: Any) -> None:
         if (
-            self._late.is_started and _step_of(trainer) != self._stepped_at
+            self._deferred.is_started and _step_of(trainer) != self._stepped_at
         ):  # of several optimizers, the first
             self._stepped_at = _step_of(trainer)
             self._hook.on_step(self._stepped_at)
@@ -101,7 +105,7 @@ class Steps(pl.Callback):
             vars(trainer.fit_loop.epoch_loop).pop(name, None)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        self._late.close(exception)
+        self._deferred.close(exception)
 
     def on_validation_batch_end(self, *arguments: Any, **keywords: Any) -> None:
         self._batch_axis = "validation_batches"
@@ -124,8 +128,8 @@ class Steps(pl.Callback):
 
     def _log_batch(self, axis: str, metrics: Mapping[str, Any]) -> None:
         """In a sub-run, by a count that is checkpointed: Lightning's own starts from 0 at each resume."""
-        step = self._late.counts[axis]
-        self._late.counts[axis] += 1
+        step = self._deferred.counts[axis]
+        self._deferred.counts[axis] += 1
         if axis not in self._batch_writers:
             # An evaluation by itself may count from 0 again, which must not supersede the training's.
             is_apart = axis == "validation_batches" and not self._is_fitting

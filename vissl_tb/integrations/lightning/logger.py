@@ -16,11 +16,11 @@ import torch
 
 from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.ranks import detect_ranks
-from vissl_tb.common.problems import Problems
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import takes_options
-from vissl_tb.integrations._deferred_hook import LateStart
-from vissl_tb.integrations.lightning.callback import Steps
+from vissl_tb.integrations._deferred_hook import DeferredHook
+from vissl_tb.integrations.lightning.callback import TrainerCallback
 from vissl_tb.integrations.lightning.internals import pl
 
 _AUTO = "auto"
@@ -76,24 +76,24 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
             prefix=prefix,
             sub_dir=None if sub_dir is None else os.fspath(sub_dir),
         )
-        self._late = LateStart(self._in_stock_layout(hook) if self._is_stock else hook)
-        self._steps: Steps | None = None
+        self._deferred = DeferredHook(self._in_stock_layout(hook) if self._is_stock else hook)
+        self._callback: TrainerCallback | None = None
         self._has_saved_hparams = False
 
     @property
     def version(self) -> int | str:
         if self._version is not None:
             return self._version
-        own = path_component(self._late.hook.job_id)
+        own = path_component(self._deferred.hook.job_id)
         # The default folder of checkpoints holds the version, which a resubmitted job does not share.
-        if self._late.hook.options.follow_checkpoint and _is_called_by("_find_last_checkpoints"):
+        if self._deferred.hook.options.follow_checkpoint and _is_called_by("_find_last_checkpoints"):
             saved = list(Path(self.root_dir).glob("*/checkpoints/last*"))
             return max(saved, key=os.path.getmtime).parents[1].name if saved else own
         return own
 
     @property
     def log_dir(self) -> str:
-        return str(self._late.hook.log_dir)
+        return str(self._deferred.hook.log_dir)
 
     @property
     def experiment(self) -> Any:
@@ -101,19 +101,19 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         caller = sys._getframe(1)
         if caller.f_code.co_name == "_call_setup_hook" and "trainer" in caller.f_locals:
             self._meet(caller.f_locals["trainer"])
-        if not self._late.is_started:
+        if not self._deferred.is_started:
             self._make_folder()
-        return self._late.writer
+        return self._deferred.writer
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         joined = f"{self._prefix}{self.LOGGER_JOIN_CHAR}" if self._prefix else ""
         named = {f"{joined}{tag}" if joined else tag: value for tag, value in metrics.items()}
         for tag in [tag for tag, value in named.items() if self._is_stock and isinstance(value, dict)]:
             self.experiment.add_scalars(tag, named.pop(tag), step)
-        if self._steps is None:
-            self._late.log(step, named)
+        if self._callback is None:
+            self._deferred.log(step, named)
         else:
-            self._steps.log(step or 0, named)
+            self._callback.log(step or 0, named)
 
     def log_hyperparams(
         self, params: dict[str, Any] | Namespace, metrics: Any = None, step: int | None = None
@@ -125,11 +125,11 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}
         elif not isinstance(metrics, Mapping):
             metrics = {"hp_metric": metrics}
-        self._late.log_hparams(self.hparams, metrics)
+        self._deferred.log_hparams(self.hparams, metrics)
         self._has_saved_hparams = False
         self._make_folder()
         if metrics and (self._is_stock or self._default_hp_metric):
-            self._late.call(None, partial(self._log_first_values, metrics, step))
+            self._deferred.call(None, partial(self._log_first_values, metrics, step))
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
         if (trainer := getattr(model, "_trainer", None)) is not None and self in getattr(
@@ -139,7 +139,7 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         if self._log_graph and detect_ranks().rank == 0:
             example = model.example_input_array if input_array is None else input_array
             if isinstance(example, torch.Tensor | tuple):
-                self._late.call(None, partial(self._add_graph, model, example))
+                self._deferred.call(None, partial(self._add_graph, model, example))
             else:
                 super().log_graph(model, input_array)  # for its warning
 
@@ -147,27 +147,27 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         """Lightning calls this after every `log_metrics`; the writer thread needs no reminder."""
         if not self._has_saved_hparams and self._make_folder():
             self._has_saved_hparams, path = True, Path(self.log_dir, self.NAME_HPARAMS_FILE)
-            with Problems().shield(self.NAME_HPARAMS_FILE):  # YAML cannot hold everything
+            with WarningReporter().warn_on_error(self.NAME_HPARAMS_FILE):  # YAML cannot hold everything
                 if not path.exists():
                     pl.core.saving.save_hparams_to_yaml(path, self.hparams)
 
     def finalize(self, status: str) -> None:
         if status == "finished":  # from Lightning's signal handler, after which training may go on
-            self._late.hook.flush()
+            self._deferred.hook.flush()
             return
-        self._late.release_held()
+        self._deferred.release_held()
         self.save()
-        if self._steps is not None:
-            self._steps.close()
-        self._late.close()
-        self._steps = None
+        if self._callback is not None:
+            self._callback.close()
+        self._deferred.close()
+        self._callback = None
 
     def state_dict(self) -> dict[str, str]:
         """For Fabric: put the logger into the state that is saved. It flushes."""
-        return self._late.state_dict()
+        return self._deferred.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._late.load_state_dict(state)
+        self._deferred.load_state_dict(state)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_steps": None}
@@ -184,8 +184,8 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
 
     def _make_folder(self) -> bool:
         """Programs put files of their own there. A followed checkpoint may still change where it is."""
-        options = self._late.hook.options
-        is_known = self._late.is_started or (self._is_stock and not options.follow_checkpoint)
+        options = self._deferred.hook.options
+        is_known = self._deferred.is_started or (self._is_stock and not options.follow_checkpoint)
         if not (is_known and options.enabled and detect_ranks().rank == 0):
             return False
         with suppress(OSError):  # the log reports a fault of its folder
@@ -193,18 +193,18 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         return True
 
     def _meet(self, trainer: "pl.Trainer") -> None:
-        if self._steps is None or self._steps not in trainer.callbacks:  # type: ignore[attr-defined]
-            self._steps = Steps(self._late, self.save)
-            self._steps.join(trainer)
+        if self._callback is None or self._callback not in trainer.callbacks:  # type: ignore[attr-defined]
+            self._callback = TrainerCallback(self._deferred, self.save)
+            self._callback.join(trainer)
 
     def _log_first_values(self, metrics: Mapping[str, Any], step: int | None) -> None:
-        if not self._late.start_step:  # a resumed run has them, and better ones after them
-            self._late.hook.log(step or 0, metrics, reduce=None)
+        if not self._deferred.start_step:  # a resumed run has them, and better ones after them
+            self._deferred.hook.log(step or 0, metrics, reduce=None)
 
     def _add_graph(self, model: Any, example: Any) -> None:
         example = model._apply_batch_transfer_handler(model._on_before_batch_transfer(example))
         with pl.core.module._jit_is_scripting():
-            self._late.hook.writer.add_graph(model, example)
+            self._deferred.hook.writer.add_graph(model, example)
 
 
 def _is_called_by(function: str) -> bool:

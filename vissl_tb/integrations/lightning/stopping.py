@@ -3,14 +3,14 @@
 import signal
 from typing import Any
 
-from vissl_tb.cluster.agreement import Agreement, agreement
+from vissl_tb.cluster.agreement import SignalAgreement, open_agreement
 from vissl_tb.cluster.guard import entered_guard, reclaim_signals
 
 
 class Stopping:
     def __init__(self) -> None:
         self._requeue: Any = None  # Lightning's own handler, which would save in the middle of a step
-        self._ranks: Agreement | None = None
+        self._ranks: SignalAgreement | None = None
         self._signal = 0
 
     def prepare(self, trainer: Any) -> None:
@@ -22,7 +22,7 @@ class Stopping:
         environment = environment or trainer._accelerator_connector.cluster_environment
         number = getattr(environment, "requeue_signal", None)
         if number is not None and type(handler := signal.getsignal(number)).__name__ == "_HandlersCompose":
-            self._requeue, self._ranks = handler, agreement()
+            self._requeue, self._ranks = handler, open_agreement()
             signal.signal(number, lambda number, frame: setattr(self, "_signal", number))
 
     def after_step(self, trainer: Any) -> None:
@@ -31,7 +31,7 @@ class Stopping:
                 _save(trainer)
                 trainer._signal_connector.received_sigterm = True  # it exits once it has logged this step
         elif self._requeue is not None:
-            (number,) = (self._ranks or Agreement()).first_signals([self._signal])
+            (number,) = (self._ranks or SignalAgreement()).first_signals([self._signal])
             if number:
                 requeue, self._requeue = self._requeue, None
                 requeue(number, None)

@@ -12,7 +12,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.log.format.framing import frame
-from vissl_tb.log.format.scalars import STEP_OFFSET, Layout, read_step
+from vissl_tb.log.format.scalars import STEP_OFFSET, ScalarLayout, read_step
 
 FORMAT_VERSION = 2
 _WRITER = "vissl_tb"
@@ -107,7 +107,7 @@ class Decoder:
         self.unreadable = 0
         self._joins_scalars = joins_scalars
         self._lone_tags: Cache[bytes, str] = Cache()  # a lone scalar is known by all but its value
-        self._layouts: Cache[int, Layout] = Cache()  # for several, the length is the first guess
+        self._layouts: Cache[int, ScalarLayout] = Cache()  # for several, the length is the first guess
         self._scalar_tags: set[str] = set()  # writers may give a tag's metadata only once
 
     def decode(self, payloads: Iterable[bytes]) -> Iterator[Entry]:
@@ -153,7 +153,9 @@ class Decoder:
         return entries
 
     def _learn(self, tags: tuple[str, ...], summary: bytes) -> None:
-        if (len(tags) == 1 or len(summary) not in self._layouts) and (layout := Layout(tags)).decode(summary):
+        if (len(tags) == 1 or len(summary) not in self._layouts) and (layout := ScalarLayout(tags)).decode(
+            summary
+        ):
             if len(tags) == 1:
                 self._lone_tags.keep(summary[:-4], tags[0], size_of_tags(tags))
             else:

@@ -37,7 +37,7 @@ def to_float32(value: float) -> float:
         return math.copysign(math.inf, value)
 
 
-class Layout:
+class ScalarLayout:
     """The summary field of an event that holds these tags, in this order."""
 
     def __init__(self, tags: tuple[str, ...]) -> None:
@@ -71,11 +71,11 @@ class Layout:
         return fields[1::2] if fields[::2] == self._prefixes else None
 
 
-_layouts: Cache[tuple[str, ...], Layout] = Cache()
+_layouts: Cache[tuple[str, ...], ScalarLayout] = Cache()
 
 
-def layout_of(tags: tuple[str, ...]) -> Layout:
-    return _layouts.get(tags) or _layouts.keep(tags, Layout(tags), 3 * size_of_tags(tags))
+def layout_of(tags: tuple[str, ...]) -> ScalarLayout:
+    return _layouts.get(tags) or _layouts.keep(tags, ScalarLayout(tags), 3 * size_of_tags(tags))
 
 
 def read_step(payload: bytes) -> tuple[int, int] | None:

@@ -13,9 +13,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, Decoder, Points, Stepless
 from vissl_tb.log.layout import event_files
+from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import Damage, read_file
-from vissl_tb.log.read.summary import Ledger
-from vissl_tb.log.read.timeline import Begin, Cut, Timeline
+from vissl_tb.log.read.timeline import AttemptStart, Rewind, Timeline
 
 _CHUNK_RECORDS = 256
 
@@ -26,7 +26,7 @@ class _Chunk(NamedTuple):
 
 
 @dataclass
-class Survivors:
+class CurrentEvents:
     """Yields the payloads of events, with no marker or placeholder, and with each tag's steps ascending.
 
     It reads twice: for the cuts, and then for what no later cut hides. The `logs` are read as one.
@@ -35,7 +35,7 @@ class Survivors:
     logs: Sequence[Path]
     below: float = math.inf
     attempt: int | None = None  # only what this one wrote, superseded or not
-    ends_at: Callable[[Begin], bool] = lambda begin: False
+    ends_at: Callable[[AttemptStart], bool] = lambda begin: False
     wanted: Callable[[str, int], bool] | None = None  # asked once for each point that survives, in order
     on_bytes: Callable[[int], None] = lambda count: None
     on_damage: Callable[[Damage], None] = lambda damage: None
@@ -66,23 +66,23 @@ class Survivors:
                     yield payload
 
     def _survey(self) -> None:
-        ledger, cuts = Ledger(), list[Cut]()
+        overview, cuts = LogOverview(), list[Rewind]()
         for payloads, timeline in self._chunks(lambda: Decoder(joins_scalars=True), self.on_damage):
             top = -math.inf
             self._tops.append(math.inf)
             for change in timeline.interpret(timeline.decoder.decode(payloads)):
-                if isinstance(change, Begin) and self.ends_at(change):
-                    self._note_cuts(cuts, ledger)
+                if isinstance(change, AttemptStart) and self.ends_at(change):
+                    self._note_cuts(cuts, overview)
                     return
                 top = max(top, change.step) if type(change) is Points else math.inf
-                if isinstance(change, Cut):
+                if isinstance(change, Rewind):
                     cuts.append(change)
-                ledger.apply(change)
+                overview.apply(change)
             self._tops[-1], self.attempts = top, max(self.attempts, timeline.attempt)
-        self._note_cuts(cuts, ledger)
+        self._note_cuts(cuts, overview)
 
-    def _note_cuts(self, cuts: list[Cut], ledger: Ledger) -> None:
-        self._unordered = set(ledger.unordered)
+    def _note_cuts(self, cuts: list[Rewind], overview: LogOverview) -> None:
+        self._unordered = set(overview.unordered)
         for cut in reversed(cuts) if self.attempt is None else ():
             limits = self._limits[cut.tag]
             limits.append(min([cut.step, *limits[-1:]]))
@@ -101,13 +101,13 @@ class Survivors:
             steps: dict[str, int] = {}
             for change in timeline.interpret(timeline.decoder.decode([payload])):
                 is_chosen = self.attempt is None or (
-                    self.attempt == timeline.attempt and not timeline.is_restating
+                    self.attempt == timeline.attempt and not timeline.is_in_copied_history
                 )
                 if isinstance(change, Points):
                     steps.update(dict.fromkeys(change.tags, change.step))
-                elif isinstance(change, Cut) and self._limits.get(change.tag):
+                elif isinstance(change, Rewind) and self._limits.get(change.tag):
                     self._limits[change.tag].pop()
-                elif isinstance(change, Begin) and self.ends_at(change):
+                elif isinstance(change, AttemptStart) and self.ends_at(change):
                     return True
                 elif isinstance(change, Stepless) and change.is_content and is_chosen:
                     yield payload

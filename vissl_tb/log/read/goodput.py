@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from typing import NamedTuple
 
 from vissl_tb.common.text import markdown_cell
-from vissl_tb.log.read.summary import Attempt
+from vissl_tb.log.read.overview import AttemptInfo
 
 JOB_TAGS = ("Job/restarts", "Job/steps_redone", "Job/goodput")
 ATTEMPTS_TAG = "Job/attempts"
@@ -28,7 +28,7 @@ class Seconds:
         return self.useful + self.redone + self.startup + self.checkpoint + self.stalled
 
 
-class History(NamedTuple):
+class TimeAccount(NamedTuple):
     """None stands for unknown."""
 
     restarts: int
@@ -39,7 +39,7 @@ class History(NamedTuple):
     gpu_hours: float | None
 
 
-def history_of(attempts: Sequence[Attempt]) -> History:
+def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
     """An attempt's time in steps is shared evenly among them.
 
     One that ran steps 0-149 in 150 s, then one that ran 100-199 in 100 s, each after 25 s of start-up:
@@ -55,10 +55,10 @@ def history_of(attempts: Sequence[Attempt]) -> History:
         steps_lost.append(steps - kept)
         if start is not None and (attempt.foreign or attempt.start_step is not None):
             cut = min(cut, start)
-        since = attempt.started if attempt.since is None else attempt.since
+        since = attempt.started if attempt.startup_began_at is None else attempt.startup_began_at
         if 0 <= (total := attempt.last_write - since) < math.inf:
             _book(seconds, attempt, since, kept / steps if steps > 0 else None)
-            gpu_seconds += total * attempt.spent.uses_gpu * (attempt.world_size or 1)
+            gpu_seconds += total * attempt.time_spent.uses_gpu * (attempt.world_size or 1)
             seconds.queued += 0.0 if next_since is None else max(0.0, next_since - attempt.last_write)
             next_since = since
     # Reopening the log to add to it, as an evaluation does, is no restart.
@@ -66,15 +66,15 @@ def history_of(attempts: Sequence[Attempt]) -> History:
     is_known = any(attempt.last_step is not None or not attempt.foreign for attempt in attempts)
     goodput = seconds.useful / seconds.allocated if seconds.allocated else 1.0
     redone = sum(steps_lost) if is_known else None
-    return History(
+    return TimeAccount(
         restarts, redone, goodput if is_known else None, steps_lost[::-1], seconds, gpu_seconds / 3600 or None
     )
 
 
-def _book(seconds: Seconds, attempt: Attempt, since: float, kept_share: float | None) -> None:
+def _book(seconds: Seconds, attempt: AttemptInfo, since: float, kept_share: float | None) -> None:
     total = attempt.last_write - since
-    stalled = min(total, max(0.0, attempt.spent.stalled_sec))
-    checkpoint = min(total - stalled, max(0.0, attempt.spent.checkpoint_sec))
+    stalled = min(total, max(0.0, attempt.time_spent.stalled_sec))
+    checkpoint = min(total - stalled, max(0.0, attempt.time_spent.checkpoint_sec))
     left = total - stalled - checkpoint
     startup = left if kept_share is None else min(left, max(0.0, _first_step_began(attempt) - since))
     seconds.stalled += stalled
@@ -84,17 +84,19 @@ def _book(seconds: Seconds, attempt: Attempt, since: float, kept_share: float | 
     seconds.redone += (left - startup) * (1 - (kept_share or 0.0))
 
 
-def _first_step_began(attempt: Attempt) -> float:
+def _first_step_began(attempt: AttemptInfo) -> float:
     """Before the first point, steps count at the later pace. The rest went on compiling and the like."""
     first, last, written = attempt.first_step, attempt.last_step, attempt.first_write
     if first is None or last is None or written is None or attempt.start_step is None or last <= first:
         return attempt.started
-    pauses = attempt.spent.checkpoint_sec + attempt.spent.stalled_sec
+    pauses = attempt.time_spent.checkpoint_sec + attempt.time_spent.stalled_sec
     pace = max(0.0, attempt.last_write - written - pauses) / (last - first)
-    return max(attempt.started, written - pace * max(attempt.spent.step_size, first + 1 - attempt.start_step))
+    return max(
+        attempt.started, written - pace * max(attempt.time_spent.step_size, first + 1 - attempt.start_step)
+    )
 
 
-def ending_of(attempt: Attempt, *, alive: bool) -> str:
+def ending_of(attempt: AttemptInfo, *, alive: bool) -> str:
     if attempt.ended:
         return attempt.ended
     if attempt.foreign:
@@ -109,10 +111,10 @@ def utc(wall_time: float) -> str | None:
         return None
 
 
-def attempts_table(attempts: Sequence[Attempt]) -> str:
+def attempts_table(attempts: Sequence[AttemptInfo]) -> str:
     """As Markdown, seen from the last attempt."""
     lines = ["| Attempt | Started | Host | From step | To step | Steps lost | Ended |", "|---" * 7 + "|"]
-    losses = history_of(attempts).steps_lost
+    losses = account_time(attempts).steps_lost
     for number, (attempt, lost) in enumerate(zip(attempts, losses, strict=True), start=1):
         if number <= len(attempts) - _ATTEMPTS_SHOWN:
             continue

@@ -14,12 +14,12 @@ from typing import NamedTuple
 from google_crc32c import value as crc32c
 
 from vissl_tb.common.files import replacing
-from vissl_tb.common.typed_json import as_json, restored
+from vissl_tb.common.typed_json import from_json, stored_as, to_json
 from vissl_tb.log.format.entries import FORMAT_VERSION
 from vissl_tb.log.layout import event_files
+from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Damage, Position
 from vissl_tb.log.read.step_ranges import HIGHEST, LOWEST
-from vissl_tb.log.read.summary import Ledger
 
 INDEX_NAME = "vissl_tb.index"
 _LARGEST_INDEX = 64 << 20
@@ -33,12 +33,12 @@ class Extent(NamedTuple):
     size: int
     offset: int
     fingerprint: int
-    is_sound: bool = True
+    is_undamaged: bool = True
 
 
 @dataclass
 class Index:
-    ledger: Ledger = field(default_factory=Ledger)
+    overview: LogOverview = stored_as("ledger", default_factory=LogOverview)
     extents: list[Extent] = field(default_factory=list)
 
     @property
@@ -66,9 +66,9 @@ def load_index(directory: Path, on_damage: Callable[[Damage], None] = lambda _: 
 def caught_up(directory: Path, index: Index, on_damage: Callable[[Damage], None] = lambda _: None) -> Index:
     ends: dict[str, int] = {}
     tails: dict[str, int] = {}
-    damaged = {extent.name for extent in index.extents if not extent.is_sound}
-    for change in index.ledger.timeline().read(directory, index.end):
-        index.ledger.apply(change)
+    damaged = {extent.name for extent in index.extents if not extent.is_undamaged}
+    for change in index.overview.timeline().read(directory, index.end):
+        index.overview.apply(change)
         if isinstance(change, Position):
             ends[change.file] = change.offset
         elif isinstance(change, Damage):
@@ -76,7 +76,7 @@ def caught_up(directory: Path, index: Index, on_damage: Callable[[Damage], None]
             damaged.add(change.path.name)
             tails[change.path.name] = change.length if change.is_tail else 0
     index.extents = [extent for extent in index.extents if extent.name not in ends] + [
-        extent_of(directory / name, end + tails.get(name, 0), end)._replace(is_sound=name not in damaged)
+        extent_of(directory / name, end + tails.get(name, 0), end)._replace(is_undamaged=name not in damaged)
         for name, end in ends.items()
     ]
     return index
@@ -84,7 +84,7 @@ def caught_up(directory: Path, index: Index, on_damage: Callable[[Damage], None]
 
 def save_index(directory: Path, index: Index) -> None:
     """Write two lines: a header with the second line's checksum, and the index as JSON."""
-    body = json.dumps(index, default=as_json).encode()
+    body = json.dumps(index, default=to_json).encode()
     with replacing(directory / INDEX_NAME, durable=False) as file:
         file.write(_header_of(body) + b"\n" + body)
 
@@ -98,8 +98,8 @@ def _read(path: Path) -> Index | None:
         with open(path, "rb") as file:
             header, _, body = file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_INDEX)).partition(b"\n")
         if header == _header_of(body):
-            return restored(json.loads(body), Index)
-        return _upgraded(restored(json.loads(body), Index)) if header == _header_of(body, 1) else None
+            return from_json(json.loads(body), Index)
+        return _upgraded(from_json(json.loads(body), Index)) if header == _header_of(body, 1) else None
     except (OSError, RecursionError, ValueError):
         return None
 
@@ -107,12 +107,12 @@ def _read(path: Path) -> Index | None:
 def _upgraded(index: Index | None) -> Index | None:
     """Version 1 has no ceilings and no spans, so they become as wide as they might be."""
     if index is not None:
-        ledger = index.ledger
-        unknown = [*(tag for tag, latest in ledger.latest.items() if latest is None), *ledger.unordered]
-        ledger.ceilings = dict.fromkeys(unknown, HIGHEST if ledger.end is None else ledger.end)
-        ledger.spans.cover(LOWEST)
-        ledger.spans.cover(ledger.end or 0)
-        ledger.apply(index.end)
+        overview = index.overview
+        unknown = [*(tag for tag, latest in overview.latest.items() if latest is None), *overview.unordered]
+        overview.ceilings = dict.fromkeys(unknown, HIGHEST if overview.end is None else overview.end)
+        overview.step_ranges.cover(LOWEST)
+        overview.step_ranges.cover(overview.end or 0)
+        overview.apply(index.end)
     return index
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 
 from vissl_tb.common.text import short_hash
-from vissl_tb.log.format.notes import Start
+from vissl_tb.log.format.notes import StartNote
 
-PULSE_NAME = "vissl_tb.pulse"
+HEARTBEAT_NAME = "vissl_tb.pulse"
 BEAT_SEC = 10.0
 DEAD_AFTER_SEC = 45.0
 
@@ -27,7 +27,7 @@ class Liveness(Enum):
     DEAD = "dead"
 
 
-class PulseFile:
+class HeartbeatFile:
     """The log's path, rewritten now and then so that the file server stamps it with its own clock."""
 
     def __init__(self, directory: Path) -> None:
@@ -38,22 +38,22 @@ class PulseFile:
         if time.monotonic() - self._beat_at > BEAT_SEC:
             self._beat_at = time.monotonic()
             with suppress(OSError):
-                (self._directory / PULSE_NAME).write_bytes(os.fsencode(self._directory.resolve()))
+                (self._directory / HEARTBEAT_NAME).write_bytes(os.fsencode(self._directory.resolve()))
 
 
-class Examiner:
+class LivenessChecker:
     """For one look at any number of logs."""
 
     def __init__(self) -> None:
         self._offsets: dict[int, float] = {}  # of each file system's clock from ours
 
-    def liveness(self, writer: Start, newest_file: Path) -> Liveness:
+    def liveness(self, writer: StartNote, newest_file: Path) -> Liveness:
         """Of an attempt that has not closed."""
         log, on_this_host = newest_file.parent, is_alive(writer, newest_file)
-        if on_this_host is False or writer.born is None:
+        if on_this_host is False or writer.process_started_at is None:
             return Liveness.ALIVE if on_this_host else Liveness.DEAD
         try:
-            with open(log / PULSE_NAME, "rb") as file:  # opening makes NFS ask its server
+            with open(log / HEARTBEAT_NAME, "rb") as file:  # opening makes NFS ask its server
                 status, folder = os.fstat(file.fileno()), file.read(4096)
         except OSError:
             return Liveness.ALIVE if on_this_host else Liveness.DEAD
@@ -70,20 +70,25 @@ class Examiner:
         return self._offsets.get(device, 0.0)
 
 
-def this_process() -> Start:
-    born = psutil.Process().create_time()
-    return Start(host=socket.gethostname(), pid=os.getpid(), machine=_machine(), born=born)
+def this_process() -> StartNote:
+    process_started_at = psutil.Process().create_time()
+    return StartNote(
+        host=socket.gethostname(), pid=os.getpid(), machine=_machine(), process_started_at=process_started_at
+    )
 
 
-def is_alive(writer: Start, newest_file: Path) -> bool | None:
+def is_alive(writer: StartNote, newest_file: Path) -> bool | None:
     """None if it ran where this process cannot look."""
-    if writer.born is None:  # format 1 has no process, but locks the file
+    if writer.process_started_at is None:  # format 1 has no process, but locks the file
         return _is_locked(newest_file)
     if (writer.host, writer.machine) != (socket.gethostname(), _machine()):
         return None
     try:
         process = psutil.Process(writer.pid)
-        return abs(process.create_time() - writer.born) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        return (
+            abs(process.create_time() - writer.process_started_at) < 2
+            and process.status() != psutil.STATUS_ZOMBIE
+        )
     except psutil.AccessDenied:
         return None
     except (psutil.Error, ArithmeticError, ValueError):

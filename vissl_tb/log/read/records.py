@@ -19,7 +19,7 @@ class Position(NamedTuple):
     offset: int = 0
 
 
-class Batch(NamedTuple):
+class RecordBatch(NamedTuple):
     payloads: list[bytes]
     end: Position
 
@@ -39,14 +39,14 @@ BEGINNING = Position()
 
 def read_log(
     directory: Path, start: Position = BEGINNING, stop: Position | None = None
-) -> Iterator[Batch | Damage]:
+) -> Iterator[RecordBatch | Damage]:
     for path in event_files(directory):
         if path.name >= start.file and (stop is None or path.name <= stop.file):
             offset = start.offset if path.name == start.file else 0
             yield from read_file(path, offset, stop.offset if stop and path.name == stop.file else None)
 
 
-def read_file(path: Path, offset: int = 0, stop: int | None = None) -> Iterator[Batch | Damage]:
+def read_file(path: Path, offset: int = 0, stop: int | None = None) -> Iterator[RecordBatch | Damage]:
     """Up to `stop`, or the size that the file had when it was opened. It gives at least one batch."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -59,7 +59,7 @@ def read_file(path: Path, offset: int = 0, stop: int | None = None) -> Iterator[
             size = size if len(data) == asked else offset + len(data)  # a mount may overstate a size
             is_torn = offset + len(data) + needed > size
             offset, wanted = offset + end, max(_BLOCK, len(data) - end + needed)
-            yield Batch(payloads, Position(path.name, offset))
+            yield RecordBatch(payloads, Position(path.name, offset))
             if offset >= size:
                 return
             if fault or is_torn:

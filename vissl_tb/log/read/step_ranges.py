@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.read.records import BEGINNING, Position
-from vissl_tb.log.read.timeline import Cut, Timeline
+from vissl_tb.log.read.timeline import Rewind, Timeline
 
 LOWEST, HIGHEST = -(1 << 63), 1 << 63
 _MOST_SPANS = 48
 _KEPT_SMALL = 8  # the latest ones, where a resume looks
 
 
-class Span(NamedTuple):
+class StepRange(NamedTuple):
     """From the span before up to `end`. Its surviving points are within the steps `low` to `high`."""
 
     end: Position
@@ -25,8 +25,8 @@ class Span(NamedTuple):
 
 
 @dataclass
-class Spans:
-    closed: list[Span] = field(default_factory=list)
+class StepRanges:
+    closed: list[StepRange] = field(default_factory=list)
     low: int = HIGHEST  # of the points since the last one
     high: int = LOWEST
 
@@ -43,13 +43,13 @@ class Spans:
         spans = self.closed
         if spans and end <= spans[-1].end:
             return
-        spans.append(Span(end, self.low, self.high, tags))
+        spans.append(StepRange(end, self.low, self.high, tags))
         self.low, self.high = HIGHEST, LOWEST
         if len(spans) > _MOST_SPANS:
             at = min(range(len(spans) - _KEPT_SMALL), key=lambda at: spans[at].weight + spans[at + 1].weight)
             first, second = spans[at : at + 2]
             low, high = min(first.low, second.low), max(first.high, second.high)
-            spans[at : at + 2] = [Span(second.end, low, high, second.tags, first.weight + second.weight)]
+            spans[at : at + 2] = [StepRange(second.end, low, high, second.tags, first.weight + second.weight)]
 
     def tags_before(self, position: Position) -> int:
         return max((span.tags for span in self.closed if span.end <= position), default=0)
@@ -59,7 +59,7 @@ class Spans:
         found: dict[str, float] = {}
         for start, stop in self._holding(step):
             for change in Timeline().read(directory, start, stop):
-                if isinstance(change, Cut):
+                if isinstance(change, Rewind):
                     found = {tag: value for tag, value in found.items() if not change.hides(tag, step)}
                 elif isinstance(change, Points) and change.step == step:
                     found.update(zip(change.tags, change.values, strict=True))

@@ -8,7 +8,7 @@ from vissl_tb.log.format.entries import HPARAMS_PREFIX, Decoder, Entry, ForeignF
 from vissl_tb.log.read.records import BEGINNING, Damage, Position, read_log
 
 
-class Cut(NamedTuple):
+class Rewind(NamedTuple):
     """Earlier points at or after `step` are superseded: those of `tag`, or with None those of all."""
 
     step: int
@@ -19,7 +19,7 @@ class Cut(NamedTuple):
         return step >= self.step and self.tag in (None, tag) and not tag.startswith(HPARAMS_PREFIX)
 
 
-class Begin(NamedTuple):
+class AttemptStart(NamedTuple):
     """What follows is the work of attempt `number`, counted from 1. Other writers' have no `facts`.
 
     A number comes twice if an attempt had to write everything again, in a new file.
@@ -31,7 +31,7 @@ class Begin(NamedTuple):
     facts: dict[str, Any]
 
 
-Change = Points | Cut | Begin | Note | Stepless | Damage | Position
+Change = Points | Rewind | AttemptStart | Note | Stepless | Damage | Position
 
 
 class Timeline:
@@ -52,7 +52,7 @@ class Timeline:
         self, attempt: int = 0, started: float | None = None, decoder: Decoder | None = None
     ) -> None:
         self.attempt = attempt
-        self.is_restating = False
+        self.is_in_copied_history = False
         self.decoder = decoder or Decoder()
         self._started = started
         self._is_between_attempts = not attempt
@@ -77,7 +77,7 @@ class Timeline:
                     yield self._begin(self._file_began or entry.wall_time, None, {})
                 seen = self._foreign_tags
                 if seen is not None and not seen.issuperset(entry.tags):
-                    yield from [Cut(entry.step, tag) for tag in entry.tags if tag not in seen]
+                    yield from [Rewind(entry.step, tag) for tag in entry.tags if tag not in seen]
                     seen.update(entry.tags)
                 yield entry
             elif isinstance(entry, ForeignFile):
@@ -95,13 +95,13 @@ class Timeline:
             yield self._begin(note.wall_time, start_step, facts)
         elif facts:
             if facts.get("event") == "restated":
-                self.is_restating, self._foreign_tags = bool(facts.get("begins")), None
+                self.is_in_copied_history, self._foreign_tags = bool(facts.get("begins")), None
             yield note
         elif note.rewinds and self._is_between_attempts:  # another writer's `purge_step`
             yield self._begin(self._file_began or note.wall_time, start_step, {})
         if note.rewinds:
-            yield Cut(note.step)
+            yield Rewind(note.step)
 
-    def _begin(self, wall_time: float, start_step: int | None, facts: dict[str, Any]) -> Begin:
+    def _begin(self, wall_time: float, start_step: int | None, facts: dict[str, Any]) -> AttemptStart:
         self.attempt, self._started, self._is_between_attempts = self.attempt + 1, wall_time, False
-        return Begin(self.attempt, wall_time, start_step, facts)
+        return AttemptStart(self.attempt, wall_time, start_step, facts)

@@ -18,7 +18,7 @@ _MOST_REPEATED_BYTES = 64 << 20
 _CANNOT_APPEND = (errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.ESPIPE)
 
 
-class Intruded(Exception):
+class ConcurrentWriteError(Exception):
     """Another process has appended to this attempt's file."""
 
 
@@ -154,7 +154,7 @@ class Appender:
             self._leave_file(intact=0)
             raise FileNotFoundError(errno.ENOENT, "The event file was deleted", str(self._path)) from None
         if os.fstat(self._descriptor).st_size > self._size + self._written:
-            raise Intruded
+            raise ConcurrentWriteError
         return self._descriptor
 
     def _recover(self, error: OSError) -> None:

@@ -11,9 +11,9 @@ from typing import BinaryIO
 
 from vissl_tb.common.files import replacing, sync_directory, write_all
 from vissl_tb.common.text import csv_cell, hide_from_tensorboard, short_hash
-from vissl_tb.common.typed_json import restored
+from vissl_tb.common.typed_json import from_json
 from vissl_tb.log.read.records import Position
-from vissl_tb.log.read.timeline import Cut
+from vissl_tb.log.read.timeline import Rewind
 
 _LONGEST_STEM = 200
 _POSITION_NAME = "vissl_tb.csv-position"
@@ -34,7 +34,7 @@ class CsvFolder:
         self._unsynced: set[Path] = set()
         self._sizes_before_error: dict[Path, int] = {}
 
-    def rewind(self, cut: Cut | None) -> None:
+    def rewind(self, cut: Rewind | None) -> None:
         """Torn rows go too."""
         self._path.mkdir(parents=True, exist_ok=True)
         for name in os.listdir(self._path):
@@ -68,7 +68,7 @@ class CsvFolder:
     def saved_position(self) -> Position | None:
         """The files hold every point of the event log up to here."""
         with suppress(FileNotFoundError, RecursionError, ValueError):
-            return restored(json.loads(self._position_path.read_bytes()), Position)
+            return from_json(json.loads(self._position_path.read_bytes()), Position)
         return None
 
     def save_position(self, position: Position) -> None:
@@ -112,7 +112,7 @@ _HEADER = re.compile(rb'step,("([^"]|"")*"|[^"\n\x00]*)\r?\n')
 _BLOCK = 1 << 16
 
 
-def rewind_csv(path: Path, cut: Cut | None, *, ordered: bool) -> bool:
+def rewind_csv(path: Path, cut: Rewind | None, *, ordered: bool) -> bool:
     """Keep the whole rows that `cut` leaves, and say whether the file changed.
 
     If steps are known to ascend, only the tail is read. Each change is one atomic operation: a
@@ -155,16 +155,16 @@ def last_step(path: Path) -> int | None:
     return None
 
 
-def _survives(row: bytes, cut: Cut | None) -> bool:
+def _survives(row: bytes, cut: Rewind | None) -> bool:
     match = _ROW.fullmatch(row)
     return match is not None and not (cut and cut.hides("", int(match[1])))
 
 
-def _surviving(file: BinaryIO, cut: Cut | None) -> Iterator[bytes]:
+def _surviving(file: BinaryIO, cut: Rewind | None) -> Iterator[bytes]:
     return (row for row in file if _survives(row, cut))
 
 
-def _tail_start(file: BinaryIO, first_row: int, size: int, cut: Cut | None) -> int:
+def _tail_start(file: BinaryIO, first_row: int, size: int, cut: Rewind | None) -> int:
     """The offset of a surviving row near the end, or of the first row."""
     distance = _BLOCK
     while size - distance > first_row:

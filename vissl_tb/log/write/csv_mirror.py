@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vissl_tb.common.problems import Problems
 from vissl_tb.common.records import Record, Scalar
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.read.records import BEGINNING, Position
-from vissl_tb.log.read.timeline import Begin, Cut, Timeline
+from vissl_tb.log.read.timeline import AttemptStart, Rewind, Timeline
 from vissl_tb.log.write.csv_files import CsvFolder
-from vissl_tb.log.write.run_writer import Run, RunSettings
+from vissl_tb.log.write.run_writer import RunSettings, RunWriter
 from vissl_tb.log.write.storage_worker import StorageWorker
 
 
@@ -21,7 +21,7 @@ class _Mirror(Record):
     run: Path
     folder: CsvFolder
     began_at: Position
-    cut: Cut | None
+    cut: Rewind | None
     was_on: bool  # before
     is_caught_up: bool = False
     reached: Position | None = None
@@ -52,27 +52,29 @@ class CsvMirror(StorageWorker):
     So a writer that was superseded mirrors nothing, and the next attempt can refill what a kill cut off.
     """
 
-    def __init__(self, directory: Path, settings: RunSettings, problems: Problems) -> None:
-        super().__init__("CSV mirror", directory, settings.sync_every_sec, problems)
-        self._restatements: dict[Path, int] = {}
+    def __init__(self, directory: Path, settings: RunSettings, reporter: WarningReporter) -> None:
+        super().__init__("CSV mirror", directory, settings.sync_every_sec, reporter)
+        self._history_copies: dict[Path, int] = {}
         self._held: list[_Rows] = []
         self._told: dict[Path, Position] = {}
         self._opening: list[_Mirror] = []
         self._mirrors: dict[Path, _Mirror] = {}
 
-    def hold_opening(self, run: Run) -> None:
-        folder = CsvFolder(run.directory, run.ledger.latest, run.ledger.unordered)
-        was_on = bool(run.restatements) or any(attempt.csv for attempt in run.ledger.attempts[-2:-1])
-        cut = None if run.restatements else run.settings.cut
+    def hold_opening(self, run: RunWriter) -> None:
+        folder = CsvFolder(run.directory, run.overview.latest, run.overview.unordered)
+        was_on = bool(run.history_copies) or any(attempt.csv for attempt in run.overview.attempts[-2:-1])
+        cut = None if run.history_copies else run.settings.cut
         self._opening.append(_Mirror(run.directory, folder, run.began_at, cut, was_on))
-        self._restatements[run.directory] = run.restatements
+        self._history_copies[run.directory] = run.history_copies
 
     def hold_points(self, run: Path, points: Points) -> None:
         self._held.append(_Rows(run, points))
 
-    def release(self, stored: Sequence[Run]) -> None:
+    def release(self, stored: Sequence[RunWriter]) -> None:
         for run in stored:
-            if run.restatements > self._restatements[run.directory]:  # its files are made anew, from the log
+            if (
+                run.history_copies > self._history_copies[run.directory]
+            ):  # its files are made anew, from the log
                 self._held = [rows for rows in self._held if rows.run != run.directory]
                 self.hold_opening(run)
         while self._opening:
@@ -137,10 +139,10 @@ class CsvMirror(StorageWorker):
         folder, last_steps = mirror.folder, dict[str, int | None]()
         has_begun = is_on = position is not None
         for change in Timeline(attempt=1).read(mirror.run, position or BEGINNING, mirror.began_at):
-            if isinstance(change, Begin):
+            if isinstance(change, AttemptStart):
                 is_on = bool(change.facts.get("csv"))
                 has_begun |= is_on
-            elif isinstance(change, Cut) and change.tag is None and has_begun:
+            elif isinstance(change, Rewind) and change.tag is None and has_begun:
                 folder.write_rows()
                 folder.rewind(change)
                 last_steps.clear()

@@ -8,47 +8,47 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from vissl_tb.common.problems import Problems
 from vissl_tb.common.records import (
     Embedding,
     Encoded,
     Histograms,
-    Placed,
+    HparamsRecord,
+    RankScalars,
     Record,
+    RoutedRecord,
     Scalar,
     Scalars,
-    Session,
-    Share,
     Verbatim,
 )
-from vissl_tb.common.worker import Goal
+from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.common.worker import FlushLevel
 from vissl_tb.log.format.entries import Points, checksum_of, new_points
-from vissl_tb.log.format.notes import Facts, Stop, SubRun
+from vissl_tb.log.format.notes import NoteBody, StopNote, SubRunNote
 from vissl_tb.log.format.summaries import histogram_summary
-from vissl_tb.log.read.liveness import PulseFile
+from vissl_tb.log.read.liveness import HeartbeatFile
 from vissl_tb.log.write.csv_mirror import CsvMirror
-from vissl_tb.log.write.ownership import Superseded
-from vissl_tb.log.write.run_writer import Run, RunSettings
-from vissl_tb.log.write.side_outputs import Sides
+from vissl_tb.log.write.ownership import TakenOverError
+from vissl_tb.log.write.run_writer import RunSettings, RunWriter
+from vissl_tb.log.write.side_outputs import SideOutputs
 from vissl_tb.log.write.storage_worker import StorageWorker
-from vissl_tb.log.write.unordered import UnorderedRun
+from vissl_tb.log.write.unordered import UnorderedRunWriter
 
 
-class Observer:
+class LogObserver:
     """Reads along on the writer thread. What it returns is written too."""
 
     reads_points = False
 
-    def on_points(self, run: Run, points: Points) -> None:
+    def on_points(self, run: RunWriter, points: Points) -> None:
         """Called for the main run's scalars, while it `reads_points`."""
 
-    def on_open(self, run: Run) -> Iterable[Record]:
+    def on_open(self, run: RunWriter) -> Iterable[Record]:
         return ()
 
-    def on_batch(self, run: Run) -> Iterable[Record]:
+    def on_batch(self, run: RunWriter) -> Iterable[Record]:
         return ()
 
-    def on_close(self, run: Run) -> Iterable[Record]:
+    def on_close(self, run: RunWriter) -> Iterable[Record]:
         return ()
 
 
@@ -56,18 +56,22 @@ class EventLog(StorageWorker):
     """One attempt at a log. No method but `flush` and `close` waits for storage."""
 
     def __init__(
-        self, directory: Path, settings: RunSettings, observers: Sequence[Observer], problems: Problems
+        self,
+        directory: Path,
+        settings: RunSettings,
+        observers: Sequence[LogObserver],
+        reporter: WarningReporter,
     ) -> None:
-        super().__init__("event log", directory, settings.sync_every_sec, problems)
+        super().__init__("event log", directory, settings.sync_every_sec, reporter)
         self._settings = settings
         self._observers = observers
-        self._csv = CsvMirror(directory, settings, problems) if settings.start.csv else None
-        self._sides = Sides(directory, settings, self._csv, problems)
-        self._opened: Run | UnorderedRun | None = None
-        self._notes: deque[Facts] = deque(maxlen=1000)
-        self._readers: list[Observer] = []
-        self._pulse = PulseFile(directory)
-        self._stop: Stop | None = None
+        self._csv = CsvMirror(directory, settings, reporter) if settings.start.csv else None
+        self._side_outputs = SideOutputs(directory, settings, self._csv, reporter)
+        self._opened: RunWriter | UnorderedRunWriter | None = None
+        self._notes: deque[NoteBody] = deque(maxlen=1000)
+        self._readers: list[LogObserver] = []
+        self._heartbeat = HeartbeatFile(directory)
+        self._stop: StopNote | None = None
         self._superseded = False
 
     def start(self) -> None:
@@ -75,30 +79,30 @@ class EventLog(StorageWorker):
             self._csv.start()
         super().start()
 
-    def flush(self, goal: Goal, timeout: float) -> bool:
+    def flush(self, level: FlushLevel, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        reached = self.reach(goal, timeout)
-        if self._csv is not None and (reached or goal is Goal.CLOSED):
-            return self._csv.reach(goal, max(0.05, deadline - time.monotonic())) and reached
+        reached = self.wait_for_flush(level, timeout)
+        if self._csv is not None and (reached or level is FlushLevel.CLOSED):
+            return self._csv.wait_for_flush(level, max(0.05, deadline - time.monotonic())) and reached
         return reached
 
     @property
     def end(self) -> int | None:
         """The last step of what the writer thread has taken."""
-        return None if self._opened is None else self._opened.ledger.end
+        return None if self._opened is None else self._opened.overview.end
 
-    def put_note(self, facts: Facts) -> None:
+    def put_note(self, facts: NoteBody) -> None:
         """It passes records that wait for a device, and is written at once."""
         self._notes.append(facts)
         self._wakeups.put(None)
 
-    def close(self, stop: Stop, timeout: float) -> None:
+    def close(self, stop: StopNote, timeout: float) -> None:
         if not self._closing:
             self._stop = stop
-            self.flush(Goal.CLOSED, timeout)
+            self.flush(FlushLevel.CLOSED, timeout)
 
     @property
-    def _main(self) -> Run | UnorderedRun:
+    def _main(self) -> RunWriter | UnorderedRunWriter:
         assert self._opened is not None, "`_store` opens it before anything is absorbed"
         return self._opened
 
@@ -131,9 +135,9 @@ class EventLog(StorageWorker):
                 self._add_points(new_points(step, wall_time, tuple(tags), values), verbatim=verbatim)
                 tags, values = [], []
             if not isinstance(record, Scalars):
-                with self._problems.shield(f"a record of the kind {kind.__name__}"):
+                with self._reporter.warn_on_error(f"a record of the kind {kind.__name__}"):
                     self._add_apart(record)
-            elif type(record) is not Share or record.weight[0] > 0:  # this rank's share is the whole
+            elif type(record) is not RankScalars or record.weight[0] > 0:  # this rank's share is the whole
                 step, wall_time, verbatim = record.step, record.wall_time, kind is Verbatim
                 tags += record.tags
                 values += record.values
@@ -146,14 +150,14 @@ class EventLog(StorageWorker):
         elif isinstance(record, Histograms):
             self._add_histograms(record)
         elif isinstance(record, Embedding):
-            self._sides.add_embedding(record)
-        elif isinstance(record, Placed):
+            self._side_outputs.add_embedding(record)
+        elif isinstance(record, RoutedRecord):
             self._add_placed(record)
-        elif isinstance(record, Session):
+        elif isinstance(record, HparamsRecord):
             self._add_session(record)
 
-    def _add_placed(self, placed: Placed) -> None:
-        record, end = placed.record, max(self._main.ledger.end or 0, 0)
+    def _add_placed(self, placed: RoutedRecord) -> None:
+        record, end = placed.record, max(self._main.overview.end or 0, 0)
         if placed.at_last_step and isinstance(record, Scalars):
             record.step = end
         step = record.step if isinstance(record, Scalars) else record.event.step
@@ -161,23 +165,26 @@ class EventLog(StorageWorker):
             self._add_all([record])
             return
         # Before a sub-run exists, the main log must name it, or a resume would not rewind it.
-        if placed.sub_run not in self._main.ledger.sub_runs:
-            self._main.add_note(SubRun(placed.sub_run))
-        self._sides.add(placed.sub_run, record)
+        if placed.sub_run not in self._main.overview.sub_runs:
+            self._main.add_note(SubRunNote(placed.sub_run))
+        self._side_outputs.add(placed.sub_run, record)
 
-    def _add_session(self, session: Session) -> None:
+    def _add_session(self, session: HparamsRecord) -> None:
         value = session.hparams[0].event.summary.value[0]
-        checksum, present = checksum_of(value), self._main.ledger.latest.get(value.tag)
+        checksum, present = checksum_of(value), self._main.overview.latest.get(value.tag)
         is_another = present is not None and present[1] != checksum
         sub_run = session.metrics.sub_run or (f"hparams-{int(checksum):08x}" if is_another else "")
         self._add_all(
-            [*(Placed(part, sub_run) for part in session.hparams), replace(session.metrics, sub_run=sub_run)]
+            [
+                *(RoutedRecord(part, sub_run) for part in session.hparams),
+                replace(session.metrics, sub_run=sub_run),
+            ]
         )
 
     def _add_histograms(self, record: Histograms) -> None:
         step, wall_time, verbatim = record.step, record.wall_time, record.is_verbatim
-        for tag, tally in zip(record.tags, record.tallies, strict=True):
-            histogram = tally.histogram()
+        for tag, bucket_counts in zip(record.tags, record.counted, strict=True):
+            histogram = bucket_counts.histogram()
             if len(histogram.counts):
                 summary = histogram_summary(tag, histogram)
                 self._main.add_event(
@@ -193,14 +200,14 @@ class EventLog(StorageWorker):
             if self._csv is not None:
                 self._csv.hold_points(self.directory, added)
         for observer in self._readers:
-            if observer.reads_points and isinstance(run, Run):
-                with self._problems.shield(type(observer).__name__):
+            if observer.reads_points and isinstance(run, RunWriter):
+                with self._reporter.warn_on_error(type(observer).__name__):
                     observer.on_points(run, points)
 
-    def _observe(self, moment: Callable[[Observer, Run], Iterable[Record]]) -> None:
-        if isinstance(run := self._main, Run):
+    def _observe(self, moment: Callable[[LogObserver, RunWriter], Iterable[Record]]) -> None:
+        if isinstance(run := self._main, RunWriter):
             for observer in self._observers:
-                with self._problems.shield(type(observer).__name__):
+                with self._reporter.warn_on_error(type(observer).__name__):
                     self._add_all(moment(observer, run))
 
     def _cycle(self) -> None:
@@ -208,35 +215,35 @@ class EventLog(StorageWorker):
             try:
                 super()._cycle()
                 return
-            except Superseded:
+            except TakenOverError:
                 self._superseded = True
                 self._release()
                 message = (
                     f"a later attempt has taken over {self.directory}; this process no longer writes to it"
                 )
-                self._problems.storage_fault("superseded", message)
+                self._reporter.storage_fault("superseded", message)
         self._take(len(self._inbox))
-        for ticket in self._tickets:
-            ticket.settle()
+        for request in self._flush_requests:
+            request.complete()
 
     def _store(self, *, sync: bool) -> None:
         run = self._opened or self._open()
         if self._notes:
             self._absorb([])
         run.store(sync=sync)
-        self._pulse.beat()
-        self._sides.store(sync=sync)
-        if self._csv is not None and isinstance(run, Run):
-            self._csv.release([run, *self._sides.stored_runs()])
+        self._heartbeat.beat()
+        self._side_outputs.store(sync=sync)
+        if self._csv is not None and isinstance(run, RunWriter):
+            self._csv.release([run, *self._side_outputs.stored_runs()])
 
-    def _open(self) -> Run | UnorderedRun:
+    def _open(self) -> RunWriter | UnorderedRunWriter:
         if not self._settings.ordered:
-            self._opened = UnorderedRun(self.directory)
+            self._opened = UnorderedRunWriter(self.directory)
             return self._opened
-        run = self._opened = Run(self.directory, self._settings, self._problems)
+        run = self._opened = RunWriter(self.directory, self._settings, self._reporter)
         if self._csv is not None:
             self._csv.hold_opening(run)
-        self._sides.follow(run)
+        self._side_outputs.follow(run)
         self._observe(lambda observer, run: observer.on_open(run))
         self._readers = list(self._observers)
         return run
@@ -244,13 +251,13 @@ class EventLog(StorageWorker):
     def _finish(self) -> None:
         stop, self._stop = self._stop, None
         if stop is not None:
-            deadline = time.monotonic() + max(ticket.seconds_left for ticket in self._tickets) / 2
+            deadline = time.monotonic() + max(request.seconds_left for request in self._flush_requests) / 2
             self._main.add_note(stop)
-            self._sides.stop(replace(stop, last_step=None), deadline)
+            self._side_outputs.stop(replace(stop, last_step=None), deadline)
             self._observe(lambda observer, run: observer.on_close(run))
             self._main.finish(deadline - time.monotonic())
 
     def _release(self) -> None:
         if self._opened is not None:
             self._opened.close()
-        self._sides.close()
+        self._side_outputs.close()

@@ -20,31 +20,31 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from vissl_tb.common.files import sync_directory
-from vissl_tb.common.problems import Problems
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, framed, note_event, version_event
 from vissl_tb.log.format.framing import frame
-from vissl_tb.log.format.notes import Kept, Restated, note_of
+from vissl_tb.log.format.notes import ArchivedRunNote, CopiedHistoryNote, make_note
 from vissl_tb.log.layout import event_files, next_event_file, safe_names
-from vissl_tb.log.read.current_events import Survivors
+from vissl_tb.log.read.current_events import CurrentEvents
 from vissl_tb.log.read.index import Index, extent_of
-from vissl_tb.log.read.records import Batch, Position, read_file
+from vissl_tb.log.read.overview import AttemptInfo, LogOverview
+from vissl_tb.log.read.records import Position, RecordBatch, read_file
 from vissl_tb.log.read.step_ranges import LOWEST
-from vissl_tb.log.read.summary import Attempt, Ledger
-from vissl_tb.log.read.timeline import Begin
+from vissl_tb.log.read.timeline import AttemptStart
 from vissl_tb.log.write.appender import publish
 
 _DRAFT_NAME = ".history-{}.draft"
 
 
 @dataclass
-class History:
+class HistoryDraft:
     """A draft of that file, and its ledger."""
 
     draft: Path
-    ledger: Ledger
+    overview: LogOverview
 
 
-def draft_history(branch: Path, attempts: list[Attempt]) -> History | None:
+def draft_history(branch: Path, attempts: list[AttemptInfo]) -> HistoryDraft | None:
     """None if the parent has no log. A resume from an older checkpoint lowers the limit."""
     parent = Path(os.path.normpath(branch / attempts[0].parent))
     if not (parent.is_dir() and event_files(parent)):
@@ -52,39 +52,39 @@ def draft_history(branch: Path, attempts: list[Attempt]) -> History | None:
     for stale in branch.glob(_DRAFT_NAME.format("*")):
         stale.unlink(missing_ok=True)
     below = min((it.start_step for it in attempts if it.start_step is not None), default=math.inf)
-    history = History(branch / _DRAFT_NAME.format(uuid.uuid4().hex), Ledger())
+    history = HistoryDraft(branch / _DRAFT_NAME.format(uuid.uuid4().hex), LogOverview())
     with history.draft.open("wb") as file:
         file.write(framed(version_event(time.time())))
         # Twice, since the Python server ignores a run's first rewind.
-        file.write(2 * framed(note_event(note_of(Restated(begins=True), rewind_to=0))))
-        file.writelines(map(frame, Survivors([parent], below, wanted=_is_inherited)))
-    timeline = history.ledger.timeline()
+        file.write(2 * framed(note_event(make_note(CopiedHistoryNote(begins=True), rewind_to=0))))
+        file.writelines(map(frame, CurrentEvents([parent], below, wanted=_is_inherited)))
+    timeline = history.overview.timeline()
     for part in read_file(history.draft):
-        if isinstance(part, Batch):
+        if isinstance(part, RecordBatch):
             for change in timeline.interpret(timeline.decoder.decode(part.payloads)):
-                history.ledger.apply(change)
+                history.overview.apply(change)
     return history
 
 
-def adopt_history(branch: Path, history: History, index: Index) -> Position:
+def adopt_history(branch: Path, history: HistoryDraft, index: Index) -> Position:
     """Complete and publish the file, and bring the `index`, which covers all else, up to its end."""
     with history.draft.open("ab") as file:
-        file.writelines(map(frame, Survivors([branch])))
-        file.write(framed(note_event(note_of(Restated(begins=False)))))
+        file.writelines(map(frame, CurrentEvents([branch])))
+        file.write(framed(note_event(make_note(CopiedHistoryNote(begins=False)))))
         file.flush()
         os.fsync(file.fileno())
         size = file.tell()
     path = next_event_file(branch, after=index.end.file)
     os.replace(history.draft, path)
     sync_directory(branch)
-    ledger, old = index.ledger, history.ledger
-    ledger.latest.update({tag: point for tag, point in old.latest.items() if tag not in ledger.latest})
-    ledger.end = max((end for end in (ledger.end, old.end) if end is not None), default=None)
-    ledger.is_restated = ledger.has_rewind = True
-    ledger.spans.cover(LOWEST)
-    ledger.spans.cover(old.end or 0)
+    overview, old = index.overview, history.overview
+    overview.latest.update({tag: point for tag, point in old.latest.items() if tag not in overview.latest})
+    overview.end = max((end for end in (overview.end, old.end) if end is not None), default=None)
+    overview.has_copied_history = overview.has_rewind = True
+    overview.step_ranges.cover(LOWEST)
+    overview.step_ranges.cover(old.end or 0)
     index.extents.append(extent_of(path, size, size))
-    ledger.apply(index.end)
+    overview.apply(index.end)
     return index.end
 
 
@@ -92,19 +92,24 @@ def _is_inherited(tag: str, step: int) -> bool:
     return not tag.startswith((HPARAMS_PREFIX, "Job/"))
 
 
-def folders_to_fill(log: Path, ledger: Ledger, start_step: int | None) -> tuple[list[str], str | None]:
+def folders_to_fill(log: Path, overview: LogOverview, start_step: int | None) -> tuple[list[str], str | None]:
     """All that a new attempt must fill, and the one of them that is for the run that it supersedes.
 
     A run that closed with no error and no signal counts, even short of `max_steps`: it may stop early.
     """
-    owed = [name for attempt in ledger.attempts[-1:] for name in attempt.keeps if name not in ledger.kept]
+    owed = [
+        name
+        for attempt in overview.attempts[-1:]
+        for name in attempt.pending_archives
+        if name not in overview.archives
+    ]
     owed = [name for name in owed if name.removeprefix("earlier-").isdecimal()]  # they come from disk
-    last = ledger.training
+    last = overview.training
     if start_step != 0 or last is None or last.ended != "closed" or last.cause:
         return owed, None
-    if ledger.end is None or ledger.end < 0:
+    if overview.end is None or overview.end < 0:
         return owed, None
-    names = (f"earlier-{number}" for number in itertools.count(len(ledger.kept) + 1))
+    names = (f"earlier-{number}" for number in itertools.count(len(overview.archives) + 1))
     name = next(name for name in names if name not in owed and not (log / name).exists())
     return [*owed, name], name
 
@@ -112,16 +117,16 @@ def folders_to_fill(log: Path, ledger: Ledger, start_step: int | None) -> tuple[
 def keep(log: Path, name: str, sub_runs: list[str]) -> None:
     """Event files only grow, so what came before the attempt that named the folder is still all there."""
 
-    def is_the_rerun(begin: Begin) -> bool:
-        keeps = begin.facts.get("keeps")
-        return isinstance(keeps, list) and name in keeps
+    def is_the_rerun(begin: AttemptStart) -> bool:
+        pending_archives = begin.facts.get("keeps")
+        return isinstance(pending_archives, list) and name in pending_archives
 
     for part in ["", *sub_runs]:
         target = log / name / part / COPY_NAME
         if (log / part).is_dir() and event_files(log / part) and not target.exists():
-            survivors = iter(Survivors([log / part], ends_at=is_the_rerun))
-            if (first := next(survivors, None)) is not None:
-                publish(target, itertools.chain([first], survivors))
+            events = iter(CurrentEvents([log / part], ends_at=is_the_rerun))
+            if (first := next(events, None)) is not None:
+                publish(target, itertools.chain([first], events))
 
 
 COPY_NAME = "events.out.tfevents.0000000000.copy"
@@ -155,25 +160,31 @@ class _Copier:
 in_background = _Copier().submit
 
 
-class Copying:
-    def __init__(self, log: Path, ledger: Ledger, keeps: list[str], problems: Problems) -> None:
-        self._log, self._problems = log, problems
+class HistoryCopier:
+    def __init__(
+        self, log: Path, overview: LogOverview, pending_archives: list[str], reporter: WarningReporter
+    ) -> None:
+        self._log, self._reporter = log, reporter
         # With the note that says that each is done, if it leaves no history to adopt.
-        self._under_way: dict[Future[History | None], Kept | Restated] = {}
-        for name in keeps:
-            self._under_way[in_background(partial(keep, log, name, safe_names(ledger.sub_runs)))] = Kept(name)
-        if ledger.attempts[0].parent and not ledger.is_restated:
-            self._under_way[in_background(partial(draft_history, log, list(ledger.attempts)))] = Restated()
+        self._under_way: dict[Future[HistoryDraft | None], ArchivedRunNote | CopiedHistoryNote] = {}
+        for name in pending_archives:
+            self._under_way[in_background(partial(keep, log, name, safe_names(overview.sub_runs)))] = (
+                ArchivedRunNote(name)
+            )
+        if overview.attempts[0].parent and not overview.has_copied_history:
+            self._under_way[in_background(partial(draft_history, log, list(overview.attempts)))] = (
+                CopiedHistoryNote()
+            )
 
-    def results(self) -> Iterator[History | Kept | Restated]:
+    def results(self) -> Iterator[HistoryDraft | ArchivedRunNote | CopiedHistoryNote]:
         for copy in [copy for copy in self._under_way if copy.done()]:
             note = self._under_way.pop(copy)
             if isinstance(error := copy.exception(), OSError | sqlite3.Error):
                 message = f"cannot copy a history in {self._log}: {error}. The next attempt tries again."
-                self._problems.storage_fault("copy", message)
+                self._reporter.storage_fault("copy", message)
             else:
                 yield copy.result() or note
 
     def wait(self, seconds: float) -> None:
         if wait(self._under_way, max(0.0, seconds)).not_done:
-            self._problems.warn("copy", f"copying a history in {self._log} is left to the next attempt")
+            self._reporter.warn("copy", f"copying a history in {self._log} is left to the next attempt")

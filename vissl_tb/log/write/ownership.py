@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vissl_tb.common.problems import Problems
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.layout import SORTED_VIEW, event_files, format_1_fence
 from vissl_tb.log.read.index import Index, caught_up, load_index
 from vissl_tb.log.read.liveness import is_alive
@@ -16,11 +16,11 @@ OWNER_NAME = "vissl_tb.owner"
 _TOKEN_BYTES = 32
 
 
-class Superseded(Exception):
+class TakenOverError(Exception):
     """A later attempt has taken the log over."""
 
 
-class Claim:
+class OwnerToken:
     """An attempt that rewinds writes a new token into one file. Any attempt stops when the token changes.
 
     The file is opened afresh for each look, which is when network file systems ask their server.
@@ -35,7 +35,7 @@ class Claim:
 
     def check(self) -> None:
         if self._read() not in (None, self._token):
-            raise Superseded
+            raise TakenOverError
 
     def _read(self) -> bytes | None:
         with suppress(FileNotFoundError, NotADirectoryError), open(self._path, "rb", buffering=0) as file:
@@ -54,18 +54,18 @@ class Takeover:
     append_at: Position = BEGINNING  # the beginning stands for a new file
 
 
-def take_over(directory: Path, problems: Problems, *, fenced: bool, patient: bool) -> Takeover:
+def take_over(directory: Path, reporter: WarningReporter, *, fenced: bool, patient: bool) -> Takeover:
     """`fenced` says that any earlier writer has been told to stop, and `patient` to give it time to."""
     if not event_files(directory):
         return Takeover(Index())
     index = load_index(directory)
     newest = directory / index.end.file
-    last = index.ledger.attempts[-1] if index.ledger.attempts else None
+    last = index.overview.attempts[-1] if index.overview.attempts else None
     alive = last is not None and not last.ended and is_alive(last, newest)
     if last is not None and alive:
-        if fenced and last.born is None:
+        if fenced and last.process_started_at is None:
             format_1_fence(newest).touch()
-        problems.warn(
+        reporter.warn(
             "holder",
             f"process {last.pid} on {last.host} still writes to {newest}, so this attempt starts a new event "
             "file. If both are meant to log, give one of them a run_name.",
@@ -75,8 +75,8 @@ def take_over(directory: Path, problems: Problems, *, fenced: bool, patient: boo
         index = load_index(directory)
     extent = index.extents[-1]
     is_small = extent.size <= CHECKED_AT_ONCE_BYTES
-    if extent.is_sound and is_small and first_damage(directory / extent.name, extent.size, extent.size):
+    if extent.is_undamaged and is_small and first_damage(directory / extent.name, extent.size, extent.size):
         return Takeover(caught_up(directory, Index()))  # the index knows tags that TensorBoard cannot read
     is_vacant = (alive is False or (alive is None and fenced)) and not SORTED_VIEW.fullmatch(extent.name)
-    reusable = is_vacant and extent.is_sound and extent.size and not format_1_fence(newest).exists()
+    reusable = is_vacant and extent.is_undamaged and extent.size and not format_1_fence(newest).exists()
     return Takeover(index, index.end if reusable else BEGINNING)

@@ -10,8 +10,8 @@ from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo, Pr
 
 from vissl_tb.common.files import replacing
 from vissl_tb.common.records import Embedding
-from vissl_tb.log.read.timeline import Cut
-from vissl_tb.log.write.ownership import Claim
+from vissl_tb.log.read.timeline import Rewind
+from vissl_tb.log.write.ownership import OwnerToken
 
 CONFIG_NAME = "projector_config.pbtxt"
 
@@ -19,7 +19,7 @@ CONFIG_NAME = "projector_config.pbtxt"
 class Projector:
     """Keeps the list across attempts, less the embeddings that `cut` supersedes."""
 
-    def __init__(self, directory: Path, cut: Cut | None) -> None:
+    def __init__(self, directory: Path, cut: Rewind | None) -> None:
         self.directory = directory
         self._cut = cut
         self._listed: dict[str, EmbeddingInfo] | None = None
@@ -29,11 +29,11 @@ class Projector:
     def add(self, embedding: Embedding) -> None:
         self._unwritten.append(embedding)
 
-    def store(self, claim: Claim | None, *, sync: bool) -> None:
+    def store(self, owner: OwnerToken | None, *, sync: bool) -> None:
         if self._listed is None:
             self._listed = self._rewound()
-        if claim is not None and (self._unwritten or self._is_list_stale):
-            claim.check()
+        if owner is not None and (self._unwritten or self._is_list_stale):
+            owner.check()
         while self._unwritten:
             embedding = self._unwritten[0]
             for name, content in embedding.files.items():

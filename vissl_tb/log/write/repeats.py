@@ -4,10 +4,10 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
-from vissl_tb.common.problems import Problems
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points
 from vissl_tb.log.format.scalars import to_float32
-from vissl_tb.log.read.summary import Ledger
+from vissl_tb.log.read.overview import LogOverview
 
 _OWN_AXIS = "A second axis, such as epochs, needs a writer with a run_name of its own."
 
@@ -15,17 +15,19 @@ _OWN_AXIS = "A second axis, such as epochs, needs a writer with a run_name of it
 class RepeatFilter:
     """Made once the ledger has this attempt's rewind."""
 
-    def __init__(self, directory: Path, ledger: Ledger, start_step: int | None, problems: Problems) -> None:
+    def __init__(
+        self, directory: Path, overview: LogOverview, start_step: int | None, reporter: WarningReporter
+    ) -> None:
         self._directory = directory
         self._start_step = start_step
-        self._problems = problems
+        self._reporter = reporter
         self._before_start: dict[str, float] | None = None
         self._early_tags: set[str] = set()  # that this attempt has written below its start
-        steps = [point[0] for point in ledger.latest.values() if point]
+        steps = [point[0] for point in overview.latest.values() if point]
         # No tag has a point after this step, so later steps need no check.
         self.top: float = max([*steps, -math.inf if start_step is None else start_step - 1])
 
-    def fresh(self, points: Points, ledger: Ledger, *, verbatim: bool) -> list[dict[str, float]]:
+    def fresh(self, points: Points, overview: LogOverview, *, verbatim: bool) -> list[dict[str, float]]:
         """Those of the points that are to be written, in as many events as a tag comes often.
 
         An equal value at a tag's latest step is always dropped, and so is any repeat of what an earlier
@@ -35,7 +37,7 @@ class RepeatFilter:
         events: list[dict[str, float]] = [{}]
         newest: dict[str, float] = {}
         for tag, value in zip(points.tags, points.values, strict=True):
-            earlier = newest[tag] if tag in newest else self._value_if_latest(tag, step, ledger)
+            earlier = newest[tag] if tag in newest else self._value_if_latest(tag, step, overview)
             if earlier is not None and _same(earlier, value, points):
                 continue
             is_inherited = (is_early and tag not in self._early_tags) or tag.startswith(HPARAMS_PREFIX)
@@ -51,13 +53,13 @@ class RepeatFilter:
             if points.scalar or step != 0:  # text and layouts with no step of their own land on 0
                 self._warn_of_early_step(next(iter(newest)), step)
         elif step < self.top:
-            self._warn_if_backwards(newest, step, ledger)
+            self._warn_if_backwards(newest, step, overview)
         return events if newest else []
 
-    def _value_if_latest(self, tag: str, step: int, ledger: Ledger) -> float | None:
-        if tag not in ledger.latest:
+    def _value_if_latest(self, tag: str, step: int, overview: LogOverview) -> float | None:
+        if tag not in overview.latest:
             return None
-        latest = ledger.latest[tag]
+        latest = overview.latest[tag]
         if latest is not None:
             return latest[1] if latest[0] == step else None
         # The rewind took this tag's newest point. Frameworks that evaluate on resuming log the
@@ -67,29 +69,29 @@ class RepeatFilter:
         if self._before_start is None:
             self._before_start = {}
             with suppress(OSError):
-                self._before_start = ledger.spans.points_at(self._directory, step)
+                self._before_start = overview.step_ranges.points_at(self._directory, step)
         return self._before_start.get(tag)
 
     def _warn_of_repeat(self, tag: str, points: Points) -> None:
         step = points.step
         if tag.startswith(HPARAMS_PREFIX):
             message = f"{self._directory} holds other hyperparameters already; TensorBoard keeps the first"
-            self._problems.warn("hparams", message)
+            self._reporter.warn("hparams", message)
         elif points.scalar or step != 0:  # texts with no step come again in each attempt
             message = f"{tag!r} was logged twice at step {step} with different values; keeping the first"
-            self._problems.warn("repeat", message)
+            self._reporter.warn("repeat", message)
 
-    def _warn_if_backwards(self, fresh: dict[str, float], step: int, ledger: Ledger) -> None:
+    def _warn_if_backwards(self, fresh: dict[str, float], step: int, overview: LogOverview) -> None:
         for tag in fresh:
-            if (latest := ledger.latest.get(tag)) and latest[0] > step:
-                self._problems.warn(
+            if (latest := overview.latest.get(tag)) and latest[0] > step:
+                self._reporter.warn(
                     "backwards",
                     f"{tag!r} was logged at step {step} after step {latest[0]}, so TensorBoard may hide its "
                     f"later points. For steps in any order, set ORDERED to false. {_OWN_AXIS}",
                 )
 
     def _warn_of_early_step(self, tag: str, step: int) -> None:
-        self._problems.warn(
+        self._reporter.warn(
             "early step",
             f"{tag!r} was logged at step {step}, below start_step={self._start_step}. "
             f"It is written, but a resume cannot keep it exact. {_OWN_AXIS}",

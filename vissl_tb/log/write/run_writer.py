@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from vissl_tb.common.problems import Problems
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import (
     ALERTS_TAG,
     HPARAMS_PREFIX,
@@ -21,16 +21,16 @@ from vissl_tb.log.format.entries import (
     placeholder_event,
 )
 from vissl_tb.log.format.framing import frame
-from vissl_tb.log.format.notes import Facts, FirstRewind, Start, note_of
+from vissl_tb.log.format.notes import FirstRewindNote, NoteBody, StartNote, make_note
 from vissl_tb.log.format.scalars import layout_of
 from vissl_tb.log.read.index import extent_of, load_index, save_index
+from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Position, first_damage
-from vissl_tb.log.read.step_ranges import Spans
-from vissl_tb.log.read.summary import Ledger
-from vissl_tb.log.read.timeline import Cut
-from vissl_tb.log.write.appender import Appender, Intruded
-from vissl_tb.log.write.history_copy import Copying, History, adopt_history, folders_to_fill
-from vissl_tb.log.write.ownership import CHECKED_AT_ONCE_BYTES, Claim, take_over
+from vissl_tb.log.read.step_ranges import StepRanges
+from vissl_tb.log.read.timeline import Rewind
+from vissl_tb.log.write.appender import Appender, ConcurrentWriteError
+from vissl_tb.log.write.history_copy import HistoryCopier, HistoryDraft, adopt_history, folders_to_fill
+from vissl_tb.log.write.ownership import CHECKED_AT_ONCE_BYTES, OwnerToken, take_over
 from vissl_tb.log.write.repeats import RepeatFilter
 
 # Bounds both the records kept for a retry and the tail that the next attempt must scan.
@@ -43,7 +43,7 @@ _DAMAGE_CHECK_AFTER_SEC = 0.5  # so that the first points do not wait for it
 @dataclass(frozen=True)
 class RunSettings:
     start_step: int | None
-    start: Start
+    start: StartNote
     append: bool = True
     sync_every_sec: float = 300.0
     ordered: bool = True
@@ -51,55 +51,65 @@ class RunSettings:
     suffix: str = ""  # of a new event file's name
 
     @property
-    def cut(self) -> Cut | None:
-        return None if self.start_step is None else Cut(self.start_step)
+    def cut(self) -> Rewind | None:
+        return None if self.start_step is None else Rewind(self.start_step)
 
 
-class Run:
+class RunWriter:
     """Used by the writer thread alone. Adding only encodes; `store` writes.
 
     A sub-run is given its parent's `claim`.
     """
 
     def __init__(
-        self, directory: Path, settings: RunSettings, problems: Problems, claim: Claim | None = None
+        self,
+        directory: Path,
+        settings: RunSettings,
+        reporter: WarningReporter,
+        owner: OwnerToken | None = None,
     ) -> None:
         self.directory = directory
         self.settings = settings
-        self._problems = problems
+        self._reporter = reporter
         rewinds = settings.start_step is not None
         directory.mkdir(parents=True, exist_ok=True)
-        self.claim = claim or Claim(directory, takes_over=rewinds)
-        found = take_over(directory, problems, fenced=rewinds, patient=claim is None)
+        self.owner = owner or OwnerToken(directory, takes_over=rewinds)
+        found = take_over(directory, reporter, fenced=rewinds, patient=owner is None)
         self._index = found.index
         if settings.is_guess:
             self.settings = settings = replace(
-                settings, start_step=_likely_start(settings.start_step, found.index.ledger)
+                settings, start_step=_likely_start(settings.start_step, found.index.overview)
             )
         append_at = found.append_at if settings.append else BEGINNING
         self._appender = Appender(
-            directory, append_at, is_write_once=not settings.append and claim is None, suffix=settings.suffix
+            directory, append_at, is_write_once=not settings.append and owner is None, suffix=settings.suffix
         )
-        self._may_stay_open = claim is None
+        self._may_stay_open = owner is None
         self._stored_at = -math.inf
         self._unchecked = append_at if append_at.offset > CHECKED_AT_ONCE_BYTES else None
         self._check_at = time.monotonic() + _DAMAGE_CHECK_AFTER_SEC
         self._is_index_stale = False
-        self.ledger = self._index.ledger
-        self.previous_end = self.ledger.end
-        self.previous_spans = Spans(list(self.ledger.spans.closed))
+        self.overview = self._index.overview
+        self.previous_end = self.overview.end
+        self.previous_step_ranges = StepRanges(list(self.overview.step_ranges.closed))
         self.began_at = self._index.end
         self._began = time.time()
-        self.kept_as: str | None = None
-        if settings.start.parent and any(not it.parent for it in self.ledger.attempts[:1]):
-            problems.warn("branch", f"{directory} holds a run that is no branch; give BRANCH another name")
-        if claim is None:
-            keeps, self.kept_as = folders_to_fill(directory, self.ledger, settings.start_step)
-            self.settings = replace(settings, start=replace(settings.start, keeps=keeps))
+        self.archived_as: str | None = None
+        if settings.start.parent and any(not it.parent for it in self.overview.attempts[:1]):
+            reporter.warn("branch", f"{directory} holds a run that is no branch; give BRANCH another name")
+        if owner is None:
+            pending_archives, self.archived_as = folders_to_fill(
+                directory, self.overview, settings.start_step
+            )
+            self.settings = replace(
+                settings, start=replace(settings.start, pending_archives=pending_archives)
+            )
         self._opening_bytes = self._begin()
-        self._copying = Copying(directory, self.ledger, self.settings.start.keeps * (claim is None), problems)
-        self.restatements = 0
-        self._repeats = RepeatFilter(directory, self.ledger, settings.start_step, problems)
+        self._copier = HistoryCopier(
+            directory, self.overview, self.settings.start.pending_archives * (owner is None), reporter
+        )
+        self.history_copies = 0
+        self._repeats = RepeatFilter(directory, self.overview, settings.start_step, reporter)
 
     @property
     def written(self) -> Position:
@@ -111,12 +121,12 @@ class Run:
         if points.step > self._repeats.top and not layout.has_repeats:
             self._repeats.top = points.step
         else:
-            events = self._repeats.fresh(points, self.ledger, verbatim=verbatim)
+            events = self._repeats.fresh(points, self.overview, verbatim=verbatim)
             added = [points._replace(tags=tuple(fresh), values=tuple(fresh.values())) for fresh in events]
         for part in added:
             layout = layout if part is points else layout_of(part.tags)
             self._appender.unsynced += frame(layout.encode(part.step, part.wall_time, part.values))
-            self.ledger.add_points(part)
+            self.overview.add_points(part)
         return added
 
     def add_event(self, event: Event, *, verbatim: bool) -> None:
@@ -125,18 +135,18 @@ class Run:
         if values:
             tags = tuple(value.tag for value in values)
             points = Points(event.step, event.wall_time, tags, [checksum_of(v) for v in values], scalar=False)
-            if tags[0] != ALERTS_TAG and not self._repeats.fresh(points, self.ledger, verbatim=verbatim):
+            if tags[0] != ALERTS_TAG and not self._repeats.fresh(points, self.overview, verbatim=verbatim):
                 return
-            self.ledger.add_points(points)
+            self.overview.add_points(points)
         self._appender.unsynced += framed(event)
 
-    def add_note(self, facts: Facts) -> None:
-        self._appender.unsynced += self._noted(note_of(facts))
+    def add_note(self, facts: NoteBody) -> None:
+        self._appender.unsynced += self._noted(make_note(facts))
 
     def store(self, *, sync: bool = False) -> None:
         self._write(sync=sync)
-        for result in self._copying.results():
-            self._adopt(result) if isinstance(result, History) else self.add_note(result)
+        for result in self._copier.results():
+            self._adopt(result) if isinstance(result, HistoryDraft) else self.add_note(result)
             self._write(sync=sync)
         if self._unchecked is not None and time.monotonic() > self._check_at:
             self._check_for_damage()
@@ -144,16 +154,16 @@ class Run:
     def finish(self, seconds: float) -> None:
         """Do what may not be left to the background any longer."""
         self._check_for_damage()
-        self._copying.wait(seconds)
+        self._copier.wait(seconds)
 
-    def _adopt(self, history: History) -> None:
+    def _adopt(self, history: HistoryDraft) -> None:
         self._write(sync=True)
-        self.claim.check()
+        self.owner.check()
         self.began_at = adopt_history(self.directory, history, self._index)
         is_write_once = self._appender.is_write_once
         at = BEGINNING if is_write_once else self.began_at
         self._appender = Appender(self.directory, at, is_write_once=is_write_once, may_start_over=False)
-        self._unchecked, self.restatements = None, self.restatements + 1
+        self._unchecked, self.history_copies = None, self.history_copies + 1
         save_index(self.directory, self._index)
 
     def _write(self, *, sync: bool) -> None:
@@ -167,11 +177,11 @@ class Run:
         sync = sync or is_full or writes_whole
         if not appender.has_work(sync=sync):
             return
-        self.claim.check()
+        self.owner.check()
         file_before = appender.written.file
         try:
             appender.write(sync=sync, seal=seal)
-        except Intruded:
+        except ConcurrentWriteError:
             self._start_over(f"another process has written to {self.directory / file_before}")
             appender.write(sync=sync, seal=seal)
         finally:
@@ -188,7 +198,9 @@ class Run:
             return
         with suppress(OSError):
             if damage := first_damage(self.directory / end.file, _CHECKED_BYTES, end.offset):
-                self.ledger.limit_sound_tags(self.ledger.spans.tags_before(Position(end.file, damage.offset)))
+                self.overview.limit_readable_tags(
+                    self.overview.step_ranges.tags_before(Position(end.file, damage.offset))
+                )
                 self._start_over(f"{damage.path} has {damage.fault} at offset {damage.offset}")
 
     def close(self) -> None:
@@ -196,24 +208,26 @@ class Run:
             self._appender.close()
 
     def _begin(self) -> int:
-        step, ledger = self.settings.start_step, self.ledger
+        step, overview = self.settings.start_step, self.overview
         # Scripts that walk the records read a placeholder as 0.0, so only tags that need one get one.
-        highest = {tag: ledger.highest(tag) for tag in ledger.latest}
+        highest = {tag: overview.highest(tag) for tag in overview.latest}
         opening = self._placeholders(
             {tag for tag, top in highest.items() if top is not None and top >= (step or 0)}
         )
-        if step is not None and ledger.latest and not ledger.has_rewind:
-            opening += self._noted(note_of(FirstRewind(), step))
-        opening += self._noted(note_of(self.settings.start, step, self._began))
+        if step is not None and overview.latest and not overview.has_rewind:
+            opening += self._noted(make_note(FirstRewindNote(), step))
+        opening += self._noted(make_note(self.settings.start, step, self._began))
         self._appender.unsynced += opening
         return len(opening)
 
     def _start_over(self, reason: str) -> None:
-        self._problems.warn("start over", f"{reason}, so this attempt goes on in a new event file")
+        self._reporter.warn("start over", f"{reason}, so this attempt goes on in a new event file")
         step = self.settings.start_step
-        start = replace(self.settings.start, again=True, sound_tags=self.ledger.sound_tags)
-        notes = [note_of(FirstRewind(), step), note_of(start, step, self._began)]
-        opening = self._placeholders(self.ledger.latest) + b"".join(
+        start = replace(
+            self.settings.start, is_rewrite=True, readable_tag_count=self.overview.readable_tag_count
+        )
+        notes = [make_note(FirstRewindNote(), step), make_note(start, step, self._began)]
+        opening = self._placeholders(self.overview.latest) + b"".join(
             framed(note_event(note)) for note in notes
         )
         self._appender.start_over(opening, in_place_of=self._opening_bytes)
@@ -221,13 +235,13 @@ class Run:
 
     def _placeholders(self, needed: Container[str]) -> bytes:
         step = self.settings.start_step
-        known = list(self.ledger.latest)[: self.ledger.sound_tags]
+        known = list(self.overview.latest)[: self.overview.readable_tag_count]
         tags = [tag for tag in known if tag in needed and not tag.startswith(HPARAMS_PREFIX)]
         return framed(placeholder_event(step, self._began, tags)) if step is not None and tags else b""
 
     def _noted(self, note: Note) -> bytes:
-        for change in self.ledger.timeline().interpret([note]):
-            self.ledger.apply(change)
+        for change in self.overview.timeline().interpret([note]):
+            self.overview.apply(change)
         return framed(note_event(note))
 
     def _save_index(self) -> None:
@@ -236,19 +250,19 @@ class Run:
             index = load_index(self.directory)
             if index.end != end:
                 return
-            self._index, self.ledger, self._is_index_stale = index, index.ledger, False
+            self._index, self.overview, self._is_index_stale = index, index.overview, False
         else:
-            self.ledger.apply(end)
+            self.overview.apply(end)
             earlier = [extent for extent in self._index.extents if extent.name != end.file]
             self._index.extents = [*earlier, extent_of(self.directory / end.file, end.offset, end.offset)]
         save_index(self.directory, self._index)
 
 
-def _likely_start(first_step: int | None, ledger: Ledger) -> int | None:
+def _likely_start(first_step: int | None, overview: LogOverview) -> int | None:
     """A run that begins where the log does starts over. One inside a finished run only adds to it."""
-    beginning = next((it.start_step for it in ledger.attempts if it.start_step is not None), None)
+    beginning = next((it.start_step for it in overview.attempts if it.start_step is not None), None)
     if first_step is None or beginning is None:
         return first_step
-    if first_step <= max(beginning, ledger.attempts[0].first_step or 0):
+    if first_step <= max(beginning, overview.attempts[0].first_step or 0):
         return 0
-    return None if ledger.attempts[-1].ended == "closed" and not ledger.attempts[-1].cause else first_step
+    return None if overview.attempts[-1].ended == "closed" and not overview.attempts[-1].cause else first_step

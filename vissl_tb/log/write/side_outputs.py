@@ -6,47 +6,47 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from vissl_tb.common.problems import Problems
 from vissl_tb.common.records import Embedding, Encoded, Scalars
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import Points
-from vissl_tb.log.format.notes import Stop, SubRun
+from vissl_tb.log.format.notes import StopNote, SubRunNote
 from vissl_tb.log.layout import safe_names
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.write.csv_mirror import CsvMirror
-from vissl_tb.log.write.ownership import Claim
+from vissl_tb.log.write.ownership import OwnerToken
 from vissl_tb.log.write.projector import Projector
-from vissl_tb.log.write.run_writer import Run, RunSettings
-from vissl_tb.log.write.unordered import UnorderedRun
+from vissl_tb.log.write.run_writer import RunSettings, RunWriter
+from vissl_tb.log.write.unordered import UnorderedRunWriter
 
 _ROOM_BYTES = 16 << 20  # for all that failing sides hold
 _RETRY_SEC = 1.0
 
 
-class _Side(Protocol):
+class _SideOutput(Protocol):
     directory: Path
 
-    def store(self, claim: Claim | None, *, sync: bool) -> None: ...
+    def store(self, owner: OwnerToken | None, *, sync: bool) -> None: ...
 
 
 class _SubRun:
     """Holds its records until its folder can be opened."""
 
     def __init__(
-        self, directory: Path, settings: RunSettings, csv: CsvMirror | None, problems: Problems
+        self, directory: Path, settings: RunSettings, csv: CsvMirror | None, reporter: WarningReporter
     ) -> None:
         self.directory = directory
-        self.run: Run | UnorderedRun | None = None
-        self.waiting: list[Scalars | Encoded | Stop] = []
-        self.deadline = 0.0  # for what is left to do after a `Stop`
+        self.run: RunWriter | UnorderedRunWriter | None = None
+        self.waiting: list[Scalars | Encoded | StopNote] = []
+        self.deadline = 0.0  # for what is left to do after a `StopNote`
         self._settings = settings
         self._csv = csv
-        self._problems = problems
+        self._reporter = reporter
 
-    def store(self, claim: Claim | None, *, sync: bool) -> None:
-        run = self.run = self.run or self._open(claim)
+    def store(self, owner: OwnerToken | None, *, sync: bool) -> None:
+        run = self.run = self.run or self._open(owner)
         waiting, self.waiting = self.waiting, []
         for record in waiting:
-            if isinstance(record, Stop):
+            if isinstance(record, StopNote):
                 run.add_note(record)
                 run.finish(self.deadline - time.monotonic())
             elif isinstance(record, Encoded):
@@ -58,46 +58,50 @@ class _SubRun:
                         self._csv.hold_points(self.directory, added)
         run.store(sync=sync)
 
-    def _open(self, claim: Claim | None) -> Run | UnorderedRun:
-        if claim is None:
-            return UnorderedRun(self.directory)
-        claim.check()
+    def _open(self, owner: OwnerToken | None) -> RunWriter | UnorderedRunWriter:
+        if owner is None:
+            return UnorderedRunWriter(self.directory)
+        owner.check()
         start = self._settings.start
         parent = start.parent and f"../{start.parent}/{self.directory.name}"
-        run = Run(
+        run = RunWriter(
             self.directory,
             replace(self._settings, start=replace(start, parent=parent)),
-            self._problems,
-            claim,
+            self._reporter,
+            owner,
         )
         if self._csv is not None:
             self._csv.hold_opening(run)
         return run
 
 
-class Sides:
+class SideOutputs:
     def __init__(
-        self, directory: Path, settings: RunSettings, csv: CsvMirror | None, problems: Problems
+        self, directory: Path, settings: RunSettings, csv: CsvMirror | None, reporter: WarningReporter
     ) -> None:
         self._directory = directory
         self._settings = settings
         self._csv = csv
-        self._problems = problems
-        self._claim: Claim | None = None  # a log whose steps come in any order has none
+        self._reporter = reporter
+        self._claim: OwnerToken | None = None  # a log whose steps come in any order has none
         self._projector = Projector(directory, None)
         self._sub_runs: dict[str, _SubRun] = {}
-        self._failed_at: dict[_Side, float] = {}
-        self._held: dict[_Side, int] = {}  # bytes that each has been given since it failed
+        self._failed_at: dict[_SideOutput, float] = {}
+        self._held: dict[_SideOutput, int] = {}  # bytes that each has been given since it failed
 
-    def follow(self, main: Run) -> None:
+    def follow(self, main: RunWriter) -> None:
         """Sub-runs are rewound with the main one, and a new branch has those of its parent."""
-        self._settings, self._claim, ledger = replace(main.settings, is_guess=False), main.claim, main.ledger
+        self._settings, self._claim, overview = (
+            replace(main.settings, is_guess=False),
+            main.owner,
+            main.overview,
+        )
         self._projector = Projector(self._directory, main.settings.cut)
-        if ledger.attempts[0].parent and not ledger.is_restated:
+        if overview.attempts[0].parent and not overview.has_copied_history:
             with suppress(OSError):
-                for name in load_index(self._directory / ledger.attempts[0].parent).ledger.sub_runs:
-                    main.add_note(SubRun(name))
-        for name in safe_names(ledger.sub_runs) if main.settings.start_step is not None else ():
+                for name in load_index(self._directory / overview.attempts[0].parent).overview.sub_runs:
+                    main.add_note(SubRunNote(name))
+        for name in safe_names(overview.sub_runs) if main.settings.start_step is not None else ():
             self._sub_run(name)
 
     def add(self, name: str, record: Scalars | Encoded) -> None:
@@ -108,13 +112,13 @@ class Sides:
         if self._has_room(self._projector, embedding.size):
             self._projector.add(embedding)
 
-    def stop(self, stop: Stop, deadline: float) -> None:
+    def stop(self, stop: StopNote, deadline: float) -> None:
         for sub_run in self._sub_runs.values():
             sub_run.waiting.append(stop)
             sub_run.deadline = deadline
 
     def store(self, *, sync: bool) -> None:
-        sides: list[_Side] = [*self._sub_runs.values(), self._projector]
+        sides: list[_SideOutput] = [*self._sub_runs.values(), self._projector]
         for side in sides:
             if not sync and side in self._failed_at and time.monotonic() - self._failed_at[side] < _RETRY_SEC:
                 continue
@@ -124,14 +128,16 @@ class Sides:
                 self._failed_at[side] = time.monotonic()
                 what = "the embeddings" if side is self._projector else "the sub-run"
                 message = f"cannot write {what} in {side.directory}: {error}. The rest of the log goes on."
-                self._problems.storage_fault((what, error.errno), message, error)
+                self._reporter.storage_fault((what, error.errno), message, error)
             else:
                 self._failed_at.pop(side, None)
                 self._held.pop(side, None)
 
-    def stored_runs(self) -> list[Run]:
+    def stored_runs(self) -> list[RunWriter]:
         return [
-            it.run for it in self._sub_runs.values() if isinstance(it.run, Run) and it not in self._failed_at
+            it.run
+            for it in self._sub_runs.values()
+            if isinstance(it.run, RunWriter) and it not in self._failed_at
         ]
 
     def close(self) -> None:
@@ -141,15 +147,15 @@ class Sides:
 
     def _sub_run(self, name: str) -> _SubRun:
         if name not in self._sub_runs:
-            self._sub_runs[name] = _SubRun(self._directory / name, self._settings, self._csv, self._problems)
+            self._sub_runs[name] = _SubRun(self._directory / name, self._settings, self._csv, self._reporter)
         return self._sub_runs[name]
 
-    def _has_room(self, side: _Side, size: int) -> bool:
+    def _has_room(self, side: _SideOutput, size: int) -> bool:
         if side not in self._failed_at:
             return True
         if sum(self._held.values()) > _ROOM_BYTES:
             message = f"new records for {side.directory} are being dropped, as it cannot be written"
-            self._problems.storage_fault("side full", message)
+            self._reporter.storage_fault("side full", message)
             return False
         self._held[side] = self._held.get(side, 0) + size
         return True

@@ -15,24 +15,24 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.common.text import short_hash
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points, note_event
-from vissl_tb.log.format.notes import Facts, Restated, note_of
+from vissl_tb.log.format.notes import CopiedHistoryNote, NoteBody, make_note
 from vissl_tb.log.format.scalars import layout_of
 from vissl_tb.log.layout import SORTED_VIEW, event_files
-from vissl_tb.log.read.current_events import Survivors
-from vissl_tb.log.read.records import Batch, read_file
-from vissl_tb.log.read.summary import Ledger
+from vissl_tb.log.read.current_events import CurrentEvents
+from vissl_tb.log.read.overview import LogOverview
+from vissl_tb.log.read.records import RecordBatch, read_file
 from vissl_tb.log.write.appender import publish
 
 _PART = re.compile(r"\d{9}-\w+\.part")
 _MOST_TRIES = 5
 
 
-class UnorderedRun:
-    """In place of a `Run`. It has no attempts, and supersedes nothing."""
+class UnorderedRunWriter:
+    """In place of a `RunWriter`. It has no attempts, and supersedes nothing."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self.ledger = Ledger()
+        self.overview = LogOverview()
         self._folder = directory / "unordered"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._unwritten: list[bytes] = []
@@ -40,7 +40,7 @@ class UnorderedRun:
         self._is_view_stale = True
         newest = max(event_files(directory), default=None)
         if newest is not None and not SORTED_VIEW.fullmatch(newest.name):  # it was written in order until now
-            publish(self._folder / f"{len(self._part_names()):09d}-0.part", Survivors([directory]))
+            publish(self._folder / f"{len(self._part_names()):09d}-0.part", CurrentEvents([directory]))
 
     def add_scalars(self, points: Points, *, verbatim: bool) -> list[Points]:
         self._unwritten.append(layout_of(points.tags).encode(points.step, points.wall_time, points.values))
@@ -49,7 +49,7 @@ class UnorderedRun:
     def add_event(self, event: Event, *, verbatim: bool) -> None:
         self._unwritten.append(event.SerializeToString())
 
-    def add_note(self, facts: Facts) -> None:
+    def add_note(self, facts: NoteBody) -> None:
         pass
 
     def store(self, *, sync: bool = False) -> None:
@@ -91,7 +91,9 @@ class UnorderedRun:
                     points[place] = payload
         step = min((step for step, _ in points), default=0)
         # Two rewinds, since the Python server ignores a run's first one.
-        notes = [note_of(Restated(begins=True), step)] * 2 + [note_of(Restated(begins=False))]
+        notes = [make_note(CopiedHistoryNote(begins=True), step)] * 2 + [
+            make_note(CopiedHistoryNote(begins=False))
+        ]
         *rewinds, end = (note_event(note).SerializeToString() for note in notes)
         return [*rewinds, *(payload for _, payload in sorted(points.items())), end]
 
@@ -103,7 +105,7 @@ class UnorderedRun:
         if name not in self._parts:
             points = {}
             for batch in read_file(self._folder / name):
-                for payload in batch.payloads if isinstance(batch, Batch) else ():
+                for payload in batch.payloads if isinstance(batch, RecordBatch) else ():
                     event = Event.FromString(payload)
                     for value in event.summary.value:
                         alone = Event(wall_time=event.wall_time, step=event.step, summary={"value": [value]})

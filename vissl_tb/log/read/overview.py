@@ -4,17 +4,27 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 
+from vissl_tb.common.typed_json import stored_as
 from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_PREFIX, Note, Points
-from vissl_tb.log.format.notes import Alert, Kept, Restated, Spent, Start, Stop, SubRun, facts_of
+from vissl_tb.log.format.notes import (
+    AlertNote,
+    ArchivedRunNote,
+    CopiedHistoryNote,
+    StartNote,
+    StopNote,
+    SubRunNote,
+    TimeSpentNote,
+    parse_note,
+)
 from vissl_tb.log.read.records import Damage, Position
-from vissl_tb.log.read.step_ranges import Spans
-from vissl_tb.log.read.timeline import Begin, Change, Cut, Timeline
+from vissl_tb.log.read.step_ranges import StepRanges
+from vissl_tb.log.read.timeline import AttemptStart, Change, Rewind, Timeline
 
 _MOST_ALERTS, _MOST_WITH_DETAILS = 200, 10
 
 
 @dataclass
-class Attempt(Start):
+class AttemptInfo(StartNote):
     """One process's time as the log's writer. `ended` stays empty if it was killed, or still runs."""
 
     started: float = 0.0
@@ -26,11 +36,11 @@ class Attempt(Start):
     cause: str = ""
     foreign: bool = False
     first_write: float | None = None  # when `first_step` was logged
-    spent: Spent = field(default_factory=Spent)
+    time_spent: TimeSpentNote = stored_as("spent", default_factory=TimeSpentNote)
 
     def has_finished(self, log_end: int | None) -> bool:
         """It closed with no error and no signal, and not short of `max_steps`."""
-        reached = (-1 if log_end is None else log_end) + self.spent.step_size
+        reached = (-1 if log_end is None else log_end) + self.time_spent.step_size
         return (
             self.ended == "closed"
             and not self.cause
@@ -39,7 +49,7 @@ class Attempt(Start):
 
 
 @dataclass
-class Ledger:
+class LogOverview:
     """A fold over a timeline's changes.
 
     `latest` has every tag that has a record, in order of first appearance, with the step and value of
@@ -47,22 +57,24 @@ class Ledger:
     `{"a": None, "b": (2, value)}`: the newest point of `a` is gone. `ceilings` is then `{"a": 4}`.
     """
 
-    attempts: list[Attempt] = field(default_factory=list)
-    _latest: dict[str, tuple[int, float] | None] = field(default_factory=dict)
+    attempts: list[AttemptInfo] = field(default_factory=list)
+    _latest: dict[str, tuple[int, float] | None] = stored_as("latest", default_factory=dict)
     ceilings: dict[str, int] = field(default_factory=dict)  # of tags whose newest point is not their highest
     unordered: list[str] = field(default_factory=list)  # tags whose steps have gone backwards
     sub_runs: list[str] = field(default_factory=list)
-    alerts: list[Alert] = field(default_factory=list)  # the latest ones, whatever was rewound
-    spans: Spans = field(default_factory=Spans)
+    alerts: list[AlertNote] = field(default_factory=list)  # the latest ones, whatever was rewound
+    step_ranges: StepRanges = stored_as("spans", default_factory=StepRanges)
     end: int | None = None  # no point that survives is after this step
     stride: int = 1  # the longest pause between two steps of one attempt
     has_rewind: bool = False
-    sound_tags: int | None = None  # after damage: how many of `latest` TensorBoard has certainly read
-    kept: list[str] = field(default_factory=list)  # the folders of earlier runs
-    is_restated: bool = False  # a branch has its parent's history
+    readable_tag_count: int | None = stored_as(
+        "sound_tags", default=None
+    )  # after damage: how many of `latest` TensorBoard has certainly read
+    archives: list[str] = stored_as("kept", default_factory=list)  # the folders of earlier runs
+    has_copied_history: bool = stored_as("is_restated", default=False)  # a branch has its parent's history
 
     def __post_init__(self) -> None:
-        self._is_restating = False
+        self._is_in_copied_history = False
         self._newest: Points | None = None  # not yet in `_latest`: the next step mostly has the same tags
 
     @property
@@ -79,14 +91,14 @@ class Ledger:
         if isinstance(change, Points):
             self.add_points(change)
         elif isinstance(change, Position):
-            self.spans.close(change, len(self.latest))
-        elif isinstance(change, Begin):
+            self.step_ranges.close(change, len(self.latest))
+        elif isinstance(change, AttemptStart):
             self._begin(change)
         elif isinstance(change, Note):
             self._add_note(change)
         elif isinstance(change, Damage):
-            self.limit_sound_tags(None if change.is_tail else len(self.latest))
-        elif isinstance(change, Cut):
+            self.limit_readable_tags(None if change.is_tail else len(self.latest))
+        elif isinstance(change, Rewind):
             self._rewind(change) if change.tag is None else self._cut_tags(change, [change.tag])
 
     def add_points(self, points: Points) -> None:
@@ -97,9 +109,9 @@ class Ledger:
             self._fold_newest()
         self._newest = points
         if not tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
-            self.spans.cover(step)
+            self.step_ranges.cover(step)
             # Other writers' texts and graphs mostly have no step of their own.
-            if not self._is_restating and (
+            if not self._is_in_copied_history and (
                 scalar or not (self.attempts[-1].foreign or tags[0] == ALERTS_TAG)
             ):
                 self._advance(step, wall_time)
@@ -107,7 +119,7 @@ class Ledger:
                 self.end = step if self.end is None else max(self.end, step)
 
     @property
-    def training(self) -> Attempt | None:
+    def training(self) -> AttemptInfo | None:
         """The last attempt, but for those that only added to the log, as an evaluation does."""
         return next((it for it in reversed(self.attempts) if it.foreign or it.start_step is not None), None)
 
@@ -146,54 +158,56 @@ class Ledger:
                 self.stride = step - attempt.last_step
             attempt.last_step = step
 
-    def _begin(self, begin: Begin) -> None:
-        facts = facts_of(begin.facts)
-        start = facts if isinstance(facts, Start) else Start()
+    def _begin(self, begin: AttemptStart) -> None:
+        facts = parse_note(begin.facts)
+        start = facts if isinstance(facts, StartNote) else StartNote()
         times = {"started": begin.wall_time, "last_write": begin.wall_time}
-        attempt = Attempt(**{**vars(start), **times}, start_step=begin.start_step, foreign=not begin.facts)
+        attempt = AttemptInfo(
+            **{**vars(start), **times}, start_step=begin.start_step, foreign=not begin.facts
+        )
         self.attempts[begin.number - 1 :] = [attempt]
         self.alerts = [alert for alert in self.alerts if alert.attempt < begin.number]
-        self.limit_sound_tags(start.sound_tags)
+        self.limit_readable_tags(start.readable_tag_count)
 
     def _add_note(self, note: Note) -> None:
-        facts = facts_of(note.facts)
-        if isinstance(facts, SubRun) and facts.name not in self.sub_runs:
+        facts = parse_note(note.facts)
+        if isinstance(facts, SubRunNote) and facts.name not in self.sub_runs:
             self.sub_runs.append(facts.name)
-        elif isinstance(facts, Kept):
-            self.kept.append(facts.name)
-        elif isinstance(facts, Restated):
-            self._is_restating, self.is_restated = facts.begins, not facts.begins
-        elif isinstance(facts, Alert):
+        elif isinstance(facts, ArchivedRunNote):
+            self.archives.append(facts.name)
+        elif isinstance(facts, CopiedHistoryNote):
+            self._is_in_copied_history, self.has_copied_history = facts.begins, not facts.begins
+        elif isinstance(facts, AlertNote):
             self._add_alert(replace(facts, attempt=len(self.attempts)))
-        elif isinstance(facts, Spent) and self.attempts:
+        elif isinstance(facts, TimeSpentNote) and self.attempts:
             attempt = self.attempts[-1]
-            attempt.spent, attempt.last_write = facts, max(attempt.last_write, note.wall_time)
-        elif isinstance(facts, Stop) and self.attempts:
+            attempt.time_spent, attempt.last_write = facts, max(attempt.last_write, note.wall_time)
+        elif isinstance(facts, StopNote) and self.attempts:
             attempt = self.attempts[-1]
             attempt.last_write = max(attempt.last_write, note.wall_time)
             attempt.ended, attempt.cause = facts.ended, facts.cause
             if facts.last_step is not None:
                 self._advance(facts.last_step, note.wall_time)
 
-    def _add_alert(self, alert: Alert) -> None:
+    def _add_alert(self, alert: AlertNote) -> None:
         self.alerts = [*self.alerts[-_MOST_ALERTS:], alert]
         for older in self.alerts[:-_MOST_WITH_DETAILS]:  # the index is written often; the event file has all
             older.details = ""
 
-    def _rewind(self, cut: Cut) -> None:
+    def _rewind(self, cut: Rewind) -> None:
         self.has_rewind = True
-        self.spans.cut(cut.step)
+        self.step_ranges.cut(cut.step)
         if self.end is not None:
             self.end = min(self.end, cut.step - 1)
         self._cut_tags(cut, self.latest)
 
-    def _cut_tags(self, cut: Cut, tags: Iterable[str]) -> None:
+    def _cut_tags(self, cut: Rewind, tags: Iterable[str]) -> None:
         for tag in tags:
             if (highest := self.highest(tag)) is not None and cut.hides(tag, highest):
                 self.ceilings[tag] = cut.step - 1
                 if (latest := self.latest.get(tag)) is not None and latest[0] >= cut.step:
                     self.latest[tag] = None
 
-    def limit_sound_tags(self, count: int | None) -> None:
-        if count is not None and (self.sound_tags is None or count < self.sound_tags):
-            self.sound_tags = count
+    def limit_readable_tags(self, count: int | None) -> None:
+        if count is not None and (self.readable_tag_count is None or count < self.readable_tag_count):
+            self.readable_tag_count = count

@@ -11,11 +11,11 @@ class InputError(ValueError):
     """A mistake in what a user gave: a config, a variable, a path. Commands show it with no traceback."""
 
 
-class Problems:
+class WarningReporter:
     """The causes that one attempt has reported. Shared by all of its threads."""
 
     def __init__(self, *, strict: bool = False) -> None:
-        self.pending: Exception | None = None
+        self.pending_error: Exception | None = None
         self._strict = strict
         self._reported: set[object] = set()
 
@@ -30,11 +30,11 @@ class Problems:
     def storage_fault(self, cause: object, message: str, error: Exception | None = None) -> None:
         """Warn, and in strict mode leave an error for the training thread's next call."""
         if self._strict:
-            self.pending = self.pending or error or OSError(message)
+            self.pending_error = self.pending_error or error or OSError(message)
         self.warn(cause, message)
 
     @contextmanager
-    def shield(self, part: str) -> Iterator[None]:
+    def warn_on_error(self, part: str) -> Iterator[None]:
         """A fault in one probe, observer or record stays there."""
         try:
             yield
@@ -45,6 +45,6 @@ class Problems:
         self.warn((part, type(error)), f"skipping {part}, which failed: {error!r}")
 
     def raise_pending(self) -> None:
-        error, self.pending = self.pending, None
+        error, self.pending_error = self.pending_error, None
         if error is not None:
             raise error
