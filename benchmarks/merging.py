@@ -21,7 +21,7 @@ def _round(world_size, steps=15):
     store = dist.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
     written, tags, took = Written(), tuple(TAGS), []
     collector = exchange(store, 0, world_size, written)
-    collector._cycle()
+    collector.run_once()
     channel, packers = (
         Channel(StoreAddress(store, "job", 0, world_size)),
         [Packer() for _ in range(world_size)],
@@ -40,7 +40,7 @@ def _round(world_size, steps=15):
         channel.board()  # returns once the store has taken them all
         collector.put(RankScalars(step, 0.0, tags, values[0]))
         collector.stepped(step, step)
-        took.append(seconds_of(collector._cycle))
+        took.append(seconds_of(collector.run_once))
         assert abs(written[tags[0], step] - sum(it[0] for it in values) / world_size) < 1e-12
     return median(took)
 

@@ -1,7 +1,6 @@
 """Exchanges with no threads, which a test turns by hand, on a store that can be made to fail."""
 
 from vissl_tb.common.reporting import WarningReporter
-from vissl_tb.common.worker import FlushRequest
 from vissl_tb.merge.channel import StoreAddress
 from vissl_tb.merge.collector import Collector
 from vissl_tb.merge.sender import Sender
@@ -53,14 +52,8 @@ def exchange(store, rank, world_size, log=None, start_step=0):
 
 def turn(*exchanges, times=1):
     for each in exchanges * times:
-        try:
-            each._cycle()
-        except RuntimeError as error:
-            each._fail(error)
+        each.run_once()
 
 
 def ask(each, level):
-    ticket = FlushRequest(level, 1000)
-    each._wakeups.put(ticket)
-    each._await_work()
-    return ticket
+    return each.request_flush(level, 1000)

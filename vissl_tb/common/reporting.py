@@ -1,18 +1,23 @@
-"""How trouble reaches the user: one warning per cause, and an exception only in strict mode."""
+"""Tells the user about trouble: one warning for each cause, and an exception only in strict mode."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 logger = logging.getLogger("vissl_tb")
 
 
 class InputError(ValueError):
-    """A mistake in what a user gave: a config, a variable, a path. Commands show it with no traceback."""
+    """A mistake in what a user gave: a config, a variable or a path. Commands show it with no traceback."""
 
 
 class WarningReporter:
-    """The causes that one attempt has reported. Shared by all of its threads."""
+    """Logs the warnings of one attempt, and leaves out repeats.
+
+    A `cause` is any hashable key. Each message needs a key of its own, or it would silence another one.
+    All of an attempt's threads call this with no lock; a race can at worst print a warning twice. Only
+    the training thread clears `pending_error`.
+    """
 
     def __init__(self, *, strict: bool = False) -> None:
         self.pending_error: Exception | None = None
@@ -24,27 +29,29 @@ class WarningReporter:
             self._reported.add(cause)
             logger.warning("vissl_tb: %s", message)
 
-    def has_warned_of(self, cause: object) -> bool:
-        return cause in self._reported
+    def forget(self, causes: Iterable[object]) -> None:
+        """Warn again if one of these causes comes back. Call this once the trouble is over."""
+        self._reported.difference_update(causes)
 
     def storage_fault(self, cause: object, message: str, error: Exception | None = None) -> None:
-        """Warn, and in strict mode leave an error for the training thread's next call."""
+        """Warn, and in strict mode keep an error for the training thread's next call to raise."""
         if self._strict:
             self.pending_error = self.pending_error or error or OSError(message)
         self.warn(cause, message)
 
     @contextmanager
     def warn_on_error(self, part: str) -> Iterator[None]:
-        """A fault in one probe, observer or record stays there."""
+        """Turn an error in the block into a warning that names the `part`, such as a probe."""
         try:
             yield
         except Exception as error:
-            self.skip(part, error)
+            self.warn_of_error(part, error)
 
-    def skip(self, part: str, error: Exception) -> None:
+    def warn_of_error(self, part: str, error: Exception) -> None:
         self.warn((part, type(error)), f"skipping {part}, which failed: {error!r}")
 
     def raise_pending(self) -> None:
+        """Raise the storage error that strict mode has kept, if there is one."""
         error, self.pending_error = self.pending_error, None
         if error is not None:
             raise error

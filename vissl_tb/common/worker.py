@@ -1,7 +1,7 @@
-"""A background thread behind a bounded inbox of records, which makes it a sink.
+"""A background thread that takes records from a bounded inbox. It is the base of all our queues.
 
-Callers take no lock: they append to a deque and put tickets on a `SimpleQueue`. Both are
-reentrant, so any thread, or a signal handler that interrupted one, may call in.
+Callers take no lock: they append records to a deque, and put flush requests on a `SimpleQueue`. Both are
+reentrant, so any thread may call in, and so may a signal handler that has interrupted another call.
 """
 
 import math
@@ -19,25 +19,28 @@ from vissl_tb.common.records import SCALAR_BYTES, Record, Scalar
 from vissl_tb.common.reporting import WarningReporter
 
 INBOX_BYTES = 48 << 20
-_BUSY_BYTES = 4 << 20
+_BUSY_BYTES = 4 << 20  # with a longer backlog, callers pause to let the thread run
 _STALLED_AFTER_SEC = 1.0
 _DEVICE_POLL_SEC = 0.002
 
 
 class FlushLevel(IntEnum):
-    WRITTEN = 1
-    SYNCED = 2
-    CLOSED = 3
+    """How far a flush must get the records."""
+
+    WRITTEN = 1  # to the OS, where they survive a kill
+    SYNCED = 2  # to the disk, where they survive a crash of the node
+    CLOSED = 3  # to the disk, after which the worker ends
 
 
 class FlushRequest:
-    """A request that a worker reach `goal` with everything that was put before it."""
+    """Asks a worker to bring all earlier records to a `level`. One thread waits, and the worker answers."""
 
     def __init__(self, level: FlushLevel, timeout: float) -> None:
         self.level = level
         self.deadline = time.monotonic() + timeout
         self.is_done = False
-        self.after_records = 0
+        self.after_records = 0  # it is due once the worker has taken this many
+        # A one-shot event. `threading.Event` would deadlock in a signal handler that interrupts its `wait`.
         self._gate = threading.Lock()
         self._gate.acquire()
 
@@ -48,27 +51,35 @@ class FlushRequest:
     def complete(self) -> None:
         if not self.is_done:
             self.is_done = True
-            self._gate.release()
+            with suppress(RuntimeError):  # as a worker ends, both sides may get here
+                self._gate.release()
 
     def wait(self, at_most: float = threading.TIMEOUT_MAX) -> bool:
+        """Wait for the answer, but not past the deadline, and return whether it came."""
         return self.is_done or self._gate.acquire(timeout=min(at_most, self.seconds_left))
 
 
 class Worker(ABC):
-    """Runs `_cycle` every `period` seconds, and at once when a ticket arrives, until closed."""
+    """Runs `_cycle` on a thread of its own: every `period` seconds, and at once when a flush is requested.
+
+    Callers write the `_offered` counters, `dropped` and `_closing`. The worker's thread writes everything
+    else. The backlog is offered bytes less taken bytes, so no counter is written from both sides.
+    """
 
     def __init__(self, name: str, period: float, reporter: WarningReporter) -> None:
         self.dropped = 0
-        self.forked = False
+        self.forked = False  # this is a forked child's copy, which has no thread
+        self.has_died = False  # the thread ended because of a bug, and not because it was closed
+        self._has_ended = False
         self._period = period
-        self._hurried_period = period
+        self._hurried_period = period  # while a flush waits
         self._reporter = reporter
         self._inbox: deque[Record | Scalar] = deque()
         self._offered = self._taken = self._heavy_offered = self._heavy_taken = 0  # in bytes
         self._taken_count = 0
         self._awaits_device = False
         self._abandon_at = math.inf
-        self._easy_backlog = _BUSY_BYTES  # -1 sends every `put` through `_admits`
+        self._easy_backlog = _BUSY_BYTES  # up to this, `put` checks nothing; -1 makes it always check
         self._closing = False
         self._progressed_at = time.monotonic()
         self._wakeups: SimpleQueue[FlushRequest | None] = SimpleQueue()
@@ -86,6 +97,7 @@ class Worker(ABC):
         return self._offered + self._heavy_offered
 
     def put(self, record: Record) -> bool:
+        """Queue a record without waiting, and return whether it was taken."""
         size = record.size
         if record.is_heavy:
             return self._put_heavy(record, size)
@@ -96,31 +108,43 @@ class Worker(ABC):
         return True
 
     def put_scalar(self, scalar: Scalar) -> None:
+        """Queue one `add_scalar`. This is `put` for the bare tuple, which is faster."""
         if self._offered - self._taken <= self._easy_backlog or self._admits():
             self._offered += SCALAR_BYTES
             self._inbox.append(scalar)
 
     def abandon_devices_in(self, seconds: float) -> None:
-        """From then on, values that have not arrived are skipped, so that what follows them can go on."""
+        """Stop waiting for values on a device after this time, so that later records can go on."""
         self._abandon_at = time.monotonic() + seconds
 
     def request_flush(self, level: FlushLevel, timeout: float) -> FlushRequest:
+        """Ask for a flush without waiting for it. A worker with no thread answers at once."""
         request = FlushRequest(level, timeout)
-        if self.forked or not self._thread.is_alive():
-            request.complete()
-            return request
         if level is FlushLevel.CLOSED:
             self._closing, self._easy_backlog = True, -1
-        self._wakeups.put(request)
+        if not self._has_ended:
+            self._wakeups.put(request)
+        if self.forked or self._has_ended:  # checked again, as the thread may have ended just now
+            request.complete()
         return request
+
+    def run_once(self) -> None:
+        """Run one cycle on the calling thread. Tests use this to step through a protocol."""
+        self._collect_requests(timeout=0)
+        try:
+            self._cycle()
+        except Exception as error:
+            self._fail(error)
+        if not self._inbox:
+            self._progressed_at = time.monotonic()
 
     @abstractmethod
     def _cycle(self) -> None:
-        """Take from the inbox, and settle those of `self._tickets` whose goal is reached."""
+        """Take records from the inbox, and complete each of `_flush_requests` that has been met."""
 
     @abstractmethod
     def _fail(self, error: Exception) -> None:
-        """Report what a cycle raised. The next cycle tries again."""
+        """Report the error that a cycle raised. The next cycle tries again."""
 
     @abstractmethod
     def _overflow(self) -> None:
@@ -128,20 +152,24 @@ class Worker(ABC):
 
     @abstractmethod
     def _release(self) -> None:
-        """Let go of everything; the thread is about to end."""
+        """Free files and connections, because the thread is about to end."""
 
     def _lose(self, record: Record) -> None:  # noqa: B027
-        """Its values never came from their device."""
+        """Note that a record is skipped, because its values never came from their device."""
+
+    def _outlives_close_timeout(self) -> bool:
+        """Return whether the thread should go on with its work after `close` has stopped waiting."""
+        return False
 
     def _take(self, count: int) -> list[Record | Scalar]:
-        """Up to `count` records. It stops before one whose values are still on their way."""
+        """Take up to `count` records from the inbox, stopping before one that still waits for a device."""
         pop = self._inbox.popleft
         records = [pop() for _ in range(count)]
         others = [record for record in records if not isinstance(record, tuple)]
         self._awaits_device = False
         try:
             all_arrived = False not in [record.poll() for record in others]
-        except Exception:
+        except Exception:  # `_hold_back` finds the record, and warns
             all_arrived = False
         lost = () if all_arrived else self._hold_back(records, others)
         self._taken += SCALAR_BYTES * (len(records) - len(others))
@@ -153,7 +181,10 @@ class Worker(ABC):
         return [record for record in records if id(record) not in lost] if lost else records
 
     def _hold_back(self, records: list[Record | Scalar], others: list[Record]) -> set[int]:
-        """Put back the first that has not arrived, and all after it. Returns the ids of lost ones."""
+        """Put the first record that has not arrived back into the inbox, and all those after it.
+
+        Both lists are shortened in place. Returns the ids of the records that will never arrive.
+        """
         lost = set()
         for place, record in enumerate(others):
             arrived = self._has_arrived(record)
@@ -170,11 +201,11 @@ class Worker(ABC):
         return lost
 
     def _due_requests(self) -> list[FlushRequest]:
-        """Those for which everything that was put before them has been taken."""
+        """Return the flush requests whose records have all been taken."""
         return [request for request in self._flush_requests if request.after_records <= self._taken_count]
 
     def _has_arrived(self, record: Record) -> bool | None:
-        """None if it never will."""
+        """Return whether a record's values are on the host, or None if they never will be."""
         try:
             if (arrived := record.poll()) or time.monotonic() < self._abandon_at:
                 return arrived
@@ -184,7 +215,7 @@ class Worker(ABC):
         return None
 
     def _put_heavy(self, record: Record, size: int) -> bool:
-        """The other records count against the room for heavy ones, but not the reverse."""
+        """Queue a heavy record. Scalars count against its room, but it does not count against theirs."""
         if self._easy_backlog < 0 and not self._admits():
             return False
         if self._heavy_offered - self._heavy_taken + self._offered - self._taken > INBOX_BYTES:
@@ -196,6 +227,7 @@ class Worker(ABC):
         return True
 
     def _admits(self) -> bool:
+        """Decide on a record that `put` cannot take unchecked, and warn if it is refused."""
         if self.forked:
             self._reporter.warn("fork", "a forked child cannot log to its parent's log; ignoring its calls")
             return False
@@ -206,34 +238,50 @@ class Worker(ABC):
             self.dropped += 1
             self._overflow()
             return False
-        # A loop that does nothing but log outruns this thread, so it lends it the GIL.
-        # A thread that is stalled on storage or on a device is not waited for.
+        # A loop that does nothing but log would outrun the worker, so the caller sleeps to free the GIL.
+        # That is no use if the worker is stuck on storage or on a device.
         if not self._awaits_device and time.monotonic() - self._progressed_at < _STALLED_AFTER_SEC:
             self._wakeups.put(None)
             time.sleep(0.001)
         return True
 
     def _run(self) -> None:
-        while True:
-            self._await_work()
-            try:
-                self._cycle()
-            except Exception as error:
-                self._fail(error)
-            if not self._inbox:
-                self._progressed_at = time.monotonic()
-            over = [
-                request for request in self._flush_requests if request.is_done or not request.seconds_left
-            ]
-            if any(request.level is FlushLevel.CLOSED for request in over):
-                break
-            self._flush_requests = [request for request in self._flush_requests if request not in over]
-        self._release()
+        try:
+            while not any(map(self._ends_thread, self._flush_requests)):
+                self._flush_requests = [it for it in self._flush_requests if self._is_still_open(it)]
+                self._collect_requests(self._seconds_to_sleep())
+                self.run_once()
+            self._release()
+        except BaseException:
+            self.has_died = True
+            raise
+        finally:
+            self._has_ended = True
+            self._answer_late_requests()
 
-    def _await_work(self) -> None:
-        hurried = _DEVICE_POLL_SEC if self._awaits_device else self._hurried_period
+    def _ends_thread(self, request: FlushRequest) -> bool:
+        is_over = request.is_done or not (request.seconds_left or self._outlives_close_timeout())
+        return request.level is FlushLevel.CLOSED and is_over
+
+    def _is_still_open(self, request: FlushRequest) -> bool:
+        return request.level is FlushLevel.CLOSED or (not request.is_done and request.seconds_left > 0)
+
+    def _answer_late_requests(self) -> None:
+        """Release the callers that would otherwise wait for a thread that is gone."""
+        self._collect_requests(timeout=0)
+        for request in self._flush_requests:
+            if request.seconds_left:
+                request.complete()
+
+    def _seconds_to_sleep(self) -> float:
+        if not any(request.seconds_left for request in self._flush_requests):
+            return self._period
+        return _DEVICE_POLL_SEC if self._awaits_device else self._hurried_period
+
+    def _collect_requests(self, timeout: float) -> None:
+        """Sleep until a wake-up comes or the time is up, and then take all new flush requests."""
         with suppress(Empty):
-            request = self._wakeups.get(timeout=hurried if self._flush_requests else self._period)
+            request = self._wakeups.get(timeout=timeout)
             while True:
                 if request is not None:
                     request.after_records = self._taken_count + len(self._inbox)
@@ -245,6 +293,7 @@ _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
 
 def _disown_workers() -> None:
+    """Mark all workers in a forked child, which inherits them without their threads."""
     for worker in _workers:
         worker.forked, worker._easy_backlog = True, -1
 

@@ -77,7 +77,7 @@ class Exchange(Worker):
             self._thread.join(1)  # torch aborts if Python exits under a thread that is inside the store
 
     def _await(self, level: FlushLevel, timeout: float) -> None:
-        if not self.request_flush(level, timeout).wait():
+        if not self.request_flush(level, timeout).wait() or self.has_died:
             message = f"rank {self.rank} had no confirmation from rank 0 within {timeout:.3g} s"
             self._reporter.warn(
                 ("unconfirmed", level), f"{message}, so its latest metrics may not be on disk"

@@ -179,7 +179,7 @@ class Sender(Exchange):
         self._settle_all()
 
     def _warn_of_dropping(self) -> None:
-        self._reporter.warn("store", f"rank 0 has closed, so rank {self.rank}'s metrics are dropped")
+        self._reporter.warn("rank 0 closed", f"rank 0 has closed, so rank {self.rank}'s metrics are dropped")
 
     def _settle_all(self) -> None:
         self._serials.clear()

@@ -102,7 +102,7 @@ def _if_whole(
     if sum(row[1] for row in rows) == rows[0][2]:
         yield rows
     else:
-        reporter.warn("shards", f"skipping {tag} and its like, as not every rank has given its shard")
+        reporter.warn("missing shard", f"skipping {tag} and its like, as not every rank has given its shard")
 
 
 def _unpack_bucket_counts(row: NDArray[np.float64]) -> BucketCounts:

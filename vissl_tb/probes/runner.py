@@ -48,7 +48,7 @@ class ProbeRunner:
                 try:  # `shield` would double this loop's time
                     probe.on_step(step)
                 except Exception as error:
-                    self._reporter.skip(_name_of(probe), error)
+                    self._reporter.warn_of_error(_name_of(probe), error)
         if step.tags:
             self._local_sink.put(Scalars(step.number, step.wall_time, step.tags, step.values))
 

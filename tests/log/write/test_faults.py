@@ -6,6 +6,7 @@ import random
 import resource
 import shutil
 import signal
+import sys
 import threading
 import time
 import tracemalloc
@@ -17,9 +18,11 @@ import torch
 import vissl_tb
 from vissl_tb import TensorboardHook
 from vissl_tb.common import worker
+from vissl_tb.log.read import liveness
 
 from support import children
 from support.children import Child, die, until_killed
+from support.health import job_in
 from support.logs import accumulator, csv_curve, curves, event_files, raw_points
 from support.patience import impatient
 from support.processes import forked_python, wait_for
@@ -93,6 +96,61 @@ def test_a_real_file_size_limit(tmp_path, log_dir):
     assert raw_points(log_dir, "loss") == csv_curve(log_dir, "loss") == ramp(200)
 
 
+def full_disk(*arguments):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_a_second_outage_is_reported_too(started, log_dir, monkeypatch, warned):
+    fault = Fault(monkeypatch, "write", full_disk)
+    with started() as hook:
+        for outage in range(2):
+            fault.active = True
+            log_ramp(hook, outage, outage + 1)
+            with impatient(hook, 0.2):
+                wait_for(lambda count=outage + 1: hook.flush() or len(warned("cannot write")) == count)
+            fault.active = False
+            hook.flush()
+    assert curves(log_dir) == {"loss": ramp(2)} and len(warned("cannot write")) == 2
+
+
+def test_points_still_arrive_if_the_disk_recovers_after_close_has_timed_out(started, log_dir, monkeypatch):
+    fault, hook = Fault(monkeypatch, "write", full_disk), started(csv=True)
+    hook.flush()
+    fault.active = True
+    log_ramp(hook, 0, 3)
+    with impatient(hook, 0.2):
+        hook.close()
+    time.sleep(0.2)
+    fault.active = False
+    wait_for(lambda: job_in(log_dir)["state"] == "finished" and (log_dir / "csv" / "loss.csv").exists())
+    wait_for(lambda: not [it for it in threading.enumerate() if it.name == "vissl_tb CSV mirror"])
+    assert curves(log_dir)["loss"] == csv_curve(log_dir, "loss") == ramp(3)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_dead_writer_thread_is_not_taken_for_a_closed_one(started, monkeypatch):
+    fault, hook = Fault(monkeypatch, "write", lambda *_: sys.exit()), started(strict=True)
+    hook.flush()
+    fault.active = True
+    log_ramp(hook, 0, 1)
+    for _ in range(2):
+        with pytest.raises(OSError, match="has died"):
+            hook.state_dict()
+
+
+def test_a_job_on_a_full_disk_still_shows_that_it_lives(started, log_dir, monkeypatch):
+    monkeypatch.setattr(liveness, "BEAT_SEC", 0)
+    fault, hook = Fault(monkeypatch, "write", full_disk), started()
+    hook.flush()
+    fault.active = True
+    log_ramp(hook, 0, 1)
+    wait_for(lambda: hook.writer.add_scalar("loss", 1.0, 1) or fault.calls)
+    os.utime(log_dir / "vissl_tb.pulse", (0, 0))
+    wait_for(lambda: (log_dir / "vissl_tb.pulse").stat().st_mtime, seconds=20)
+    assert job_in(log_dir)["state"] == "running"
+    fault.active = False
+
+
 def test_a_deleted_log_directory_is_made_again(started, log_dir, warned):
     with started(csv=True) as hook:
         log_ramp(hook, 0, 5)
@@ -154,8 +212,6 @@ def test_heavy_records_are_dropped_before_scalars(started, log_dir, monkeypatch,
 
 def test_the_training_thread_does_no_io_and_writes_do_not_grow_with_the_tags(tmp_path, log_dir):
     def main():
-        import sys
-
         real, writes, touched = os.write, [], []
         os.write = lambda *arguments: (
             time.sleep(0.02),

@@ -38,7 +38,7 @@ class ResumeMismatchCheck(LogObserver):
             self._superseded = run.previous_step_ranges.points_at(run.directory, step)
         for tag, value in zip(points.tags, points.values, strict=True):
             old = self._superseded.get(tag, math.nan) if tag in tags else math.nan
-            if abs(value - old) > _TOLERANCE * abs(old) and not context.reporter.has_warned_of("hparams"):
+            if abs(value - old) > _TOLERANCE * abs(old) and not run.has_other_hparams:
                 self.reads_points = False
                 message = (
                     f"{tag!r} is {value:.6g} at step {step}, but was {old:.6g} before the resume: some "

@@ -33,6 +33,8 @@ from vissl_tb.log.write.side_outputs import SideOutputs
 from vissl_tb.log.write.storage_worker import StorageWorker
 from vissl_tb.log.write.unordered import UnorderedRunWriter
 
+_LATE_CSV_CLOSE_SEC = 60
+
 
 class LogObserver:
     """Reads along on the writer thread. What it returns is written too."""
@@ -80,11 +82,11 @@ class EventLog(StorageWorker):
         super().start()
 
     def flush(self, level: FlushLevel, timeout: float) -> bool:
+        """Wait for the event file and then for the CSV mirror, and return whether both got there in time."""
         deadline = time.monotonic() + timeout
-        reached = self.wait_for_flush(level, timeout)
-        if self._csv is not None and (reached or level is FlushLevel.CLOSED):
-            return self._csv.wait_for_flush(level, max(0.05, deadline - time.monotonic())) and reached
-        return reached
+        if not self.wait_for_flush(level, timeout):
+            return False
+        return self._csv is None or self._csv.wait_for_flush(level, max(0.05, deadline - time.monotonic()))
 
     @property
     def end(self) -> int | None:
@@ -230,8 +232,8 @@ class EventLog(StorageWorker):
         run = self._opened or self._open()
         if self._notes:
             self._absorb([])
+        self._heartbeat.beat()  # first, so that a job which trains on through a full disk is seen to live
         run.store(sync=sync)
-        self._heartbeat.beat()
         self._side_outputs.store(sync=sync)
         if self._csv is not None and isinstance(run, RunWriter):
             self._csv.release([run, *self._side_outputs.stored_runs()])
@@ -261,3 +263,15 @@ class EventLog(StorageWorker):
         if self._opened is not None:
             self._opened.close()
         self._side_outputs.close()
+
+    def _run(self) -> None:
+        try:
+            super()._run()
+        finally:
+            # If `close` has timed out, nobody else is left to end the mirror's thread.
+            if self._csv is not None:
+                self._csv.request_flush(FlushLevel.CLOSED, _LATE_CSV_CLOSE_SEC)
+
+    def _outlives_close_timeout(self) -> bool:
+        # Opening the log late could take it away from an attempt that has started in the meantime.
+        return self._opened is not None

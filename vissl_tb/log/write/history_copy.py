@@ -181,10 +181,12 @@ class HistoryCopier:
             note = self._under_way.pop(copy)
             if isinstance(error := copy.exception(), OSError | sqlite3.Error):
                 message = f"cannot copy a history in {self._log}: {error}. The next attempt tries again."
-                self._reporter.storage_fault("copy", message)
+                self._reporter.storage_fault("copy failed", message)
             else:
                 yield copy.result() or note
 
     def wait(self, seconds: float) -> None:
         if wait(self._under_way, max(0.0, seconds)).not_done:
-            self._reporter.warn("copy", f"copying a history in {self._log} is left to the next attempt")
+            self._reporter.warn(
+                "copy unfinished", f"copying a history in {self._log} is left to the next attempt"
+            )

@@ -18,6 +18,7 @@ class RepeatFilter:
     def __init__(
         self, directory: Path, overview: LogOverview, start_step: int | None, reporter: WarningReporter
     ) -> None:
+        self.has_other_hparams = False  # this attempt gave other ones than the log holds
         self._directory = directory
         self._start_step = start_step
         self._reporter = reporter
@@ -76,6 +77,7 @@ class RepeatFilter:
         step = points.step
         if tag.startswith(HPARAMS_PREFIX):
             message = f"{self._directory} holds other hyperparameters already; TensorBoard keeps the first"
+            self.has_other_hparams = True
             self._reporter.warn("hparams", message)
         elif points.scalar or step != 0:  # texts with no step come again in each attempt
             message = f"{tag!r} was logged twice at step {step} with different values; keeping the first"

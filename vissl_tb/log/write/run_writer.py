@@ -115,6 +115,10 @@ class RunWriter:
     def written(self) -> Position:
         return self._appender.written
 
+    @property
+    def has_other_hparams(self) -> bool:
+        return self._repeats.has_other_hparams
+
     def add_scalars(self, points: Points, *, verbatim: bool) -> list[Points]:
         """Returns those of the points that were not repeats."""
         layout, added = layout_of(points.tags), [points]

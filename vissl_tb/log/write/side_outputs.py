@@ -87,6 +87,7 @@ class SideOutputs:
         self._projector = Projector(directory, None)
         self._sub_runs: dict[str, _SubRun] = {}
         self._failed_at: dict[_SideOutput, float] = {}
+        self._faults: set[object] = set()  # the causes that were reported
         self._held: dict[_SideOutput, int] = {}  # bytes that each has been given since it failed
 
     def follow(self, main: RunWriter) -> None:
@@ -128,10 +129,13 @@ class SideOutputs:
                 self._failed_at[side] = time.monotonic()
                 what = "the embeddings" if side is self._projector else "the sub-run"
                 message = f"cannot write {what} in {side.directory}: {error}. The rest of the log goes on."
+                self._faults.add((what, error.errno))
                 self._reporter.storage_fault((what, error.errno), message, error)
             else:
                 self._failed_at.pop(side, None)
                 self._held.pop(side, None)
+        if sync and not self._failed_at:
+            self._reporter.forget(self._faults)
 
     def stored_runs(self) -> list[RunWriter]:
         return [

@@ -1,4 +1,4 @@
-"""A worker that writes to storage: it retries for ever, and its callers never wait for ever."""
+"""The base of the two threads that write files. They retry after errors, and callers wait a limited time."""
 
 import time
 from abc import abstractmethod
@@ -15,7 +15,11 @@ _BATCH_RECORDS = 4096
 
 
 class StorageWorker(Worker):
-    """Takes a batch only when the one before is written, so that a fault backs up into the inbox."""
+    """Encodes a batch of records with `_absorb`, and writes it with `_store`.
+
+    It takes the next batch only when the last one is written. So during a fault records stay in the
+    inbox, whose size is limited. Callers set `_stuck` and the worker clears it; both sides add to `_faults`.
+    """
 
     def __init__(self, name: str, directory: Path, sync_every_sec: float, reporter: WarningReporter) -> None:
         super().__init__(name, _PERIOD_SEC, reporter)
@@ -24,33 +28,40 @@ class StorageWorker(Worker):
         self._hurried_period = _RETRY_SEC
         self._sync_every_sec = sync_every_sec
         self._synced_at = time.monotonic()
-        self._failing = False
-        self._stuck = False
+        self._failing = False  # the last cycle raised
+        self._stuck = False  # the last flush timed out
+        self._faults: set[object] = set()  # the causes that were reported since the last sync
 
     def wait_for_flush(self, level: FlushLevel, timeout: float) -> bool:
-        """Wait until everything put so far is written, synced or closed. If it is not, say so."""
+        """Wait until all records so far have reached `level`. If they do not, warn and return False."""
         request = self.request_flush(level, timeout)
-        # Programs call `writer.flush()` every step; each call must not sit out a dead mount.
-        impatient = level is FlushLevel.WRITTEN and self._stuck and not request.wait(_STUCK_WAIT_SEC)
-        reached = not (impatient and self._stuck) and request.wait()
+        # Programs call `writer.flush()` at every step, and must not sit out a dead mount each time.
+        gave_up = level is FlushLevel.WRITTEN and self._stuck and not request.wait(_STUCK_WAIT_SEC)
+        reached = not (gave_up and self._stuck) and request.wait()
+        if self.has_died:
+            self._report("died", f"the thread of {self._title} has died, so no more points are written")
+            return False
         if not reached:
             self._stuck = True
             self._report_timeout(level, timeout)
         if level is FlushLevel.CLOSED and self.dropped and not self.forked:
-            message = f"{self.dropped} records were dropped from the {self._name} in {self.directory}"
-            self._reporter.storage_fault((self._name, "dropped"), message)
+            self._report("dropped", f"{self.dropped} records were dropped from {self._title}")
         return reached
 
     @abstractmethod
     def _absorb(self, records: list[Record | Scalar]) -> None:
-        """Prepare these records for `_store`. Must not raise: they have left the inbox."""
+        """Prepare these records for `_store`. This must not raise, because they have left the inbox."""
 
     @abstractmethod
     def _store(self, *, sync: bool) -> None:
-        """Write out what was absorbed. Called again after an error, it must not repeat anything."""
+        """Write what was absorbed. When it is called again after an error, it must not repeat anything."""
 
     def _finish(self) -> None:
-        """Absorb what belongs at the very end."""
+        """Absorb what belongs at the very end of the attempt."""
+
+    @property
+    def _title(self) -> str:
+        return f"the {self._name} in {self.directory}"
 
     def _cycle(self) -> None:
         level = max((request.level for request in self._flush_requests), default=FlushLevel.WRITTEN)
@@ -66,9 +77,14 @@ class StorageWorker(Worker):
         is_last = any(request.level is FlushLevel.CLOSED for request in due)
         if is_last:
             self._finish()
-        if level >= FlushLevel.SYNCED or time.monotonic() - self._synced_at >= self._sync_every_sec:
+        is_sync_due = time.monotonic() - self._synced_at >= self._sync_every_sec
+        # Only a sync proves that a fault is over: some file systems accept writes that they cannot keep.
+        if level >= FlushLevel.SYNCED or is_sync_due or self._failing:
             self._store(sync=True)
             self._synced_at = time.monotonic()
+            if not self._awaits_device:
+                faults, self._faults = self._faults, set()
+                self._reporter.forget(faults)
         if is_last:
             self._release()
         self._failing = self._stuck = False
@@ -77,22 +93,32 @@ class StorageWorker(Worker):
 
     def _fail(self, error: Exception) -> None:
         self._failing = True
-        self._reporter.storage_fault(
-            (self._name, getattr(error, "errno", None) or type(error)),
-            f"cannot write the {self._name} in {self.directory}: {error}. Training goes on. Points wait "
-            "in memory until writing works again, and are lost if the job ends before that.",
+        self._report(
+            getattr(error, "errno", None) or type(error),
+            f"cannot write {self._title}: {error}. Training goes on. Points wait in memory until writing "
+            "works again, and are lost if the job ends before that.",
             error,
         )
 
     def _overflow(self) -> None:
-        message = f"the {self._name} in {self.directory} is too far behind, so new records are being dropped"
+        message = f"{self._title} is too far behind, so new records are being dropped; check that disk"
         self._reporter.storage_fault((self._name, "full"), message)
 
     def _report_timeout(self, level: FlushLevel, timeout: float) -> None:
-        closing = level is FlushLevel.CLOSED
-        if closing or not self._failing:  # a fault has its own warning
-            message = (
-                f"the {self._name} in {self.directory} was not on disk after {timeout:.3g} s; its latest "
-                f"points are lost if the process {'exits' if closing else 'is killed'} now"
-            )
-            self._reporter.storage_fault((self._name, "timeout", closing), message, TimeoutError(message))
+        if level is not FlushLevel.CLOSED and self._failing:
+            return  # the error has a warning of its own
+        if level is not FlushLevel.CLOSED:
+            cost = "are lost if the process is killed now"
+        elif self._outlives_close_timeout():
+            cost = "are lost if the process exits now"
+        else:
+            cost = "are missing from it"
+        message = (
+            f"{self._title} was not on disk after {timeout:.3g} s; its latest points {cost}. "
+            "If that disk is only slow, raise TIMEOUT_SEC."
+        )
+        self._report(cost, message, TimeoutError(message))
+
+    def _report(self, cause: object, message: str, error: Exception | None = None) -> None:
+        self._faults.add((self._name, cause))
+        self._reporter.storage_fault((self._name, cause), message, error)
