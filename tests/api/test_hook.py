@@ -188,6 +188,8 @@ def test_values_keep_their_true_size_and_are_read_at_the_call(started, log_dir):
         (lambda hook: hook.log(0, {"a/b": 1, "a": {"b": 2}}), ValueError, "twice"),
         (lambda hook: hook.log(0, {"": 1}), ValueError, "empty"),
         (lambda hook: hook.log(0, {"\ud800": 1}), ValueError, "Unicode"),
+        (lambda hook: hook.section("\ud800"), ValueError, "Unicode"),
+        (lambda hook: hook.section(""), ValueError, "empty"),
         (lambda hook: hook.log(0, [1.0]), TypeError, "mapping"),
         (lambda hook: hook.log(0.5, {"a": 1}), TypeError, "step"),
         (lambda hook: hook.log(-1, {"a": 1}), ValueError, "step"),

@@ -11,6 +11,7 @@ from vissl_tb import ConfigError, TensorboardHook, load_config
 from vissl_tb.api.framework_hook import FrameworkHook
 
 from support.fork_server import TORCH
+from support.internals import is_enabled
 from support.logs import (
     csv_curve,
     csv_rows,
@@ -38,7 +39,7 @@ def test_all_of_vissls_configs_load_unchanged(warned):
         cfg, own = load_config(path), (yaml.safe_load(path.read_text()) or {}).get("config") or {}
         assert own.keys() <= cfg.keys()
         setup = own.get("HOOKS", {}).get("TENSORBOARD_SETUP", {})
-        assert TensorboardHook.from_config(cfg)._options.enabled == setup.get("USE_TENSORBOARD", False)
+        assert is_enabled(TensorboardHook.from_config(cfg)) == setup.get("USE_TENSORBOARD", False)
     assert not warned()
 
 

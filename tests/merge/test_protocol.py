@@ -15,7 +15,7 @@ from vissl_tb.merge import collector
 from vissl_tb.merge import exchange as exchange_module
 from vissl_tb.merge.protocol import RankState
 
-from support.exchanges import FlakyStore, Written, ask, exchange, turn
+from support.exchanges import FlakyStore, Written, ask, ask_to_close, exchange, forget_tag_sets, turn
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_a_tag_set_is_spelt_out_once_and_again_if_rank_0_forgets_it(store):
     for number in range(4):
         if number == 3:
             assert sum(b"some_tag" in packet for packet in store.sent) == 1
-            first._unpacker._tag_sets.clear()
+            forget_tag_sets(first)
         step(first, number, some_tag=0.0)
         step(second, number, some_tag=1.0)
         turn(first, second, times=6)
@@ -95,7 +95,7 @@ def test_a_ranks_next_hook_waits_for_rank_0s_next_attempt(store):
     assert (log, next_log) == ({("loss", 0): 0.5}, {("loss", 0): 50.0})
 
 
-@pytest.mark.parametrize("goal", [FlushLevel.SYNCED, FlushLevel.CLOSED])
+@pytest.mark.parametrize("level", [FlushLevel.SYNCED, FlushLevel.CLOSED])
 @pytest.mark.parametrize("late_from", range(8))
 def test_a_request_covers_its_values_whenever_its_time_runs_out(store, monkeypatch, warned, level, late_from):
     """Rank 1 has no hook, and the clock jumps at each of its readings in turn."""
@@ -159,8 +159,8 @@ def test_whatever_is_written_is_the_whole_jobs_mean(store, seed):
                 step(each, done[running], weight, **values)
                 done[running] += 1
             elif done[running] == ends[running] and running and running not in tickets:
-                each._last_state = last_words if running == victim else RankState.CLOSED
-                tickets[running] = each._last_state and ask(each, FlushLevel.CLOSED)
+                state = last_words if running == victim else RankState.CLOSED
+                tickets[running] = state and ask_to_close(each, state)
             else:
                 turn(each)
             alive -= {rank for rank, ticket in tickets.items() if ticket is None or ticket.is_done}

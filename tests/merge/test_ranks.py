@@ -16,13 +16,12 @@ import torch.distributed as dist
 import vissl_tb
 from vissl_tb import TensorboardHook, gather_and_merge
 from vissl_tb.cluster.process_group import group_store
-from vissl_tb.common import worker
 from vissl_tb.merge import merger
 
 from support import children
 from support.children import die, on_ranks
+from support.internals import break_store_connection, impatient, set_exchange_full
 from support.logs import csv_curve, curves, event_files
-from support.patience import impatient
 from support.processes import PROGRAMS, free_port, isolated, run, wait_for
 
 
@@ -151,7 +150,7 @@ def test_values_that_a_rank_had_to_drop_are_not_merged_without_it(tmp_path, log_
     def body(hook, rank):
         for step in range(6):
             if rank == 1:  # as if its buffer were full at step 3
-                worker.INBOX_BYTES, hook._attempt.exchange._easy_backlog = (-1 if step == 3 else 10**6), -1
+                set_exchange_full(hook, step == 3)
             hook.on_step(step, {"loss": rank})
 
     warnings = with_hooks(tmp_path, 2, body)
@@ -320,8 +319,7 @@ def test_a_broken_connection_to_the_store_is_made_again(tmp_path, log_dir, victi
             hook.on_step(step, {"loss": rank + step})
             hook.flush()
             if (rank, step) == (victim, 2):
-                with contextlib.suppress(RuntimeError):  # the store hangs up on a value of this size
-                    hook._attempt.exchange._channel._connection.set("key", bytes(9 << 20))
+                break_store_connection(hook)
 
     assert with_hooks(tmp_path, 2, body) == [[], []]
     assert curves(log_dir) == {"loss": means()}

@@ -1,6 +1,7 @@
 """Exchanges with no threads, which a test turns by hand, on a store that can be made to fail."""
 
 from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.common.worker import FlushLevel
 from vissl_tb.merge.channel import StoreAddress
 from vissl_tb.merge.collector import Collector
 from vissl_tb.merge.sender import Sender
@@ -57,3 +58,13 @@ def turn(*exchanges, times=1):
 
 def ask(each, level):
     return each.request_flush(level, 1000)
+
+
+def ask_to_close(each, state):
+    """Ask as `close` does, but without waiting. `state` is what the rank says of its end."""
+    each._last_state = state
+    return ask(each, FlushLevel.CLOSED)
+
+
+def forget_tag_sets(collector):
+    collector._unpacker._tag_sets.clear()

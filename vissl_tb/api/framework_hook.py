@@ -11,7 +11,8 @@ from torch.utils.tensorboard import SummaryWriter
 from vissl_tb.api.attempt import LogTarget
 from vissl_tb.api.hook import TensorboardHook
 from vissl_tb.api.writer import writer_for
-from vissl_tb.common.records import RoutedRecord, Verbatim
+from vissl_tb.common.file_names import EVALUATION_SUB_RUN
+from vissl_tb.common.records import Scalars
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import read_metrics, read_step
@@ -45,8 +46,9 @@ class FrameworkHook(TensorboardHook):
     def log_evaluation(self, step: int, metrics: Mapping[Any, Any]) -> None:
         """Rank 0's own values, from a run that does not train. It never writes below the training's end."""
         if self._options.enabled:
-            record = Verbatim(read_step(step), time.time(), *read_metrics(metrics))
-            self._open_attempt().local_sink.put(RoutedRecord(record, "evaluation", only_below_end=True))
+            record = Scalars(read_step(step), time.time(), *read_metrics(metrics), on_repeat="write")
+            record.sub_run, record.only_below_end = EVALUATION_SUB_RUN, True
+            self._open_attempt().local_sink.put(record)
 
     def on_epoch_end(self, step: int) -> None:
         if self._attempt is not None:

@@ -16,7 +16,14 @@ from vissl_tb.api.training_parts import TrainingAttempt
 from vissl_tb.api.writer import LogWriter, null_writer, put_hparams, writer_for
 from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.log_paths import log_directory
-from vissl_tb.common.records import UNIT_WEIGHT, CompletionRule, Hparam, RankScalars, Reduction, Verbatim
+from vissl_tb.common.records import (
+    UNIT_WEIGHT,
+    CompletionRule,
+    Hparam,
+    RankScalars,
+    Reduction,
+    Scalars,
+)
 from vissl_tb.common.strike import arm
 from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options, takes_options
@@ -158,7 +165,7 @@ class TensorboardHook:
         """Times a part of the step, such as `with hook.section("data"):`, and compares the ranks."""
         if not self._options.enabled:
             return nullcontext()
-        return self._open_attempt().probes.section(name if type(name) is str and name else read_tag(name))
+        return self._open_attempt().probes.section(name if type(name) is str else read_tag(name))
 
     def log(
         self, step: int, metrics: Mapping[Any, Any], *, weight: Any = 1.0, reduce: str | None = "mean"
@@ -185,7 +192,7 @@ class TensorboardHook:
                 RankScalars(step, time.time(), tags, values, weight, _REDUCTIONS[reduce], _LOG)
             )
         elif tags:
-            attempt.local_sink.put(Verbatim(step, time.time(), tags, values))
+            attempt.local_sink.put(Scalars(step, time.time(), tags, values, on_repeat="write"))
         if attempt.exchange is not None:
             attempt.exchange.logged(step)
         if tags and step > self._last_logged:

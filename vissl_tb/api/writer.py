@@ -19,9 +19,8 @@ from vissl_tb.common.records import (
     Histograms,
     Hparam,
     HparamsRecord,
-    RoutedRecord,
+    Scalars,
     Sink,
-    Verbatim,
 )
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.strike import arm
@@ -50,16 +49,23 @@ def _time_of(walltime: float | None) -> float:
     return time.time() if walltime is None else float(walltime)
 
 
+def _read_scalars(metrics: Mapping[Any, Any], global_step: Any, walltime: float | None) -> Scalars:
+    """Make a record of a writer's values. As in torch's writer, a second value at a step is written too."""
+    step, wall_time = _step_of(global_step), _time_of(walltime)
+    tags, values = read_metrics(metrics)
+    return Scalars(step, wall_time, tags, values, on_repeat="write", keeps_wall_time=walltime is not None)
+
+
 def put_hparams(sink: Sink, hparams: Mapping[str, Hparam], metrics: Sequence[str]) -> None:
     for record in _encoded_hparams(hparams, metrics, {}):
-        sink.put(RoutedRecord(record))  # so that it does not count as heavy
+        sink.put(record)
 
 
 def _encoded_hparams(
     hparams: Mapping[str, Hparam], metrics: Sequence[str], domains: Mapping[str, Sequence[Hparam]]
 ) -> list[Encoded]:
     return [
-        Encoded(Event(wall_time=time.time(), summary=it))
+        Encoded(Event(wall_time=time.time(), summary=it), is_heavy=False)
         for it in hparams_summaries(hparams, metrics, domains)
     ]
 
@@ -82,7 +88,14 @@ class _EventRouter(FileWriter):
         scalars = {v.tag: v.simple_value for v in kept.summary.value if v.HasField("simple_value")}
         if scalars:
             sink.put(
-                RoutedRecord(Verbatim(kept.step, kept.wall_time, tuple(scalars), tuple(scalars.values())))
+                Scalars(
+                    kept.step,
+                    kept.wall_time,
+                    tuple(scalars),
+                    tuple(scalars.values()),
+                    on_repeat="write",
+                    keeps_wall_time=True,
+                )
             )
             others = [value for value in event.summary.value if value.tag not in scalars]
             kept.ClearField("summary")
@@ -158,9 +171,9 @@ class LogWriter(SummaryWriter):
             return
         if refuses_capture(self._reporter):
             return
-        record = Verbatim(_step_of(global_step), _time_of(walltime), *read_metrics({tag: scalar_value}))
+        record = _read_scalars({tag: scalar_value}, global_step, walltime)
         if record.tags:
-            self._sink().put(record if walltime is None else RoutedRecord(record))
+            self._sink().put(record)
             self._known_tags.update([tag] if type(tag) is str else ())
 
     def add_scalars(
@@ -169,13 +182,12 @@ class LogWriter(SummaryWriter):
         """One sub-run for each key, named as by torch, and rewound along with this log."""
         if refuses_capture(self._reporter):
             return
-        sink, step, wall_time = self._sink(), _step_of(global_step), _time_of(walltime)
+        sink, wall_time = self._sink(), _time_of(walltime)
         for key, value in tag_scalar_dict.items():
-            record = Verbatim(step, wall_time, *read_metrics({main_tag: value}))
+            record = _read_scalars({main_tag: value}, global_step, wall_time)
             if record.tags:
-                sink.put(
-                    RoutedRecord(record, path_component(f"{read_tag(main_tag)}_{key}".replace("/", "_")))
-                )
+                record.sub_run = path_component(f"{read_tag(main_tag)}_{key}".replace("/", "_"))
+                sink.put(record)
 
     def add_hparams(
         self,
@@ -186,10 +198,10 @@ class LogWriter(SummaryWriter):
         global_step: Any = None,
     ) -> None:
         """Into this run, unless it has others or `run_name` is given. The step defaults to its last."""
-        sink, sub_run = self._sink(), path_component(run_name or "")
-        record = Verbatim(_step_of(global_step), time.time(), *read_metrics(metric_dict))
+        sink, record = self._sink(), _read_scalars(metric_dict, global_step, None)
+        record.sub_run, record.at_last_step = path_component(run_name or ""), global_step is None
         hparams = _encoded_hparams(read_hparams(hparam_dict), record.tags, hparam_domain_discrete or {})
-        sink.put(HparamsRecord(hparams, RoutedRecord(record, sub_run, at_last_step=global_step is None)))
+        sink.put(HparamsRecord(hparams, record))
 
     def add_histogram(
         self,
@@ -211,7 +223,7 @@ class LogWriter(SummaryWriter):
             self._reporter.warn("shard", message)
             return
         if isinstance(bins, str) and bins == "tensorflow" and max_bins is None:
-            self._sink().put(Histograms(step, wall_time, (tag,), count_values([values]), is_verbatim=True))
+            self._sink().put(Histograms(step, wall_time, (tag,), count_values([values]), on_repeat="write"))
             return
         if isinstance(values, torch.Tensor):
             values = values.detach().to_dense().cpu().to(torch.float64, copy=True).numpy()

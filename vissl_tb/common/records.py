@@ -1,130 +1,114 @@
-"""What travels from the training loop to the disk."""
+"""The records that carry logged values from the training loop to the thread that writes them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum, IntEnum
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from vissl_tb.common.bucket_counts import BucketCounts
 
 Tags = tuple[str, ...]
 Hparam = bool | float | str
+# What to do if a tag already has another value at a step. torch's `SummaryWriter` writes both.
+OnRepeat = Literal["keep_first", "write"]
 UNIT_WEIGHT = (1.0,)
 _T = TypeVar("_T")
 
 
 class PendingValues(list[_T], ABC):
-    """A list whose items are still on their way from a device. Read it once `fill` has said so."""
+    """A list whose items are still being copied from a GPU. Read it only after `poll` has returned True."""
 
     __slots__ = ()
 
     @abstractmethod
     def poll(self) -> bool:
-        """Whether they have arrived. Any thread may ask."""
+        """Fill in the items if they have arrived, and return whether they have. Any thread may call this."""
 
 
 def has_arrived(items: Sequence[Any]) -> bool:
+    """Return whether the items are on the host, as those of an ordinary list or tuple always are."""
     return type(items) is tuple or not isinstance(items, PendingValues) or items.poll()
 
 
 class MappedValues(PendingValues[float]):
-    """Numbers that are worked out from others, once those have arrived."""
+    """Numbers that are computed from other values, as soon as those have arrived."""
 
-    __slots__ = ("_source", "_work_out")
+    __slots__ = ("_compute", "_source")
 
     def __init__(
-        self, source: Sequence[_T], work_out: Callable[[Sequence[_T]], Iterable[float]], length: int = 0
+        self, source: Sequence[_T], compute: Callable[[Sequence[_T]], Iterable[float]], length: int = 0
     ):
         super().__init__([0.0] * length)
         self._source: Sequence[Any] | None = source
-        self._work_out = work_out
+        self._compute = compute
 
     def poll(self) -> bool:
         if self._source is not None and has_arrived(self._source):
-            self[:], self._source = self._work_out(self._source), None
+            self[:] = self._compute(self._source)
+            self._source = None
         return self._source is None
 
 
 class Record:
-    """Heavy records give way to the others when memory is short."""
+    """The base of all records. When a queue is full, heavy ones, such as images, are dropped first."""
 
     __slots__ = ()
-    is_heavy: ClassVar[bool] = False
+    is_heavy = False
 
     @property
     def size(self) -> int:
-        """About how many bytes it holds."""
+        """Estimate how many bytes the record holds, so that queues can limit their memory."""
         return 250
 
     def poll(self) -> bool:
-        """Whether all its numbers are on the host."""
+        """Return whether all of the record's numbers are on the host."""
         return True
 
 
-# One `add_scalar`: its step, wall time, tag and value. It is a bare tuple because the garbage collector
-# stops tracking those. With instances, its full collections made the call 2.5 times as slow.
+class Sink(Protocol):
+    """Anything that takes records without making the caller wait, such as the event log."""
+
+    def put(self, record: Record) -> bool:
+        """Queue a record, and return whether it was taken."""
+
+
+class NullSink:
+    """Discards all records. It serves a rank that writes no log and has no rank 0 to send to."""
+
+    def put(self, record: Record) -> bool:
+        return False
+
+
+# One `add_scalar` as (step, wall time, tag, value), with `on_repeat="write"`. It is a bare tuple because the
+# garbage collector stops tracking those. With instances, its full collections made the call 2.5 times slower.
 Scalar = tuple[int, float, str, float]
 SCALAR_BYTES = 160
 
 
 @dataclass(slots=True)
 class Scalars(Record):
-    """Those of one step that follow each other share an event, and the last one's time."""
+    """The values of some tags at one step.
+
+    Records of one step that follow each other are written as one event, with the last one's wall time.
+    """
 
     step: int
     wall_time: float
     tags: Tags
     values: Sequence[float]
+    weight: Sequence[float] = UNIT_WEIGHT  # one number, which may be on a GPU; 0 leaves the values out
+    _: KW_ONLY
+    on_repeat: OnRepeat = "keep_first"
+    keeps_wall_time: bool = False  # the caller chose the time, so the values get an event of their own
+    at_last_step: bool = False  # write at the log's last step, in place of `step`
+    sub_run: str = ""  # write to this folder inside the log
+    only_below_end: bool = False  # use `sub_run` only if the log has come further than `step`
 
     @property
     def size(self) -> int:
         return 250 + 32 * len(self.values)
-
-    def poll(self) -> bool:
-        return has_arrived(self.values)
-
-
-@dataclass(slots=True)
-class Verbatim(Scalars):
-    """A writer's or a framework's own. As with the stock writer, another value at a step is written too."""
-
-
-class Reduction(Enum):
-    MEAN = "mean"
-    SUM = "sum"
-    MIN = "min"
-    MAX = "max"
-    SECTION = "section"  # of its time, the step's, and whether it ran in the interval before
-    COUNTS = "counts"  # these two are of a `ShardStats`
-    NORMS = "norms"
-
-
-class CompletionRule(IntEnum):
-    """What tells that a rank will add nothing more to a step. It is also a field of `RankProgress`."""
-
-    LOG = 0  # it has moved on to a later step
-    STEP = 1  # it has called `on_step` there
-    LATE = 2  # its probes are done with that step
-
-
-class RankProgress(NamedTuple):
-    """How far a rank has come."""
-
-    position: int = -1  # its last `on_step`, or the highest step that it has logged since
-    stepped: int = -1
-    probed: int = -1
-
-
-@dataclass(slots=True)
-class RankScalars(Scalars):
-    """One rank's part in scalars that describe the whole job. The exchange sets `before`."""
-
-    weight: Sequence[float] = UNIT_WEIGHT
-    reduction: Reduction = Reduction.MEAN
-    rule: CompletionRule = CompletionRule.STEP
-    before: RankProgress = RankProgress()  # noqa: RUF009
 
     def poll(self) -> bool:
         if type(self.values) is type(self.weight) is tuple:
@@ -132,9 +116,49 @@ class RankScalars(Scalars):
         return has_arrived(self.values) and has_arrived(self.weight)
 
 
+class Reduction(Enum):
+    """How rank 0 combines the ranks' values for one tag."""
+
+    MEAN = "mean"
+    SUM = "sum"
+    MIN = "min"
+    MAX = "max"
+    SECTION = "section"  # the median time, the longest time and the slowest rank of a `hook.section`
+    COUNTS = "counts"  # a histogram of a sharded tensor
+    NORMS = "norms"  # norms of sharded tensors
+
+
+class RankProgress(NamedTuple):
+    """Three steps that say how far a rank has come. Each is -1 at first."""
+
+    position: int = -1  # its last `on_step`, or the highest step that it has logged since
+    stepped: int = -1  # its last `on_step`
+    probed: int = -1  # the last step to which none of its probes will add
+
+
+class CompletionRule(IntEnum):
+    """Selects the counter that tells rank 0 when a rank has finished reporting a step.
+
+    The value is an index into `RankProgress`.
+    """
+
+    LOG = 0  # the rank has moved on to a later step
+    STEP = 1  # it has called `on_step` for this step
+    LATE = 2  # its probes are done with this step; GPU timings come a few steps late
+
+
+@dataclass(slots=True)
+class RankScalars(Scalars):
+    """One rank's values, which rank 0 combines with the other ranks'. With one rank they are the result."""
+
+    reduction: Reduction = Reduction.MEAN
+    rule: CompletionRule = CompletionRule.STEP
+    before: RankProgress = RankProgress()  # noqa: RUF009  # the exchange sets it to the rank's progress so far
+
+
 @dataclass(slots=True)
 class ShardStats(RankScalars):
-    """A statistic of this rank's shards of some tensors, in several numbers for each: see `pieces.py`."""
+    """Statistics of this rank's shards of some tensors. `merge/shard_stats.py` describes the `values`."""
 
     @property
     def size(self) -> int:
@@ -143,16 +167,18 @@ class ShardStats(RankScalars):
 
 @dataclass(slots=True)
 class Histograms(Record):
+    """The bucket counts of one tensor for each tag."""
+
     step: int
     wall_time: float
     tags: Tags
     counted: Sequence["BucketCounts"]
-    is_verbatim: bool = False
-    is_heavy: ClassVar[bool] = True
+    on_repeat: OnRepeat = "keep_first"
+    is_heavy = True
 
     @property
     def size(self) -> int:
-        return len(self.tags) << 13
+        return 8192 * len(self.tags)
 
     def poll(self) -> bool:
         return has_arrived(self.counted)
@@ -160,10 +186,11 @@ class Histograms(Record):
 
 @dataclass(slots=True)
 class Encoded(Record):
-    """An `Event` message that holds no scalar: an image, a text, a graph."""
+    """A finished `Event` message that holds no scalar, such as an image, a text or a graph."""
 
     event: Any
-    is_heavy: ClassVar[bool] = True
+    sub_run: str = ""
+    is_heavy: bool = True
 
     @property
     def size(self) -> int:
@@ -172,9 +199,11 @@ class Encoded(Record):
 
 @dataclass(slots=True)
 class Embedding(Record):
+    """The files of one `add_embedding`, and its entry in the projector's config."""
+
     info: Any  # an `EmbeddingInfo`, whose `tensor_name` is `<tag>:<step>`
     files: dict[str, bytes]  # by path inside the log
-    is_heavy: ClassVar[bool] = True
+    is_heavy = True
 
     @property
     def size(self) -> int:
@@ -182,40 +211,11 @@ class Embedding(Record):
 
 
 @dataclass(slots=True)
-class RoutedRecord(Record):
-    """A record in an event of its own: in a sub-run, at its own time, or at the log's last step."""
-
-    record: Scalars | Encoded
-    sub_run: str = ""
-    at_last_step: bool = False
-    only_below_end: bool = False  # it goes to the sub-run only if the log has come further than its step
-
-    @property
-    def size(self) -> int:
-        return 250 + self.record.size
-
-    def poll(self) -> bool:
-        return self.record.poll()
-
-
-@dataclass(slots=True)
 class HparamsRecord(Record):
-    """One `add_hparams`. It goes into the run, or into a sub-run if that has other hyperparameters."""
+    """One `add_hparams`. It goes into the run, or into a sub-run if the run has other hyperparameters."""
 
     hparams: list[Encoded]
-    metrics: RoutedRecord
+    metrics: Scalars
 
     def poll(self) -> bool:
         return self.metrics.poll()
-
-
-class Sink(Protocol):
-    def put(self, record: Record) -> bool:
-        """Returns at once, and says whether the record was taken."""
-
-
-class NullSink:
-    """The sink of a rank that neither writes nor has anyone to tell."""
-
-    def put(self, record: Record) -> bool:
-        return False

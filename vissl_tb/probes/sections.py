@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from vissl_tb.common.records import CompletionRule, RankScalars, Reduction, Scalars
 from vissl_tb.device.cuda import gpu
+from vissl_tb.device.values import read_tag
 from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
 from vissl_tb.probes.probe import Probe, ProbeContext, Step
 
@@ -66,7 +67,10 @@ class Sections(Probe):
         self._steps, self._began = 0, time.perf_counter()
 
     def named(self, name: str) -> Section:
-        return self._sections.get(name) or self._sections.setdefault(name, Section(name, self))
+        """Return the section of this name. A new name is checked, because it becomes part of a tag."""
+        if name not in self._sections:
+            self._sections[name] = Section(read_tag(name), self)
+        return self._sections[name]
 
     def mark(self) -> Mark:
         status = self._status

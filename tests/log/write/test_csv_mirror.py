@@ -11,8 +11,8 @@ from vissl_tb.log.write.csv_files import CsvFolder
 
 from support import children
 from support.children import Child, die, die_at_call, until_killed
+from support.internals import impatient
 from support.logs import csv_curve, csv_rows, curves, event_files
-from support.patience import impatient
 from support.processes import wait_for
 
 

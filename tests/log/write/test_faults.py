@@ -18,13 +18,14 @@ import torch
 import vissl_tb
 from vissl_tb import TensorboardHook
 from vissl_tb.common import worker
+from vissl_tb.common.records import Scalars
 from vissl_tb.log.read import liveness
 
 from support import children
 from support.children import Child, die, until_killed
 from support.health import job_in
+from support.internals import impatient, put_record
 from support.logs import accumulator, csv_curve, curves, event_files, raw_points
-from support.patience import impatient
 from support.processes import forked_python, wait_for
 from support.ramps import log_ramp, ramp
 
@@ -94,6 +95,15 @@ def test_a_real_file_size_limit(tmp_path, log_dir):
     (warning,) = Child(main).result()
     assert "File too large" in warning
     assert raw_points(log_dir, "loss") == csv_curve(log_dir, "loss") == ramp(200)
+
+
+def test_a_record_that_cannot_be_encoded_costs_only_its_own_tag(started, log_dir, warned):
+    with started() as hook:
+        for step in range(5):
+            hook.log(step, {"loss": step})
+            put_record(hook, Scalars(step, 0.0, ("\ud800", "fine"), (0.0, float(step))))
+    assert curves(log_dir) == {"loss": ramp(5), "fine": ramp(5)}
+    assert len(warned()) == len(warned("skipping the tag")) == 1
 
 
 def full_disk(*arguments):

@@ -9,6 +9,7 @@ import pytest
 import vissl_tb
 
 from support.children import Child, die, until_killed
+from support.internals import start_a_sync
 from support.logs import csv_curve, curves, event_files
 
 TAGS = {"every": 1, "third": 3, "rare/tag": 17}
@@ -28,9 +29,7 @@ def run_attempt(folder, attempt, start, stop, checkpoints, pause):
         if step + 1 in checkpoints:
             hook.state_dict()
     if pause is not None:
-        hook._attempt.log.request_flush(
-            2, 10
-        )  # sets the writer off, so that the kill lands in the middle of its work
+        start_a_sync(hook)
         time.sleep(pause)
         die()
 
@@ -71,7 +70,7 @@ def live_once(folder, number, steps, start, ending, options):
     hook.flush()
     if ending is not None:
         time.sleep(ending)
-        hook._attempt.log.request_flush(2, 10)
+        start_a_sync(hook)
         time.sleep(ending / 10)
         die()
     hook.close()

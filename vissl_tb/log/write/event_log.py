@@ -1,4 +1,7 @@
-"""The event log: any thread hands records in, and one writer thread encodes and stores them."""
+"""The event log. Any thread puts records in, and one writer thread encodes and stores them.
+
+A value goes from here to `run_writer.py`, which drops repeats and encodes it, and on to `appender.py`.
+"""
 
 import time
 from collections import deque
@@ -8,17 +11,16 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
 
+from vissl_tb.common.file_names import hparams_sub_run
 from vissl_tb.common.records import (
     Embedding,
     Encoded,
     Histograms,
     HparamsRecord,
-    RankScalars,
+    OnRepeat,
     Record,
-    RoutedRecord,
     Scalar,
     Scalars,
-    Verbatim,
 )
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import FlushLevel
@@ -37,25 +39,31 @@ _LATE_CSV_CLOSE_SEC = 60
 
 
 class LogObserver:
-    """Reads along on the writer thread. What it returns is written too."""
+    """Watches the log on the writer thread. The records that its methods return are written too."""
 
-    reads_points = False
-
-    def on_points(self, run: RunWriter, points: Points) -> None:
-        """Called for the main run's scalars, while it `reads_points`."""
+    reads_points = False  # set this to get `on_points`, and clear it to stop
 
     def on_open(self, run: RunWriter) -> Iterable[Record]:
+        """Called once the log is open, and rewound to the attempt's start."""
         return ()
 
+    def on_points(self, run: RunWriter, points: Points) -> None:
+        """Called with each event of scalars in the main run."""
+
     def on_batch(self, run: RunWriter) -> Iterable[Record]:
+        """Called after each batch of records, which is about once a second."""
         return ()
 
     def on_close(self, run: RunWriter) -> Iterable[Record]:
+        """Called before the attempt's last write."""
         return ()
 
 
 class EventLog(StorageWorker):
-    """One attempt at a log. No method but `flush` and `close` waits for storage."""
+    """Writes one attempt's records to a log folder. Only `flush` and `close` wait for storage.
+
+    Callers add to the inbox and to `_notes`, and set `_stop`. All else belongs to the writer thread.
+    """
 
     def __init__(
         self,
@@ -74,7 +82,7 @@ class EventLog(StorageWorker):
         self._readers: list[LogObserver] = []
         self._heartbeat = HeartbeatFile(directory)
         self._stop: StopNote | None = None
-        self._superseded = False
+        self._is_taken_over = False
 
     def start(self) -> None:
         if self._csv is not None:
@@ -90,15 +98,16 @@ class EventLog(StorageWorker):
 
     @property
     def end(self) -> int | None:
-        """The last step of what the writer thread has taken."""
+        """Return the last step among the points that the writer thread has taken so far."""
         return None if self._opened is None else self._opened.overview.end
 
     def put_note(self, facts: NoteBody) -> None:
-        """It passes records that wait for a device, and is written at once."""
+        """Queue a note. It overtakes records that wait for a device, and is written at once."""
         self._notes.append(facts)
         self._wakeups.put(None)
 
     def close(self, stop: StopNote, timeout: float) -> None:
+        """Write the `stop` note after all other records, and wait for the thread to finish."""
         if not self._closing:
             self._stop = stop
             self.flush(FlushLevel.CLOSED, timeout)
@@ -116,95 +125,115 @@ class EventLog(StorageWorker):
         self._observe(lambda observer, run: observer.on_batch(run))
 
     def _add_all(self, records: Iterable[Record | Scalar]) -> None:
-        """Scalars of one step and kind that follow each other go into one event."""
-        step, wall_time, verbatim = 0, 0.0, True
+        """Encode records in order. Scalars of one step that follow each other go into one event."""
+        step, wall_time = 0, 0.0
+        on_repeat: OnRepeat = "write"
         tags: list[str] = []
         values: list[float] = []
         for record in records:
             if isinstance(record, tuple):
-                if (record[0] != step or not verbatim) and tags:
-                    self._add_points(new_points(step, wall_time, tuple(tags), values), verbatim=verbatim)
+                if tags and (record[0] != step or on_repeat != "write"):
+                    self._add_points(new_points(step, wall_time, tuple(tags), values), on_repeat)
                     tags, values = [], []
                 step, wall_time, tag, value = record
-                verbatim = True
+                on_repeat = "write"
                 tags.append(tag)
                 values.append(value)
-                continue
-            kind = type(record)
-            if tags and not (
-                isinstance(record, Scalars) and record.step == step and (kind is Verbatim) is verbatim
+            elif isinstance(record, Scalars) and not (
+                record.sub_run or record.at_last_step or record.keeps_wall_time
             ):
-                self._add_points(new_points(step, wall_time, tuple(tags), values), verbatim=verbatim)
-                tags, values = [], []
-            if not isinstance(record, Scalars):
-                with self._reporter.warn_on_error(f"a record of the kind {kind.__name__}"):
-                    self._add_apart(record)
-            elif type(record) is not RankScalars or record.weight[0] > 0:  # this rank's share is the whole
-                step, wall_time, verbatim = record.step, record.wall_time, kind is Verbatim
-                tags += record.tags
-                values += record.values
+                if tags and (record.step != step or record.on_repeat != on_repeat):
+                    self._add_points(new_points(step, wall_time, tuple(tags), values), on_repeat)
+                    tags, values = [], []
+                if record.weight[0] > 0:
+                    step, wall_time, on_repeat = record.step, record.wall_time, record.on_repeat
+                    tags += record.tags
+                    values += record.values
+            else:
+                if tags:
+                    self._add_points(new_points(step, wall_time, tuple(tags), values), on_repeat)
+                    tags, values = [], []
+                with self._reporter.warn_on_error(f"a record of the kind {type(record).__name__}"):
+                    self._add_alone(record)
         if tags:
-            self._add_points(new_points(step, wall_time, tuple(tags), values), verbatim=verbatim)
+            self._add_points(new_points(step, wall_time, tuple(tags), values), on_repeat)
 
-    def _add_apart(self, record: Record) -> None:
-        if isinstance(record, Encoded):
-            self._main.add_event(record.event, verbatim=True)
+    def _add_alone(self, record: Record) -> None:
+        """Encode a record that shares its event with no other."""
+        if isinstance(record, Scalars):
+            self._route_scalars(record)
+        elif isinstance(record, Encoded) and record.sub_run:
+            self._add_to_sub_run(record)
+        elif isinstance(record, Encoded):
+            self._main.add_event(record.event, "write")
         elif isinstance(record, Histograms):
             self._add_histograms(record)
         elif isinstance(record, Embedding):
             self._side_outputs.add_embedding(record)
-        elif isinstance(record, RoutedRecord):
-            self._add_placed(record)
         elif isinstance(record, HparamsRecord):
-            self._add_session(record)
+            self._add_hparams(record)
 
-    def _add_placed(self, placed: RoutedRecord) -> None:
-        record, end = placed.record, max(self._main.overview.end or 0, 0)
-        if placed.at_last_step and isinstance(record, Scalars):
+    def _route_scalars(self, record: Scalars) -> None:
+        end = max(self._main.overview.end or 0, 0)
+        if record.at_last_step:
             record.step = end
-        step = record.step if isinstance(record, Scalars) else record.event.step
-        if not placed.sub_run or (placed.only_below_end and step >= end):
-            self._add_all([record])
-            return
-        # Before a sub-run exists, the main log must name it, or a resume would not rewind it.
-        if placed.sub_run not in self._main.overview.sub_runs:
-            self._main.add_note(SubRunNote(placed.sub_run))
-        self._side_outputs.add(placed.sub_run, record)
+        if record.sub_run and not (record.only_below_end and record.step >= end):
+            self._add_to_sub_run(record)
+        elif record.tags:
+            self._add_points(
+                Points(record.step, record.wall_time, record.tags, record.values), record.on_repeat
+            )
 
-    def _add_session(self, session: HparamsRecord) -> None:
-        value = session.hparams[0].event.summary.value[0]
+    def _add_to_sub_run(self, record: Scalars | Encoded) -> None:
+        # The main log must name a sub-run before it exists, or a resume would not rewind it.
+        if record.sub_run not in self._main.overview.sub_runs:
+            self._main.add_note(SubRunNote(record.sub_run))
+        self._side_outputs.add(record)
+
+    def _add_hparams(self, record: HparamsRecord) -> None:
+        """Add hyperparameters. TensorBoard shows one set for each run, so another set gets a sub-run."""
+        value = record.hparams[0].event.summary.value[0]
         checksum, present = checksum_of(value), self._main.overview.latest.get(value.tag)
-        is_another = present is not None and present[1] != checksum
-        sub_run = session.metrics.sub_run or (f"hparams-{int(checksum):08x}" if is_another else "")
-        self._add_all(
-            [
-                *(RoutedRecord(part, sub_run) for part in session.hparams),
-                replace(session.metrics, sub_run=sub_run),
-            ]
-        )
+        sub_run = record.metrics.sub_run
+        if not sub_run and present is not None and present[1] != checksum:
+            sub_run = hparams_sub_run(int(checksum))
+        for part in record.hparams:
+            self._add_alone(replace(part, sub_run=sub_run))
+        self._route_scalars(replace(record.metrics, sub_run=sub_run))
 
     def _add_histograms(self, record: Histograms) -> None:
-        step, wall_time, verbatim = record.step, record.wall_time, record.is_verbatim
+        step, wall_time = record.step, record.wall_time
         for tag, bucket_counts in zip(record.tags, record.counted, strict=True):
             histogram = bucket_counts.histogram()
             if len(histogram.counts):
-                summary = histogram_summary(tag, histogram)
-                self._main.add_event(
-                    Event(step=step, wall_time=wall_time, summary=summary), verbatim=verbatim
-                )
+                event = Event(step=step, wall_time=wall_time, summary=histogram_summary(tag, histogram))
+                self._main.add_event(event, record.on_repeat)
             if histogram.non_finite:
                 points = Points(step, wall_time, (f"{tag}/non_finite",), (histogram.non_finite,))
-                self._add_points(points, verbatim=verbatim)
+                self._add_points(points, record.on_repeat)
 
-    def _add_points(self, points: Points, *, verbatim: bool) -> None:
+    def _add_points(self, points: Points, on_repeat: OnRepeat) -> None:
         run = self._main
-        for added in run.add_scalars(points, verbatim=verbatim):
-            if self._csv is not None:
-                self._csv.hold_points(self.directory, added)
+        try:
+            written = run.add_scalars(points, on_repeat)
+        except Exception as error:
+            self._add_one_by_one(points, on_repeat, error)
+            return
+        if self._csv is not None:
+            for part in written:
+                self._csv.hold_points(self.directory, part)
         for observer in self._readers:
             if observer.reads_points and isinstance(run, RunWriter):
                 with self._reporter.warn_on_error(type(observer).__name__):
                     observer.on_points(run, points)
+
+    def _add_one_by_one(self, points: Points, on_repeat: OnRepeat, error: Exception) -> None:
+        """Split an event that could not be encoded, so that only the tag at fault is lost."""
+        if len(points.tags) == 1:
+            self._reporter.warn_of_error(f"the tag {points.tags[0]!r}", error)
+            return
+        for tag, value in zip(points.tags, points.values, strict=False):
+            self._add_points(points._replace(tags=(tag,), values=(value,)), on_repeat)
 
     def _observe(self, moment: Callable[[LogObserver, RunWriter], Iterable[Record]]) -> None:
         if isinstance(run := self._main, RunWriter):
@@ -213,17 +242,18 @@ class EventLog(StorageWorker):
                     self._add_all(moment(observer, run))
 
     def _cycle(self) -> None:
-        if not self._superseded:
+        """Run a cycle. After a later attempt has taken the log over, only discard what is put."""
+        if not self._is_taken_over:
             try:
                 super()._cycle()
                 return
             except TakenOverError:
-                self._superseded = True
+                self._is_taken_over = True
                 self._release()
                 message = (
                     f"a later attempt has taken over {self.directory}; this process no longer writes to it"
                 )
-                self._reporter.storage_fault("superseded", message)
+                self._reporter.storage_fault("taken over", message)
         self._take(len(self._inbox))
         for request in self._flush_requests:
             request.complete()

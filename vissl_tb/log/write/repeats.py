@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
+from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points
 from vissl_tb.log.format.scalars import to_float32
@@ -28,7 +29,7 @@ class RepeatFilter:
         # No tag has a point after this step, so later steps need no check.
         self.top: float = max([*steps, -math.inf if start_step is None else start_step - 1])
 
-    def fresh(self, points: Points, overview: LogOverview, *, verbatim: bool) -> list[dict[str, float]]:
+    def fresh(self, points: Points, overview: LogOverview, on_repeat: OnRepeat) -> list[dict[str, float]]:
         """Those of the points that are to be written, in as many events as a tag comes often.
 
         An equal value at a tag's latest step is always dropped, and so is any repeat of what an earlier
@@ -42,7 +43,7 @@ class RepeatFilter:
             if earlier is not None and _same(earlier, value, points):
                 continue
             is_inherited = (is_early and tag not in self._early_tags) or tag.startswith(HPARAMS_PREFIX)
-            if earlier is not None and (is_inherited or not verbatim):
+            if earlier is not None and (is_inherited or on_repeat == "keep_first"):
                 self._warn_of_repeat(tag, points)
                 continue
             if tag in events[-1]:

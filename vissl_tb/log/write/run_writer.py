@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
 
+from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import (
     ALERTS_TAG,
@@ -119,13 +120,13 @@ class RunWriter:
     def has_other_hparams(self) -> bool:
         return self._repeats.has_other_hparams
 
-    def add_scalars(self, points: Points, *, verbatim: bool) -> list[Points]:
+    def add_scalars(self, points: Points, on_repeat: OnRepeat) -> list[Points]:
         """Returns those of the points that were not repeats."""
         layout, added = layout_of(points.tags), [points]
         if points.step > self._repeats.top and not layout.has_repeats:
             self._repeats.top = points.step
         else:
-            events = self._repeats.fresh(points, self.overview, verbatim=verbatim)
+            events = self._repeats.fresh(points, self.overview, on_repeat)
             added = [points._replace(tags=tuple(fresh), values=tuple(fresh.values())) for fresh in events]
         for part in added:
             layout = layout if part is points else layout_of(part.tags)
@@ -133,13 +134,13 @@ class RunWriter:
             self.overview.add_points(part)
         return added
 
-    def add_event(self, event: Event, *, verbatim: bool) -> None:
+    def add_event(self, event: Event, on_repeat: OnRepeat) -> None:
         """Add anything but scalars."""
         values = event.summary.value
         if values:
             tags = tuple(value.tag for value in values)
             points = Points(event.step, event.wall_time, tags, [checksum_of(v) for v in values], scalar=False)
-            if tags[0] != ALERTS_TAG and not self._repeats.fresh(points, self.overview, verbatim=verbatim):
+            if tags[0] != ALERTS_TAG and not self._repeats.fresh(points, self.overview, on_repeat):
                 return
             self.overview.add_points(points)
         self._appender.unsynced += framed(event)

@@ -50,10 +50,10 @@ class _SubRun:
                 run.add_note(record)
                 run.finish(self.deadline - time.monotonic())
             elif isinstance(record, Encoded):
-                run.add_event(record.event, verbatim=True)
+                run.add_event(record.event, "write")
             elif record.tags:
                 points = Points(record.step, record.wall_time, record.tags, record.values)
-                for added in run.add_scalars(points, verbatim=True):
+                for added in run.add_scalars(points, record.on_repeat):
                     if self._csv is not None:
                         self._csv.hold_points(self.directory, added)
         run.store(sync=sync)
@@ -105,8 +105,9 @@ class SideOutputs:
         for name in safe_names(overview.sub_runs) if main.settings.start_step is not None else ():
             self._sub_run(name)
 
-    def add(self, name: str, record: Scalars | Encoded) -> None:
-        if self._has_room(sub_run := self._sub_run(name), record.size):
+    def add(self, record: Scalars | Encoded) -> None:
+        """Queue a record for the sub-run that it names."""
+        if self._has_room(sub_run := self._sub_run(record.sub_run), record.size):
             sub_run.waiting.append(record)
 
     def add_embedding(self, embedding: Embedding) -> None:

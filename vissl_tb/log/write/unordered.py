@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
 
+from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.text import short_hash
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points, note_event
 from vissl_tb.log.format.notes import CopiedHistoryNote, NoteBody, make_note
@@ -42,11 +43,11 @@ class UnorderedRunWriter:
         if newest is not None and not SORTED_VIEW.fullmatch(newest.name):  # it was written in order until now
             publish(self._folder / f"{len(self._part_names()):09d}-0.part", CurrentEvents([directory]))
 
-    def add_scalars(self, points: Points, *, verbatim: bool) -> list[Points]:
+    def add_scalars(self, points: Points, on_repeat: OnRepeat) -> list[Points]:
         self._unwritten.append(layout_of(points.tags).encode(points.step, points.wall_time, points.values))
         return []
 
-    def add_event(self, event: Event, *, verbatim: bool) -> None:
+    def add_event(self, event: Event, on_repeat: OnRepeat) -> None:
         self._unwritten.append(event.SerializeToString())
 
     def add_note(self, facts: NoteBody) -> None:

@@ -1,0 +1,40 @@
+"""The tests' only access to a hook's private state, so that a rename has one file to change."""
+
+from contextlib import contextmanager, suppress
+
+from vissl_tb.common import worker
+
+
+@contextmanager
+def impatient(hook, seconds):
+    """Shorten the timeout, for calls that are meant to time out. Others need room for a busy machine."""
+    before, hook._options.timeout_sec = hook._options.timeout_sec, seconds
+    try:
+        yield
+    finally:
+        hook._options.timeout_sec = before
+
+
+def is_enabled(hook):
+    return hook._options.enabled
+
+
+def put_record(hook, record):
+    """Queue a record that has passed none of the hook's checks."""
+    hook._attempt.log.put(record)
+
+
+def start_a_sync(hook):
+    """Set the writer thread off without waiting for it, so that a kill lands in the middle of its work."""
+    hook._attempt.log.request_flush(worker.FlushLevel.SYNCED, 10)
+
+
+def set_exchange_full(hook, is_full):
+    """Make this rank's exchange refuse all values, or take them again."""
+    worker.INBOX_BYTES = -1 if is_full else 10**6
+    hook._attempt.exchange._easy_backlog = -1
+
+
+def break_store_connection(hook):
+    with suppress(RuntimeError):  # the store hangs up on a value of this size
+        hook._attempt.exchange._channel._connection.set("key", bytes(9 << 20))
