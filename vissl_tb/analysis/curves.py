@@ -12,7 +12,8 @@ from vissl_tb.log.layout import event_files, find_logs
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.records import INCOMPLETE, Damage
-from vissl_tb.log.read.timeline import Change, Rewind, Timeline
+from vissl_tb.log.read.rewind import Rewind
+from vissl_tb.log.read.timeline import Change, Timeline
 
 Curves = dict[str, list[tuple[int, float]]]
 
@@ -42,11 +43,11 @@ def read_scalars(log_dir: str | os.PathLike[str]) -> Curves:
                 curves[tag][step] = value
         elif isinstance(change, Rewind):
             _sort(curves, unsorted)
-            for tag in curves if change.tag is None else [change.tag]:
-                curve = curves[tag]
-                while curve and next(reversed(curve)) >= change.step:
+            for tag in change.affected(curves):
+                curve, first = curves[tag], change.first_superseded(tag)
+                while curve and next(reversed(curve)) >= first:
                     curve.popitem()
-            top = min(top, change.step) if change.tag is None else top
+            top = min(top, change.step)
         elif isinstance(change, Damage):
             warn_of_damage(change)
     _warn_of_strangers(timeline, log)

@@ -11,7 +11,8 @@ from vissl_tb.analysis.curves import changes_of
 from vissl_tb.common.reporting import InputError
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.read.records import Position
-from vissl_tb.log.read.timeline import AttemptStart, Rewind, Timeline
+from vissl_tb.log.read.rewind import NEVER, Rewind
+from vissl_tb.log.read.timeline import AttemptStart, Timeline
 
 _BATCH = 20_000
 
@@ -34,6 +35,7 @@ class PointStore:
             "CREATE TABLE points (run INT, step INT, tag TEXT, wall_time REAL, value, "
             "PRIMARY KEY (run, step, tag)) WITHOUT ROWID"
         )
+        self._database.execute("CREATE TABLE limits (tag TEXT PRIMARY KEY, step INT)")  # of one rewind
         self._rows: list[tuple[int, int, str, float, float]] = []
 
     def read(
@@ -54,7 +56,7 @@ class PointStore:
             elif isinstance(change, AttemptStart):
                 current = change.number
             elif isinstance(change, Rewind) and attempt is None:
-                self._cut(run, change)
+                self._rewind(run, change)
             elif isinstance(change, Position):
                 on_bytes(change.offset - (at.offset if change.file == at.file else 0))
                 at = change
@@ -82,12 +84,17 @@ class PointStore:
         if len(self._rows) >= _BATCH:
             self._insert()
 
-    def _cut(self, run: int, cut: Rewind) -> None:
-        self._insert()
-        self._database.execute(
-            "DELETE FROM points WHERE run = ? AND step >= ? AND tag = coalesce(?, tag)",
-            (run, cut.step, cut.tag),
-        )
+    def _rewind(self, run: int, rewind: Rewind) -> None:
+        limits = [(tag, rewind.first_superseded(tag)) for tag in rewind.affected(self.seen)]
+        if limits := [(tag, step) for tag, step in limits if step != NEVER]:
+            self._insert()
+            self._database.execute("DELETE FROM limits")
+            self._database.executemany("INSERT INTO limits VALUES (?, ?)", limits)
+            self._database.execute(
+                "DELETE FROM points WHERE run = ? AND step >= ? "
+                "AND step >= (SELECT step FROM limits WHERE limits.tag = points.tag)",
+                (run, rewind.lowest_step),
+            )
 
     def _insert(self) -> None:
         self._database.executemany("INSERT OR REPLACE INTO points VALUES (?, ?, ?, ?, ?)", self._rows)

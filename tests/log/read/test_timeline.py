@@ -1,11 +1,12 @@
 import pytest
 
 from vissl_tb.common.typed_json import to_json
-from vissl_tb.log.format.entries import ForeignFile, Note, Points
-from vissl_tb.log.format.notes import StartNote, make_note
+from vissl_tb.log.format.entries import ForeignFile, Points
+from vissl_tb.log.format.notes import Note, StartNote, make_note
 from vissl_tb.log.read.index import INDEX_NAME, load_index
 from vissl_tb.log.read.overview import LogOverview
-from vissl_tb.log.read.timeline import AttemptStart, Rewind, Timeline
+from vissl_tb.log.read.rewind import Rewind
+from vissl_tb.log.read.timeline import AttemptStart, Timeline
 
 from support.ramps import log_ramp
 
@@ -27,8 +28,9 @@ def test_our_attempts_begin_at_their_notes(start_step, cuts):
 
 def test_in_another_writers_file_each_tags_first_point_cuts_it():
     entries = [ForeignFile(1.0), ForeignFile(2.0), point(5), point(6), point(6, "b")]
-    assert outline(*entries) == [1, Rewind(5, "a"), point(5), point(6), Rewind(6, "b"), point(6, "b")]
-    assert outline(ForeignFile(1.0), Note(3, 1.0, True, {})) == [1, Rewind(3)]
+    of_a, of_b = Rewind(by_tag={"a": 5}), Rewind(by_tag={"b": 6})
+    assert outline(*entries) == [1, of_a, point(5), point(6), of_b, point(6, "b")]
+    assert outline(ForeignFile(1.0), Note(3, 1.0, True, None)) == [1, Rewind(3)]
 
 
 def test_an_attempt_that_starts_over_keeps_its_number():

@@ -1,9 +1,8 @@
 """What a record means: `Points`, a `Note` about an attempt, or the start of a foreign file."""
 
-import json
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from google_crc32c import value as crc32c
@@ -12,10 +11,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.log.format.framing import frame
+from vissl_tb.log.format.notes import WRITER_NAME, Note, format_body, parse_body
 from vissl_tb.log.format.scalars import STEP_OFFSET, ScalarLayout, read_step
 
-FORMAT_VERSION = 2
-_WRITER = "vissl_tb"
 HPARAMS_PREFIX = "_hparams_/"
 ALERTS_TAG = "Job/alerts"
 
@@ -28,18 +26,6 @@ class Points(NamedTuple):
     tags: tuple[str, ...]
     values: Sequence[float]
     scalar: bool = True
-
-
-class Note(NamedTuple):
-    """A `SessionLog` record. One that `rewinds` supersedes all earlier points at or after `step`.
-
-    `facts` is what this library wrote into it, and is empty for other writers' notes.
-    """
-
-    step: int
-    wall_time: float
-    rewinds: bool
-    facts: dict[str, Any]
 
 
 class ForeignFile(NamedTuple):
@@ -67,7 +53,7 @@ def new_points(step: int, wall_time: float, tags: tuple[str, ...], values: Seque
 
 def version_event(wall_time: float) -> Event:
     return Event(
-        wall_time=wall_time, file_version="brain.Event:2", source_metadata=SourceMetadata(writer=_WRITER)
+        wall_time=wall_time, file_version="brain.Event:2", source_metadata=SourceMetadata(writer=WRITER_NAME)
     )
 
 
@@ -77,7 +63,7 @@ def framed(event: Event) -> bytes:
 
 def note_event(note: Note) -> Event:
     status = SessionLog.START if note.rewinds else SessionLog.STATUS_UNSPECIFIED
-    message = json.dumps({_WRITER: FORMAT_VERSION, **note.facts}) if note.facts else ""
+    message = "" if note.body is None else format_body(note.body)
     return Event(wall_time=note.wall_time, step=note.step, session_log=SessionLog(status=status, msg=message))
 
 
@@ -167,8 +153,8 @@ class Decoder:
             yield from self._points(event)
         elif kind == "session_log":
             rewinds = event.session_log.status == SessionLog.START
-            yield Note(event.step, event.wall_time, rewinds, _facts(event.session_log.msg))
-        elif kind == "file_version" and event.source_metadata.writer != _WRITER:
+            yield Note(event.step, event.wall_time, rewinds, parse_body(event.session_log.msg))
+        elif kind == "file_version" and event.source_metadata.writer != WRITER_NAME:
             yield ForeignFile(event.wall_time)
         elif kind not in (None, "file_version"):
             yield Stepless(is_content=True)
@@ -205,11 +191,3 @@ class Decoder:
 
 def _joined(step: int, wall_time: float, tags: list[str], values: list[bytes]) -> Points:
     return new_points(step, wall_time, tuple(tags), struct.unpack(f"<{len(tags)}f", b"".join(values)))
-
-
-def _facts(message: str) -> dict[str, Any]:
-    try:
-        facts = json.loads(message)
-    except (RecursionError, ValueError):
-        return {}
-    return facts if isinstance(facts, dict) and facts.pop(_WRITER, None) is not None else {}

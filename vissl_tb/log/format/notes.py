@@ -1,88 +1,108 @@
-"""What the notes in a log say. Each is JSON in a `SessionLog`, with its kind under `event`."""
+"""The notes that this library writes into a log, beside the points: when attempts start and stop, and more.
 
+A note is a TensorBoard `SessionLog` whose message is JSON: `{"vissl_tb": <format version>, "event": <kind>,
+...}`. The other keys are the fields of one of the classes below. TensorBoard ignores the message.
+"""
+
+import json
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from vissl_tb.common.typed_json import from_json, stored_as, to_json
-from vissl_tb.log.format.entries import Note
+
+FORMAT_VERSION = 2
+WRITER_NAME = "vissl_tb"
 
 
 @dataclass
 class StartNote:
-    """An attempt begins. `machine` and `born` tell its process from a later one with the same `pid`."""
+    """An attempt begins."""
 
     host: str = ""
     pid: int = 0
+    # These two tell the writer's process from another one with the same `pid`.
     machine: str = ""
     process_started_at: float | None = stored_as("born", default=None)
-    csv: bool = False
+    csv: bool = False  # the CSV mirror is on
+    # The attempt has had to write its records again, in a new file. It is not a new attempt.
     is_rewrite: bool = stored_as("again", default=False)
-    readable_tag_count: int | None = stored_as("sound_tags", default=None)
+    readable_tag_count: int | None = stored_as("sound_tags", default=None)  # see `LogOverview`
     startup_began_at: float | None = stored_as("since", default=None)
     scheduler: str = ""
     job_id: str = ""
     world_size: int | None = None
     max_steps: int | None = None
-    parent: str = ""  # of a branch: the log whose history it begins with, as a relative path
-    pending_archives: list[str] = stored_as(
-        "keeps", default_factory=list
-    )  # folders for all that came before, not yet filled
+    parent: str = ""  # for a branch: the relative path of the log whose history it begins with
+    # The `earlier-N` folders that are still to be filled with what came before this attempt.
+    pending_archives: list[str] = stored_as("keeps", default_factory=list)
 
 
 @dataclass
 class StopNote:
-    ended: str = "closed"
-    cause: str = ""
-    last_step: int | None = None
+    """An attempt ends. One that is killed leaves no such note."""
+
+    ended: str = "closed"  # or "signalled"
+    cause: str = ""  # the name of the signal or of the exception
+    last_step: int | None = None  # the last one that was run, which may not have been logged
 
 
 @dataclass
 class TimeSpentNote:
-    """An attempt's time so far, where its points cannot tell."""
+    """What an attempt's points cannot tell about its time so far."""
 
     checkpoint_sec: float = 0.0
     stalled_sec: float = 0.0
     is_stalled: bool = False
-    step_size: int = 1
+    step_size: int = 1  # how far the step number moves in one step; it may count tokens
     uses_gpu: bool = False
 
 
 @dataclass
 class AlertNote:
+    """A health check has found trouble. `docs/health.md` lists the kinds."""
+
     kind: str = ""
     step: int | None = None
     ranks: list[int] = field(default_factory=list)
     hosts: list[str] = field(default_factory=list)
     message: str = ""
     details: str = ""  # stacks, or a traceback
-    attempt: int = 0  # the ledger fills it in
+    attempt: int = 0  # `LogOverview` fills this in
 
 
 @dataclass
 class SubRunNote:
-    """A folder that is rewound with this log."""
+    """Names a folder inside the log that must be rewound along with it."""
 
     name: str = ""
 
 
 @dataclass
 class ArchivedRunNote:
-    """A finished run has been copied to this folder."""
+    """The finished run that this attempt started over is now whole in the folder `name`."""
 
     name: str = ""
 
 
 @dataclass
 class CopiedHistoryNote:
-    """Between one that `begins` and one that does not, points are said again, and are no attempt's work."""
+    """Marks the start (`begins=True`) or the end of a block of copied points, such as a branch's history.
+
+    They appear in the curves, but do not count towards any attempt's steps or time.
+    """
 
     begins: bool = False
 
 
 @dataclass
 class FirstRewindNote:
-    """The Python server ignores a run's first rewind, so this one goes before the real one."""
+    """A spare rewind before the real one, because TensorBoard's Python server ignores a run's first."""
+
+
+@dataclass
+class UnknownNote:
+    """Stands for a note of ours that is damaged, or of a kind from a later release."""
 
 
 NoteBody = (
@@ -94,8 +114,8 @@ NoteBody = (
     | ArchivedRunNote
     | CopiedHistoryNote
     | FirstRewindNote
+    | UnknownNote
 )
-
 _KINDS: dict[str, type[NoteBody]] = {
     "start": StartNote,
     "stop": StopNote,
@@ -106,15 +126,35 @@ _KINDS: dict[str, type[NoteBody]] = {
     "restated": CopiedHistoryNote,
     "first_rewind": FirstRewindNote,
 }
-_NAMES = {kind: name for name, kind in _KINDS.items()}
+_KIND_NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
-def make_note(facts: NoteBody, rewind_to: int | None = None, wall_time: float | None = None) -> Note:
-    fields = {"event": _NAMES[type(facts)], **to_json(facts)}
-    return Note(rewind_to or 0, wall_time or time.time(), rewinds=rewind_to is not None, facts=fields)
+class Note(NamedTuple):
+    """A `SessionLog` record. If it `rewinds`, it supersedes all earlier points at or after `step`."""
+
+    step: int
+    wall_time: float
+    rewinds: bool
+    body: NoteBody | None  # None in another writer's note
 
 
-def parse_note(fields: dict[str, Any]) -> NoteBody | None:
-    """None for a kind from a later release, or a damaged note."""
-    kind = _KINDS.get(str(fields.get("event")))
-    return None if kind is None else from_json(fields, kind)
+def make_note(body: NoteBody, rewind_to: int | None = None, wall_time: float | None = None) -> Note:
+    return Note(rewind_to or 0, wall_time or time.time(), rewinds=rewind_to is not None, body=body)
+
+
+def format_body(body: NoteBody) -> str:
+    return json.dumps({WRITER_NAME: FORMAT_VERSION, "event": _KIND_NAMES[type(body)], **to_json(body)})
+
+
+def parse_body(message: str) -> NoteBody | None:
+    """Parse a `SessionLog`'s message, or return None if another writer made it."""
+    try:
+        fields = json.loads(message)
+    except (RecursionError, ValueError):
+        return None
+    if not isinstance(fields, dict) or fields.get(WRITER_NAME) is None:
+        return None
+    kind = _KINDS.get(str(fields.get("event")), UnknownNote)
+    body: NoteBody | None = from_json(fields, kind)
+    # An attempt has begun even if its details are damaged.
+    return body or (StartNote() if kind is StartNote else UnknownNote())

@@ -1,8 +1,10 @@
-"""A log's records without what was superseded, in little memory: for branches, reruns and `compact`."""
+"""Copies a log's events without the superseded ones, in little memory.
+
+Branches, archived runs and `vissl-tb compact` are made with this.
+"""
 
 import math
 import sqlite3
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,11 +13,12 @@ from typing import NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from vissl_tb.log.format.entries import HPARAMS_PREFIX, Decoder, Points, Stepless
+from vissl_tb.log.format.entries import Decoder, Points, Stepless
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import Damage, read_file
-from vissl_tb.log.read.timeline import AttemptStart, Rewind, Timeline
+from vissl_tb.log.read.rewind import NEVER, Rewind, UpcomingRewinds
+from vissl_tb.log.read.timeline import AttemptStart, Timeline
 
 _CHUNK_RECORDS = 256
 
@@ -27,127 +30,128 @@ class _Chunk(NamedTuple):
 
 @dataclass
 class CurrentEvents:
-    """Yields the payloads of events, with no marker or placeholder, and with each tag's steps ascending.
+    """Yields the serialized events that no rewind has superseded, with each tag's steps ascending.
 
-    It reads twice: for the cuts, and then for what no later cut hides. The `logs` are read as one.
+    Notes and placeholders are left out. The `logs` are read as one, and twice: on construction to find
+    the rewinds, and again to filter. Iterate only once.
     """
 
     logs: Sequence[Path]
-    below: float = math.inf
-    attempt: int | None = None  # only what this one wrote, superseded or not
-    ends_at: Callable[[AttemptStart], bool] = lambda begin: False
-    wanted: Callable[[str, int], bool] | None = None  # asked once for each point that survives, in order
-    on_bytes: Callable[[int], None] = lambda count: None
+    below: int = NEVER  # leave out this step and later ones
+    attempt: int | None = None  # give only what this attempt wrote, superseded or not
+    ends_at: Callable[[AttemptStart], bool] = lambda start: False
+    wanted: Callable[[str, int], bool] | None = None  # asked once for each surviving point, in order
+    on_bytes: Callable[[int], None] = lambda count: None  # for a progress bar
     on_damage: Callable[[Damage], None] = lambda damage: None
 
     def __post_init__(self) -> None:
         self.attempts = 0
-        self._ends: dict[Path, int] = {}  # a live log grows between the two readings
+        self._ends: dict[Path, int] = {}  # how far each file was read; a live log grows between the passes
         self._tops: list[float] = []  # each chunk's highest step, or infinity if it has more than points
-        # For each tag, or None for all: the lowest step of its last cut, of its last two, and so on.
-        self._limits: defaultdict[str | None, list[float]] = defaultdict(list)
-        self._unordered: set[str] = set()
-        self._survey()
+        overview = LogOverview()
+        rewinds = self._find_rewinds(overview)
+        self._upcoming = UpcomingRewinds(rewinds if self.attempt is None else [])
+        self._limit = Rewind(self.below)
+        self._unordered = set(overview.unordered)
 
     def __iter__(self) -> Iterator[bytes]:
-        is_plain = self.wanted is None and self.attempt is None and not self._unordered
-        limit = self._lowest_limit()
-        with closing(sqlite3.connect("")) as aside:  # deleted when closed
-            aside.execute("CREATE TABLE points (step INT, tag TEXT, payload BLOB, PRIMARY KEY (step, tag))")
+        keeps_all = self.wanted is None and self.attempt is None and not self._unordered
+        safe_below = min(self.below, self._upcoming.combined.lowest_step)
+        # Tags whose steps go backwards are sorted in a database, which is deleted when it is closed.
+        with closing(sqlite3.connect("")) as sorter:
+            sorter.execute("CREATE TABLE points (step INT, tag TEXT, payload BLOB, PRIMARY KEY (step, tag))")
             for top, chunk in zip(self._tops, self._chunks(Decoder), strict=False):
-                if is_plain and top < limit:
+                if keeps_all and top < safe_below:  # then the chunk need not even be decoded
                     yield from chunk.payloads
-                elif (yield from self._sift(chunk, aside)):
+                    continue
+                has_ended = yield from self._filter_chunk(chunk, sorter)
+                if has_ended:
                     break
-                else:
-                    limit = self._lowest_limit()
-            for step, tag, payload in aside.execute("SELECT * FROM points ORDER BY step, tag"):
+                safe_below = min(self.below, self._upcoming.combined.lowest_step)
+            for step, tag, payload in sorter.execute("SELECT * FROM points ORDER BY step, tag"):
                 if self.wanted is None or self.wanted(tag, step):
                     yield payload
 
-    def _survey(self) -> None:
-        overview, cuts = LogOverview(), list[Rewind]()
+    def _find_rewinds(self, overview: LogOverview) -> list[Rewind]:
+        """Make the first pass, which also fills `overview` and `_tops`."""
+        rewinds: list[Rewind] = []
         for payloads, timeline in self._chunks(lambda: Decoder(joins_scalars=True), self.on_damage):
             top = -math.inf
             self._tops.append(math.inf)
             for change in timeline.interpret(timeline.decoder.decode(payloads)):
                 if isinstance(change, AttemptStart) and self.ends_at(change):
-                    self._note_cuts(cuts, overview)
-                    return
+                    return rewinds
                 top = max(top, change.step) if type(change) is Points else math.inf
                 if isinstance(change, Rewind):
-                    cuts.append(change)
+                    rewinds.append(change)
                 overview.apply(change)
-            self._tops[-1], self.attempts = top, max(self.attempts, timeline.attempt)
-        self._note_cuts(cuts, overview)
+            self._tops[-1] = top
+            self.attempts = max(self.attempts, timeline.attempt)
+        return rewinds
 
-    def _note_cuts(self, cuts: list[Rewind], overview: LogOverview) -> None:
-        self._unordered = set(overview.unordered)
-        for cut in reversed(cuts) if self.attempt is None else ():
-            limits = self._limits[cut.tag]
-            limits.append(min([cut.step, *limits[-1:]]))
-
-    def _lowest_limit(self) -> float:
-        return min([self.below, *(limits[-1] for limits in self._limits.values() if limits)])
-
-    def _survives(self, tag: str, step: int) -> bool:
-        limit = min([self.below, *self._limits[None][-1:], *self._limits.get(tag, [])[-1:]])
-        return step < limit or tag.startswith(HPARAMS_PREFIX)
-
-    def _sift(self, chunk: _Chunk, aside: sqlite3.Connection) -> Generator[bytes, None, bool]:
-        """Returns whether it met the end."""
+    def _filter_chunk(self, chunk: _Chunk, sorter: sqlite3.Connection) -> Generator[bytes, None, bool]:
+        """Yield what survives of a chunk, and return whether `ends_at` has ended the log in it."""
         timeline = chunk.timeline
         for payload in chunk.payloads:
             steps: dict[str, int] = {}
             for change in timeline.interpret(timeline.decoder.decode([payload])):
-                is_chosen = self.attempt is None or (
-                    self.attempt == timeline.attempt and not timeline.is_in_copied_history
-                )
                 if isinstance(change, Points):
                     steps.update(dict.fromkeys(change.tags, change.step))
-                elif isinstance(change, Rewind) and self._limits.get(change.tag):
-                    self._limits[change.tag].pop()
+                elif isinstance(change, Rewind):
+                    self._upcoming.pass_one()
                 elif isinstance(change, AttemptStart) and self.ends_at(change):
                     return True
-                elif isinstance(change, Stepless) and change.is_content and is_chosen:
+                elif isinstance(change, Stepless) and change.is_content and self._is_chosen(timeline):
                     yield payload
-            if steps and is_chosen:
-                yield from self._surviving(payload, steps, aside)
+            if steps and self._is_chosen(timeline):
+                yield from self._filter_event(payload, steps, sorter)
         return False
 
-    def _surviving(self, payload: bytes, steps: dict[str, int], aside: sqlite3.Connection) -> Iterator[bytes]:
+    def _is_chosen(self, timeline: Timeline) -> bool:
+        if self.attempt is None:
+            return True
+        return self.attempt == timeline.attempt and not timeline.is_in_copied_history
+
+    def _filter_event(
+        self, payload: bytes, steps: dict[str, int], sorter: sqlite3.Connection
+    ) -> Iterator[bytes]:
         kept = set()
         for tag, step in steps.items():
-            if not self._survives(tag, step):
+            if self._upcoming.combined.supersedes(tag, step) or self._limit.supersedes(tag, step):
                 continue
             if tag in self._unordered:
-                aside.execute("REPLACE INTO points VALUES (?, ?, ?)", (step, tag, with_only(payload, {tag})))
+                sorter.execute(
+                    "REPLACE INTO points VALUES (?, ?, ?)", (step, tag, _with_only(payload, {tag}))
+                )
             elif self.wanted is None or self.wanted(tag, step):
                 kept.add(tag)
         if kept:
-            yield payload if len(kept) == len(steps) else with_only(payload, kept)
+            yield payload if len(kept) == len(steps) else _with_only(payload, kept)
 
     def _chunks(
         self, decoder: Callable[[], Decoder], on_damage: Callable[[Damage], None] = lambda damage: None
     ) -> Iterator[_Chunk]:
+        """Read all logs. The second pass stops where the first did, so it gets the same chunks."""
         known = dict(self._ends)
         for log in self.logs:
             timeline = Timeline(decoder=decoder())
-            for path in [it for it in known if it.parent == log] if known else event_files(log):
+            paths = [path for path in known if path.parent == log] if known else event_files(log)
+            for path in paths:
                 offset = 0
                 for part in read_file(path, 0, known.get(path)):
                     if isinstance(part, Damage):
                         on_damage(part)
                         continue
-                    self.on_bytes((part.end.offset - offset) // 2)
+                    self.on_bytes((part.end.offset - offset) // 2)  # each pass is half of the work
                     self._ends[path] = offset = part.end.offset
                     for first in range(0, len(part.payloads), _CHUNK_RECORDS):
                         yield _Chunk(part.payloads[first : first + _CHUNK_RECORDS], timeline)
 
 
-def with_only(payload: bytes, tags: set[str]) -> bytes:
+def _with_only(payload: bytes, tags: set[str]) -> bytes:
+    """Return the serialized event without the values of other tags."""
     event = Event.FromString(payload)
-    for place in reversed(range(len(event.summary.value))):
-        if event.summary.value[place].tag not in tags:
-            del event.summary.value[place]
+    for index in reversed(range(len(event.summary.value))):
+        if event.summary.value[index].tag not in tags:
+            del event.summary.value[index]
     return bytes(event.SerializeToString())

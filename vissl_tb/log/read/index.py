@@ -15,7 +15,7 @@ from google_crc32c import value as crc32c
 
 from vissl_tb.common.files import replacing
 from vissl_tb.common.typed_json import from_json, stored_as, to_json
-from vissl_tb.log.format.entries import FORMAT_VERSION
+from vissl_tb.log.format.notes import FORMAT_VERSION
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Damage, Position

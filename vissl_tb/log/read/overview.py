@@ -1,24 +1,24 @@
 """What a log holds, in brief: all that is needed to resume it or to describe it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 from vissl_tb.common.typed_json import stored_as
-from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_PREFIX, Note, Points
+from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_PREFIX, Points
 from vissl_tb.log.format.notes import (
     AlertNote,
     ArchivedRunNote,
     CopiedHistoryNote,
+    Note,
     StartNote,
     StopNote,
     SubRunNote,
     TimeSpentNote,
-    parse_note,
 )
 from vissl_tb.log.read.records import Damage, Position
+from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.step_ranges import StepRanges
-from vissl_tb.log.read.timeline import AttemptStart, Change, Rewind, Timeline
+from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
 
 _MOST_ALERTS, _MOST_WITH_DETAILS = 200, 10
 
@@ -99,7 +99,7 @@ class LogOverview:
         elif isinstance(change, Damage):
             self.limit_readable_tags(None if change.is_tail else len(self.latest))
         elif isinstance(change, Rewind):
-            self._rewind(change) if change.tag is None else self._cut_tags(change, [change.tag])
+            self._rewind(change)
 
     def add_points(self, points: Points) -> None:
         step, wall_time, tags, _, scalar = points
@@ -158,54 +158,49 @@ class LogOverview:
                 self.stride = step - attempt.last_step
             attempt.last_step = step
 
-    def _begin(self, begin: AttemptStart) -> None:
-        facts = parse_note(begin.facts)
-        start = facts if isinstance(facts, StartNote) else StartNote()
-        times = {"started": begin.wall_time, "last_write": begin.wall_time}
-        attempt = AttemptInfo(
-            **{**vars(start), **times}, start_step=begin.start_step, foreign=not begin.facts
-        )
-        self.attempts[begin.number - 1 :] = [attempt]
-        self.alerts = [alert for alert in self.alerts if alert.attempt < begin.number]
-        self.limit_readable_tags(start.readable_tag_count)
+    def _begin(self, start: AttemptStart) -> None:
+        note = start.note or StartNote()
+        attempt = AttemptInfo(**vars(note), start_step=start.start_step, foreign=start.note is None)
+        attempt.started = attempt.last_write = start.wall_time
+        self.attempts[start.number - 1 :] = [attempt]
+        self.alerts = [alert for alert in self.alerts if alert.attempt < start.number]
+        self.limit_readable_tags(note.readable_tag_count)
 
     def _add_note(self, note: Note) -> None:
-        facts = parse_note(note.facts)
-        if isinstance(facts, SubRunNote) and facts.name not in self.sub_runs:
-            self.sub_runs.append(facts.name)
-        elif isinstance(facts, ArchivedRunNote):
-            self.archives.append(facts.name)
-        elif isinstance(facts, CopiedHistoryNote):
-            self._is_in_copied_history, self.has_copied_history = facts.begins, not facts.begins
-        elif isinstance(facts, AlertNote):
-            self._add_alert(replace(facts, attempt=len(self.attempts)))
-        elif isinstance(facts, TimeSpentNote) and self.attempts:
+        body = note.body
+        if isinstance(body, SubRunNote) and body.name not in self.sub_runs:
+            self.sub_runs.append(body.name)
+        elif isinstance(body, ArchivedRunNote):
+            self.archives.append(body.name)
+        elif isinstance(body, CopiedHistoryNote):
+            self._is_in_copied_history, self.has_copied_history = body.begins, not body.begins
+        elif isinstance(body, AlertNote):
+            self._add_alert(replace(body, attempt=len(self.attempts)))
+        elif isinstance(body, TimeSpentNote) and self.attempts:
             attempt = self.attempts[-1]
-            attempt.time_spent, attempt.last_write = facts, max(attempt.last_write, note.wall_time)
-        elif isinstance(facts, StopNote) and self.attempts:
+            attempt.time_spent, attempt.last_write = body, max(attempt.last_write, note.wall_time)
+        elif isinstance(body, StopNote) and self.attempts:
             attempt = self.attempts[-1]
             attempt.last_write = max(attempt.last_write, note.wall_time)
-            attempt.ended, attempt.cause = facts.ended, facts.cause
-            if facts.last_step is not None:
-                self._advance(facts.last_step, note.wall_time)
+            attempt.ended, attempt.cause = body.ended, body.cause
+            if body.last_step is not None:
+                self._advance(body.last_step, note.wall_time)
 
     def _add_alert(self, alert: AlertNote) -> None:
         self.alerts = [*self.alerts[-_MOST_ALERTS:], alert]
         for older in self.alerts[:-_MOST_WITH_DETAILS]:  # the index is written often; the event file has all
             older.details = ""
 
-    def _rewind(self, cut: Rewind) -> None:
-        self.has_rewind = True
-        self.step_ranges.cut(cut.step)
-        if self.end is not None:
-            self.end = min(self.end, cut.step - 1)
-        self._cut_tags(cut, self.latest)
-
-    def _cut_tags(self, cut: Rewind, tags: Iterable[str]) -> None:
-        for tag in tags:
-            if (highest := self.highest(tag)) is not None and cut.hides(tag, highest):
-                self.ceilings[tag] = cut.step - 1
-                if (latest := self.latest.get(tag)) is not None and latest[0] >= cut.step:
+    def _rewind(self, rewind: Rewind) -> None:
+        if rewind.is_for_all_tags:
+            self.has_rewind = True
+            if self.end is not None:
+                self.end = min(self.end, rewind.step - 1)
+        self.step_ranges.rewind(rewind)
+        for tag in rewind.affected(self.latest):
+            if (highest := self.highest(tag)) is not None and rewind.supersedes(tag, highest):
+                self.ceilings[tag] = rewind.first_superseded(tag) - 1
+                if (latest := self.latest[tag]) is not None and rewind.supersedes(tag, latest[0]):
                     self.latest[tag] = None
 
     def limit_readable_tags(self, count: int | None) -> None:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.read.records import BEGINNING, Position
-from vissl_tb.log.read.timeline import Rewind, Timeline
+from vissl_tb.log.read.rewind import Rewind
+from vissl_tb.log.read.timeline import Timeline
 
 LOWEST, HIGHEST = -(1 << 63), 1 << 63
 _MOST_SPANS = 48
@@ -36,8 +37,16 @@ class StepRanges:
         if step > self.high:
             self.high = step
 
-    def cut(self, step: int) -> None:
-        self.closed = [it if it.high < step else it._replace(high=step - 1) for it in self.closed]
+    def rewind(self, rewind: Rewind) -> None:
+        """Note a rewind, so that `points_at` never returns what it has superseded."""
+        if rewind.is_for_all_tags:
+            last = rewind.step - 1
+            self.closed = [it if it.high <= last else it._replace(high=last) for it in self.closed]
+        highest = max((it.high for it in self.closed), default=LOWEST)
+        if rewind.by_tag and rewind.lowest_step <= highest:
+            # Other tags keep those steps. So the open range claims them too, and readers meet the rewind.
+            self.cover(rewind.lowest_step)
+            self.cover(highest)
 
     def close(self, end: Position, tags: int) -> None:
         spans = self.closed
@@ -60,7 +69,7 @@ class StepRanges:
         for start, stop in self._holding(step):
             for change in Timeline().read(directory, start, stop):
                 if isinstance(change, Rewind):
-                    found = {tag: value for tag, value in found.items() if not change.hides(tag, step)}
+                    found = {tag: value for tag, value in found.items() if not change.supersedes(tag, step)}
                 elif isinstance(change, Points) and change.step == step:
                     found.update(zip(change.tags, change.values, strict=True))
         return found

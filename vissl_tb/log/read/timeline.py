@@ -1,26 +1,20 @@
-"""What a log means. The index, the CSV mirror and every reader follow these changes, so they agree."""
+"""Turns a log's records into a sequence of changes: an attempt starts, points are added, or a rewind.
+
+The index, the CSV mirror and every reader follow this one sequence, so they agree on what a log means.
+"""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from vissl_tb.log.format.entries import HPARAMS_PREFIX, Decoder, Entry, ForeignFile, Note, Points, Stepless
+from vissl_tb.log.format.entries import Decoder, Entry, ForeignFile, Points, Stepless
+from vissl_tb.log.format.notes import CopiedHistoryNote, Note, StartNote
 from vissl_tb.log.read.records import BEGINNING, Damage, Position, read_log
-
-
-class Rewind(NamedTuple):
-    """Earlier points at or after `step` are superseded: those of `tag`, or with None those of all."""
-
-    step: int
-    tag: str | None = None
-
-    def hides(self, tag: str, step: int) -> bool:
-        # Both servers keep a run's first hyperparameters, whatever is rewound.
-        return step >= self.step and self.tag in (None, tag) and not tag.startswith(HPARAMS_PREFIX)
+from vissl_tb.log.read.rewind import Rewind
 
 
 class AttemptStart(NamedTuple):
-    """What follows is the work of attempt `number`, counted from 1. Other writers' have no `facts`.
+    """What follows is the work of attempt `number`, counted from 1.
 
     A number comes twice if an attempt had to write everything again, in a new file.
     """
@@ -28,24 +22,24 @@ class AttemptStart(NamedTuple):
     number: int
     wall_time: float
     start_step: int | None
-    facts: dict[str, Any]
+    note: StartNote | None  # None for another writer's attempt
 
 
 Change = Points | Rewind | AttemptStart | Note | Stepless | Damage | Position
 
 
 class Timeline:
-    """Turns entries into changes.
+    """Interprets one log's entries, in order.
 
-    Invariant: applying the changes in order, where a later point replaces an earlier one of its tag and
-    step, leaves the curves of an unbroken run. Steps 0-7, a resume at 5, and steps 5-6 give
+    Apply the changes in order, and let a later point replace an earlier one of the same tag and step. What
+    is left are the curves of an unbroken run. Steps 0-7, a resume at step 5, and then steps 5-6 give:
 
-        Begin(1)  Cut(0)  Points(0) ... Points(7)  Begin(2)  Cut(5)  Points(5)  Points(6)
+        AttemptStart(1)  Rewind(0)  Points(0) ... Points(7)  AttemptStart(2)  Rewind(5)  Points(5)  Points(6)
 
-    Other writers resume in a new file and need not say from where. There, as in TensorBoard's default
-    server, each tag's first point cuts that tag.
+    Other writers resume in a new file, and need not say from where. In such a file each tag's first point
+    rewinds that tag, as it does in TensorBoard's default server.
 
-    To go on from a position in one of our own attempts, give that attempt's number and start time.
+    To go on from the middle of one of our own attempts, give that attempt's number and start time.
     """
 
     def __init__(
@@ -62,7 +56,7 @@ class Timeline:
     def read(
         self, directory: Path, start: Position = BEGINNING, stop: Position | None = None
     ) -> Iterator[Change]:
-        """A `Position` follows about each megabyte, and the end of each file."""
+        """Read a log's files. A `Position` follows about each megabyte, and the end of each file."""
         for part in read_log(directory, start, stop):
             if isinstance(part, Damage):
                 yield part
@@ -71,13 +65,14 @@ class Timeline:
                 yield part.end
 
     def interpret(self, entries: Iterable[Entry]) -> Iterator[Change]:
+        """Yield the changes that these entries make."""
         for entry in entries:
             if type(entry) is Points:
                 if self._is_between_attempts:
-                    yield self._begin(self._file_began or entry.wall_time, None, {})
+                    yield self._begin(self._file_began or entry.wall_time, None, None)
                 seen = self._foreign_tags
                 if seen is not None and not seen.issuperset(entry.tags):
-                    yield from [Rewind(entry.step, tag) for tag in entry.tags if tag not in seen]
+                    yield Rewind(by_tag={tag: entry.step for tag in entry.tags if tag not in seen})
                     seen.update(entry.tags)
                 yield entry
             elif isinstance(entry, ForeignFile):
@@ -88,20 +83,22 @@ class Timeline:
                 yield entry
 
     def _changes_of(self, note: Note) -> Iterator[Change]:
-        facts, start_step = note.facts, note.step if note.rewinds else None
-        if facts.get("event") == "start":
+        body, start_step = note.body, note.step if note.rewinds else None
+        if isinstance(body, StartNote):
             self._foreign_tags = None
-            self.attempt -= bool(facts.get("again")) and note.wall_time == self._started
-            yield self._begin(note.wall_time, start_step, facts)
-        elif facts:
-            if facts.get("event") == "restated":
-                self.is_in_copied_history, self._foreign_tags = bool(facts.get("begins")), None
+            if body.is_rewrite and note.wall_time == self._started:
+                self.attempt -= 1
+            yield self._begin(note.wall_time, start_step, body)
+        elif body is not None:
+            if isinstance(body, CopiedHistoryNote):
+                self.is_in_copied_history, self._foreign_tags = body.begins, None
             yield note
         elif note.rewinds and self._is_between_attempts:  # another writer's `purge_step`
-            yield self._begin(self._file_began or note.wall_time, start_step, {})
+            yield self._begin(self._file_began or note.wall_time, start_step, None)
         if note.rewinds:
             yield Rewind(note.step)
 
-    def _begin(self, wall_time: float, start_step: int | None, facts: dict[str, Any]) -> AttemptStart:
-        self.attempt, self._started, self._is_between_attempts = self.attempt + 1, wall_time, False
-        return AttemptStart(self.attempt, wall_time, start_step, facts)
+    def _begin(self, wall_time: float, start_step: int | None, note: StartNote | None) -> AttemptStart:
+        self.attempt += 1
+        self._started, self._is_between_attempts = wall_time, False
+        return AttemptStart(self.attempt, wall_time, start_step, note)

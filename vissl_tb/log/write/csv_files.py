@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from vissl_tb.common.file_names import CSV_SUFFIX
 from vissl_tb.common.files import replacing, sync_directory, write_all
 from vissl_tb.common.text import csv_cell, hide_from_tensorboard, short_hash
 from vissl_tb.common.typed_json import from_json
 from vissl_tb.log.read.records import Position
-from vissl_tb.log.read.timeline import Rewind
+from vissl_tb.log.read.rewind import Rewind
 
 _LONGEST_STEM = 200
 _POSITION_NAME = "vissl_tb.csv-position"
@@ -34,14 +35,18 @@ class CsvFolder:
         self._unsynced: set[Path] = set()
         self._sizes_before_error: dict[Path, int] = {}
 
-    def rewind(self, cut: Rewind | None) -> None:
-        """Torn rows go too."""
+    def rewind(self, rewind: Rewind) -> None:
+        """Remove the rows that `rewind` supersedes, and torn ones."""
         self._path.mkdir(parents=True, exist_ok=True)
-        for name in os.listdir(self._path):
-            path = self._path / name
-            if name.endswith(".csv") and path.is_file():  # noqa: SIM102
-                if rewind_csv(path, cut, ordered=name not in self._unordered):
-                    self._unsynced.add(path)
+        if rewind.by_tag and not rewind.is_for_all_tags:
+            tags = {self._name_of(tag): tag for tag in rewind.by_tag}
+        else:  # a file whose tag the log has lost is rewound too
+            known = {name: tag for tag, name in self._names.items()}
+            tags = {name: known.get(name, "") for name in os.listdir(self._path) if name.endswith(CSV_SUFFIX)}
+        for name, tag in tags.items():
+            path, is_ordered = self._path / name, name not in self._unordered
+            if path.is_file() and _cut_file(path, rewind.first_superseded(tag), ordered=is_ordered):
+                self._unsynced.add(path)
 
     def last_step(self, tag: str) -> int | None:
         return last_step(self._path / self._name_of(tag))
@@ -112,11 +117,11 @@ _HEADER = re.compile(rb'step,("([^"]|"")*"|[^"\n\x00]*)\r?\n')
 _BLOCK = 1 << 16
 
 
-def rewind_csv(path: Path, cut: Rewind | None, *, ordered: bool) -> bool:
-    """Keep the whole rows that `cut` leaves, and say whether the file changed.
+def _cut_file(path: Path, below: int, *, ordered: bool) -> bool:
+    """Keep a file's whole rows `below` a step, and return whether it changed.
 
-    If steps are known to ascend, only the tail is read. Each change is one atomic operation: a
-    truncation, a rename, or deleting a file with no row left.
+    If the steps are known to be `ordered`, only the tail is read. A kill at any point does no harm, because
+    each change is one atomic operation: a truncation, a rename, or deleting a file that has no row left.
     """
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -127,17 +132,17 @@ def rewind_csv(path: Path, cut: Rewind | None, *, ordered: bool) -> bool:
                 return False  # not ours
             path.unlink()
             return True
-        end = _tail_start(file, header.end(), size, cut) if ordered else header.end()
+        end = _tail_start(file, header.end(), size, below) if ordered else header.end()
         file.seek(end)
         for row in file:
-            if not _survives(row, cut):
+            if not _survives(row, below):
                 break
             end += len(row)
-        if any(_survives(row, cut) for row in file):
+        if any(_survives(row, below) for row in file):
             file.seek(header.end())
             with replacing(path) as copy:
                 copy.write(header[0])
-                copy.writelines(_surviving(file, cut))
+                copy.writelines(_surviving(file, below))
             return True
     if end == header.end():
         path.unlink()
@@ -155,23 +160,23 @@ def last_step(path: Path) -> int | None:
     return None
 
 
-def _survives(row: bytes, cut: Rewind | None) -> bool:
+def _survives(row: bytes, below: int) -> bool:
     match = _ROW.fullmatch(row)
-    return match is not None and not (cut and cut.hides("", int(match[1])))
+    return match is not None and int(match[1]) < below
 
 
-def _surviving(file: BinaryIO, cut: Rewind | None) -> Iterator[bytes]:
-    return (row for row in file if _survives(row, cut))
+def _surviving(file: BinaryIO, below: int) -> Iterator[bytes]:
+    return (row for row in file if _survives(row, below))
 
 
-def _tail_start(file: BinaryIO, first_row: int, size: int, cut: Rewind | None) -> int:
+def _tail_start(file: BinaryIO, first_row: int, size: int, below: int) -> int:
     """The offset of a surviving row near the end, or of the first row."""
     distance = _BLOCK
     while size - distance > first_row:
         file.seek(size - distance)
         file.readline()
         offset = file.tell()
-        if _survives(file.readline(), cut):
+        if _survives(file.readline(), below):
             return offset
         distance *= 2
     return first_row

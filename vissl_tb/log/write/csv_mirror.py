@@ -8,7 +8,8 @@ from vissl_tb.common.records import Record, Scalar
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.read.records import BEGINNING, Position
-from vissl_tb.log.read.timeline import AttemptStart, Rewind, Timeline
+from vissl_tb.log.read.rewind import Rewind
+from vissl_tb.log.read.timeline import AttemptStart, Timeline
 from vissl_tb.log.write.csv_files import CsvFolder
 from vissl_tb.log.write.run_writer import RunSettings, RunWriter
 from vissl_tb.log.write.storage_worker import StorageWorker
@@ -21,7 +22,7 @@ class _Mirror(Record):
     run: Path
     folder: CsvFolder
     began_at: Position
-    cut: Rewind | None
+    rewind: Rewind
     was_on: bool  # before
     is_caught_up: bool = False
     reached: Position | None = None
@@ -63,8 +64,8 @@ class CsvMirror(StorageWorker):
     def hold_opening(self, run: RunWriter) -> None:
         folder = CsvFolder(run.directory, run.overview.latest, run.overview.unordered)
         was_on = bool(run.history_copies) or any(attempt.csv for attempt in run.overview.attempts[-2:-1])
-        cut = None if run.history_copies else run.settings.cut
-        self._opening.append(_Mirror(run.directory, folder, run.began_at, cut, was_on))
+        rewind = Rewind() if run.history_copies else run.settings.rewind
+        self._opening.append(_Mirror(run.directory, folder, run.began_at, rewind, was_on))
         self._history_copies[run.directory] = run.history_copies
 
     def hold_points(self, run: Path, points: Points) -> None:
@@ -125,7 +126,7 @@ class CsvMirror(StorageWorker):
         new_rows = dict(folder.rows)
         try:
             folder.rows.clear()
-            folder.rewind(mirror.cut)
+            folder.rewind(mirror.rewind)
             position = folder.saved_position()
             if position is not None or mirror.was_on:
                 self._refill(mirror, position)
@@ -140,15 +141,15 @@ class CsvMirror(StorageWorker):
         has_begun = is_on = position is not None
         for change in Timeline(attempt=1).read(mirror.run, position or BEGINNING, mirror.began_at):
             if isinstance(change, AttemptStart):
-                is_on = bool(change.facts.get("csv"))
+                is_on = change.note is not None and change.note.csv
                 has_begun |= is_on
-            elif isinstance(change, Rewind) and change.tag is None and has_begun:
+            elif isinstance(change, Rewind) and has_begun:
                 folder.write_rows()
                 folder.rewind(change)
                 last_steps.clear()
             elif isinstance(change, Points) and change.scalar and is_on:
                 for tag, value in zip(change.tags, change.values, strict=True):
-                    if mirror.cut is not None and mirror.cut.hides(tag, change.step):
+                    if mirror.rewind.supersedes(tag, change.step):
                         continue
                     if tag not in last_steps:
                         last_steps[tag] = folder.last_step(tag)

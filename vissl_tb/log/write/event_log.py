@@ -101,9 +101,9 @@ class EventLog(StorageWorker):
         """Return the last step among the points that the writer thread has taken so far."""
         return None if self._opened is None else self._opened.overview.end
 
-    def put_note(self, facts: NoteBody) -> None:
+    def put_note(self, body: NoteBody) -> None:
         """Queue a note. It overtakes records that wait for a device, and is written at once."""
-        self._notes.append(facts)
+        self._notes.append(body)
         self._wakeups.put(None)
 
     def close(self, stop: StopNote, timeout: float) -> None:

@@ -5,7 +5,6 @@ rewinds everything, and then has the history and the branch's own points so far.
 """
 
 import itertools
-import math
 import os
 import sqlite3
 import threading
@@ -29,6 +28,7 @@ from vissl_tb.log.read.current_events import CurrentEvents
 from vissl_tb.log.read.index import Index, extent_of
 from vissl_tb.log.read.overview import AttemptInfo, LogOverview
 from vissl_tb.log.read.records import Position, RecordBatch, read_file
+from vissl_tb.log.read.rewind import NEVER
 from vissl_tb.log.read.step_ranges import LOWEST
 from vissl_tb.log.read.timeline import AttemptStart
 from vissl_tb.log.write.appender import publish
@@ -51,7 +51,7 @@ def draft_history(branch: Path, attempts: list[AttemptInfo]) -> HistoryDraft | N
         return None
     for stale in branch.glob(_DRAFT_NAME.format("*")):
         stale.unlink(missing_ok=True)
-    below = min((it.start_step for it in attempts if it.start_step is not None), default=math.inf)
+    below = min((it.start_step for it in attempts if it.start_step is not None), default=NEVER)
     history = HistoryDraft(branch / _DRAFT_NAME.format(uuid.uuid4().hex), LogOverview())
     with history.draft.open("wb") as file:
         file.write(framed(version_event(time.time())))
@@ -117,9 +117,8 @@ def folders_to_fill(log: Path, overview: LogOverview, start_step: int | None) ->
 def keep(log: Path, name: str, sub_runs: list[str]) -> None:
     """Event files only grow, so what came before the attempt that named the folder is still all there."""
 
-    def is_the_rerun(begin: AttemptStart) -> bool:
-        pending_archives = begin.facts.get("keeps")
-        return isinstance(pending_archives, list) and name in pending_archives
+    def is_the_rerun(start: AttemptStart) -> bool:
+        return start.note is not None and name in start.note.pending_archives
 
     for part in ["", *sub_runs]:
         target = log / name / part / COPY_NAME

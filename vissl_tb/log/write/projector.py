@@ -10,7 +10,7 @@ from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo, Pr
 
 from vissl_tb.common.files import replacing
 from vissl_tb.common.records import Embedding
-from vissl_tb.log.read.timeline import Rewind
+from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.write.ownership import OwnerToken
 
 CONFIG_NAME = "projector_config.pbtxt"
@@ -19,9 +19,9 @@ CONFIG_NAME = "projector_config.pbtxt"
 class Projector:
     """Keeps the list across attempts, less the embeddings that `cut` supersedes."""
 
-    def __init__(self, directory: Path, cut: Rewind | None) -> None:
+    def __init__(self, directory: Path, rewind: Rewind) -> None:
         self.directory = directory
-        self._cut = cut
+        self._rewind = rewind
         self._listed: dict[str, EmbeddingInfo] | None = None
         self._is_list_stale = False
         self._unwritten: list[Embedding] = []
@@ -59,7 +59,7 @@ class Projector:
 
     def _is_superseded(self, info: EmbeddingInfo) -> bool:
         tag, _, step = info.tensor_name.rpartition(":")
-        return self._cut is not None and step.isdecimal() and self._cut.hides(tag, int(step))
+        return step.isdecimal() and self._rewind.supersedes(tag, int(step))
 
 
 def copy_embeddings(log: Path, target: Path) -> None:

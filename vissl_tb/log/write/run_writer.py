@@ -14,7 +14,6 @@ from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import (
     ALERTS_TAG,
     HPARAMS_PREFIX,
-    Note,
     Points,
     checksum_of,
     framed,
@@ -22,13 +21,13 @@ from vissl_tb.log.format.entries import (
     placeholder_event,
 )
 from vissl_tb.log.format.framing import frame
-from vissl_tb.log.format.notes import FirstRewindNote, NoteBody, StartNote, make_note
+from vissl_tb.log.format.notes import FirstRewindNote, Note, NoteBody, StartNote, make_note
 from vissl_tb.log.format.scalars import layout_of
 from vissl_tb.log.read.index import extent_of, load_index, save_index
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Position, first_damage
+from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.step_ranges import StepRanges
-from vissl_tb.log.read.timeline import Rewind
 from vissl_tb.log.write.appender import Appender, ConcurrentWriteError
 from vissl_tb.log.write.history_copy import HistoryCopier, HistoryDraft, adopt_history, folders_to_fill
 from vissl_tb.log.write.ownership import CHECKED_AT_ONCE_BYTES, OwnerToken, take_over
@@ -52,8 +51,8 @@ class RunSettings:
     suffix: str = ""  # of a new event file's name
 
     @property
-    def cut(self) -> Rewind | None:
-        return None if self.start_step is None else Rewind(self.start_step)
+    def rewind(self) -> Rewind:
+        return Rewind() if self.start_step is None else Rewind(self.start_step)
 
 
 class RunWriter:
@@ -145,8 +144,8 @@ class RunWriter:
             self.overview.add_points(points)
         self._appender.unsynced += framed(event)
 
-    def add_note(self, facts: NoteBody) -> None:
-        self._appender.unsynced += self._noted(make_note(facts))
+    def add_note(self, body: NoteBody) -> None:
+        self._appender.unsynced += self._noted(make_note(body))
 
     def store(self, *, sync: bool = False) -> None:
         self._write(sync=sync)
@@ -215,9 +214,9 @@ class RunWriter:
     def _begin(self) -> int:
         step, overview = self.settings.start_step, self.overview
         # Scripts that walk the records read a placeholder as 0.0, so only tags that need one get one.
-        highest = {tag: overview.highest(tag) for tag in overview.latest}
+        rewind, highest = self.settings.rewind, {tag: overview.highest(tag) for tag in overview.latest}
         opening = self._placeholders(
-            {tag for tag, top in highest.items() if top is not None and top >= (step or 0)}
+            {tag for tag, top in highest.items() if top is not None and rewind.supersedes(tag, top)}
         )
         if step is not None and overview.latest and not overview.has_rewind:
             opening += self._noted(make_note(FirstRewindNote(), step))

@@ -12,6 +12,7 @@ from vissl_tb.log.format.entries import Points
 from vissl_tb.log.format.notes import StopNote, SubRunNote
 from vissl_tb.log.layout import safe_names
 from vissl_tb.log.read.index import load_index
+from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.write.csv_mirror import CsvMirror
 from vissl_tb.log.write.ownership import OwnerToken
 from vissl_tb.log.write.projector import Projector
@@ -84,7 +85,7 @@ class SideOutputs:
         self._csv = csv
         self._reporter = reporter
         self._claim: OwnerToken | None = None  # a log whose steps come in any order has none
-        self._projector = Projector(directory, None)
+        self._projector = Projector(directory, Rewind())
         self._sub_runs: dict[str, _SubRun] = {}
         self._failed_at: dict[_SideOutput, float] = {}
         self._faults: set[object] = set()  # the causes that were reported
@@ -97,7 +98,7 @@ class SideOutputs:
             main.owner,
             main.overview,
         )
-        self._projector = Projector(self._directory, main.settings.cut)
+        self._projector = Projector(self._directory, main.settings.rewind)
         if overview.attempts[0].parent and not overview.has_copied_history:
             with suppress(OSError):
                 for name in load_index(self._directory / overview.attempts[0].parent).overview.sub_runs:

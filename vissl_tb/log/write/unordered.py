@@ -50,7 +50,7 @@ class UnorderedRunWriter:
     def add_event(self, event: Event, on_repeat: OnRepeat) -> None:
         self._unwritten.append(event.SerializeToString())
 
-    def add_note(self, facts: NoteBody) -> None:
+    def add_note(self, body: NoteBody) -> None:
         pass
 
     def store(self, *, sync: bool = False) -> None:
