@@ -10,11 +10,11 @@ from pathlib import Path
 from vissl_tb.analysis.curves import warn_of_damage
 from vissl_tb.analysis.export import Selection
 from vissl_tb.analysis.folders import matches
+from vissl_tb.common.file_names import COPIED_EVENT_FILE
 from vissl_tb.common.reporting import InputError
 from vissl_tb.log.layout import find_logs
 from vissl_tb.log.read.current_events import CurrentEvents
 from vissl_tb.log.write.appender import publish
-from vissl_tb.log.write.history_copy import COPY_NAME
 from vissl_tb.log.write.projector import copy_embeddings
 
 
@@ -55,7 +55,7 @@ def compact(selection: Selection, target: Path, thinning: Thinning, on_bytes: Ca
         if (selection.attempt or 0) > events.attempts:
             continue
         try:
-            publish(target / name / COPY_NAME, events)
+            publish(target / name / COPIED_EVENT_FILE, events)
         except sqlite3.OperationalError as error:
             raise InputError(f"cannot sort in the temporary folder: {error}") from None
         copy_embeddings(logs[-1], target / name)

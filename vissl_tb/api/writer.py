@@ -13,6 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 from vissl_tb.api.attempt import LogTarget, WritingAttempt
+from vissl_tb.common.file_names import PROJECTOR_CONFIG_NAME
 from vissl_tb.common.records import (
     Embedding,
     Encoded,
@@ -33,7 +34,6 @@ from vissl_tb.device.hparams import read_hparams
 from vissl_tb.device.transfer import is_flattened_shard, whole_tensor
 from vissl_tb.device.values import read_metrics, read_tag
 from vissl_tb.log.format.summaries import hparams_summaries
-from vissl_tb.log.write.projector import CONFIG_NAME
 
 _STEP_LIMIT = 1 << 63
 
@@ -249,7 +249,9 @@ class LogWriter(SummaryWriter):
             with tempfile.TemporaryDirectory() as scratch:
                 renderer = _EmbeddingRenderer(scratch)
                 renderer.add_embedding(mat, metadata, label_img, _step_of(global_step), tag, metadata_header)
-                paths = [p for p in Path(scratch).rglob("*") if p.is_file() and p.name != CONFIG_NAME]
+                paths = [
+                    p for p in Path(scratch).rglob("*") if p.is_file() and p.name != PROJECTOR_CONFIG_NAME
+                ]
                 files = {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
         except NotADirectoryError:
             raise

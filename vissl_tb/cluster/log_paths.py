@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from vissl_tb.common.file_names import LOGS_FOLDER
 from vissl_tb.common.text import path_component, short_hash
 from vissl_tb.config.options import Options
 
@@ -10,7 +11,7 @@ from vissl_tb.config.options import Options
 def log_directory(options: Options, job_id: str) -> Path:
     checkpoints = options.checkpoint_dir
     if options.log_root is None:
-        root = Path(checkpoints, "tb_logs")
+        root = Path(checkpoints, LOGS_FOLDER)
     else:
         name = f"{path_component(os.path.basename(checkpoints))}-{short_hash(checkpoints)}"
         root = Path(options.log_root, name)

@@ -23,6 +23,7 @@ from vissl_tb.cluster.preemption import (
 )
 from vissl_tb.cluster.process_group import gloo_of
 from vissl_tb.cluster.signals import ChildSignalFilter, signal_behind
+from vissl_tb.common.file_names import REQUEUE_COUNT_NAME
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below the range that the kernel hands out
 _shields: list[ChildSignalFilter] = []
@@ -56,7 +57,9 @@ class Task:
         # An earlier attempt's result would be taken for this one's.
         env.paths.result_pickle.unlink(missing_ok=True)
         os.environ[MAX_REQUEUES_VARIABLE] = str(self.max_requeues)
-        os.environ[REQUEUE_COUNT_FILE_VARIABLE] = str(env.paths.folder / f"{env.job_id}_requeues")
+        os.environ[REQUEUE_COUNT_FILE_VARIABLE] = str(
+            env.paths.folder / REQUEUE_COUNT_NAME.format(env.job_id)
+        )
         signal.signal(signal.SIGUSR2, partial(_requeue_unguarded, os.getpid()))
         _shields.append(ChildSignalFilter([signal.SIGTERM]))  # for workers that are forked before any guard
         signal.signal(signal.SIGCONT, signal.SIG_DFL)

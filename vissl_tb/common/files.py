@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 import psutil
 
+from vissl_tb.common.file_names import DRAFT
 from vissl_tb.common.text import hide_from_tensorboard, short_hash
 
 _ABANDONED_AFTER_SEC = 3600
@@ -24,7 +25,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
     Unless it is `durable`, it is a cache with a checksum, and processes may share a draft.
     """
-    draft = _own_draft(path) if durable else path.with_name(f".{path.name}.draft")
+    draft = _own_draft(path) if durable else path.with_name(DRAFT.format(path.name))
     try:
         with draft.open("wb") as file:
             yield file
@@ -49,7 +50,7 @@ def _own_draft(path: Path) -> Path:
             is_dead = owner and owner[1] == host and not psutil.pid_exists(int(owner[2]))
             if is_dead or (owner and time.time() - other.stat().st_mtime > _ABANDONED_AFTER_SEC):
                 other.unlink()
-    return path.with_name(f".{name}.{host}-{os.getpid()}-{threading.get_native_id()}.draft")
+    return path.with_name(DRAFT.format(f"{name}.{host}-{os.getpid()}-{threading.get_native_id()}"))
 
 
 def sync_directory(directory: Path) -> None:

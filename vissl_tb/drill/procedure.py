@@ -12,6 +12,7 @@ from vissl_tb.analysis.comparison import MAY_DIFFER, compare
 from vissl_tb.analysis.curves import read_scalars
 from vissl_tb.analysis.folders import matches
 from vissl_tb.cluster.environment import changed_environment
+from vissl_tb.common.file_names import LOGS_FOLDER
 from vissl_tb.common.strike import Strike
 from vissl_tb.drill.causes import likely_cause, resume_steps
 from vissl_tb.drill.targets import DrillTarget
@@ -50,7 +51,7 @@ class Drill:
         if found.differences:
             first = found.differences[0]
             described = first.describe("the unbroken run", "the resumed run").removeprefix(
-                f"tb_logs/{_JOB_ID}: "
+                f"{LOGS_FOLDER}/{_JOB_ID}: "
             )
             raise DrillFailure(
                 f"the job does not resume exactly.\nFirst difference: "

@@ -15,6 +15,7 @@ from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.cluster.ranks import INNER_RANK_VARIABLES
 from vissl_tb.cluster.schedulers import JOB_VARIABLES
 from vissl_tb.cluster.task import Task
+from vissl_tb.common.file_names import SUBMITIT_FOLDER
 from vissl_tb.config.checking import settings_of
 from vissl_tb.config.options import absolute
 from vissl_tb.config.schema import ConfigError
@@ -63,7 +64,7 @@ def job_environment(*, to_slurm: bool) -> dict[str, str]:
 
 def _folder(settings: dict[str, Any]) -> Path:
     given = settings["LOG_FOLDER"]
-    folder = Path(absolute(settings["DIR"]), "submitit") if given == "." else Path(absolute(given))
+    folder = Path(absolute(settings["DIR"]), SUBMITIT_FOLDER) if given == "." else Path(absolute(given))
     if "%" in str(folder) or "\\" in str(folder):
         raise ConfigError(f"SLURM and submitit would rewrite the % or \\ in {folder}; set SLURM.LOG_FOLDER")
     return folder

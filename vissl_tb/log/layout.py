@@ -1,4 +1,4 @@
-"""A log's event files: their order and their names."""
+"""Finds the event files of a log, and the logs under a folder. `common/file_names.py` has their names."""
 
 import os
 import re
@@ -6,43 +6,32 @@ import socket
 import time
 from pathlib import Path
 
-from vissl_tb.common.text import path_component, short_hash
-
-# A file that `unordered.py` has written: what it follows, its revision, and a hash of what it shows.
-SORTED_VIEW = re.compile(r"(.*)\.sorted-\d{9}-(\d{4})-(\w{10})")
-
-
-def is_event_file(name: str) -> bool:
-    return "tfevents" in name and not name.endswith(".profile-empty")
+from vissl_tb.common.file_names import event_file_name, format_1_fence_name, is_event_file
 
 
 def event_files(directory: Path) -> list[Path]:
-    """In the order in which TensorBoard reads them."""
+    """List a log's event files in the order in which TensorBoard reads them."""
     with os.scandir(directory) as found:
         names = sorted(entry.name for entry in found if is_event_file(entry.name) and entry.is_file())
     return [directory / name for name in names]
 
 
 def next_event_file(directory: Path, after: str = "", suffix: str = "") -> Path:
-    """A new name that sorts after all others, even if this host's clock is behind or a listing is stale."""
-    name = f"events.out.tfevents.{int(time.time()):010d}.{path_component(socket.gethostname())[:64]}{suffix}"
+    """Return a path for a new event file that sorts last. `after` names one that a stale listing may lack."""
     newest = max([after, *(path.name for path in event_files(directory))])
-    if name <= newest:
-        numbered = re.fullmatch(r"(.*)\.next(\d{6})", newest)
-        name = f"{numbered[1]}.next{int(numbered[2]) + 1:06d}" if numbered else f"{newest}.next000001"
-    return directory / name
+    return directory / event_file_name(time.time(), socket.gethostname(), suffix, newest)
 
 
 def find_logs(root: Path) -> list[Path]:
-    """Every folder at or under `root` that has event files."""
+    """List every folder at or under `root` that has event files."""
     return sorted(Path(folder) for folder, _, names in os.walk(root) if any(map(is_event_file, names)))
 
 
 def safe_names(sub_runs: list[str]) -> list[str]:
-    """Names that come from a log may be anything."""
+    """Keep the names that stay inside the log's folder. Names that were read from a log may be anything."""
     return [name for name in sub_runs if re.fullmatch(r"(?!\.)[\w.%=+~-]{1,255}", name, re.ASCII)]
 
 
 def format_1_fence(event_file: Path) -> Path:
-    """The empty file at which a writer of format 1 stops."""
-    return event_file.with_name(f".superseded-{short_hash(event_file.name)}")
+    """Return the path of the empty file at which a writer of format 1 stops."""
+    return event_file.with_name(format_1_fence_name(event_file.name))

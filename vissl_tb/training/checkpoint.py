@@ -13,6 +13,7 @@ from fvcore.common.checkpoint import Checkpointer
 
 from vissl_tb.cluster.process_group import process_group
 from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.common.file_names import LAST_CHECKPOINT_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.config.keys import refuse_url
@@ -57,7 +58,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
         self._check_that_it_loads(path)
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
-        with replacing(Path(self.save_dir, "last_checkpoint")) as file:
+        with replacing(Path(self.save_dir, LAST_CHECKPOINT_NAME)) as file:
             file.write(os.fsencode(last_filename_basename))
 
     def _load_file(self, f: str) -> Any:

@@ -17,6 +17,7 @@ import torch
 from vissl_tb.cluster.collectives import gather_results
 from vissl_tb.cluster.process_group import process_group
 from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.common.file_names import TABLE_PART
 from vissl_tb.common.files import replacing
 from vissl_tb.common.text import csv_cell
 from vissl_tb.config.keys import refuse_url
@@ -49,7 +50,7 @@ class SampleTable:
         self._columns = names
         # Its name is new, so what a killed attempt left behind is never read.
         self._spool = self._spool or RowSpool(
-            self._path.with_name(f".{self._path.name}.{uuid.uuid4().hex}.part")
+            self._path.with_name(TABLE_PART.format(table=self._path.name, token=uuid.uuid4().hex))
         )
         with suppress(OSError):  # raising on one rank would hang the others; `merge` tries again
             self._spool.add(numbers, rows)
@@ -109,7 +110,7 @@ def _write_table(path: Path, shares: list[Any], expected: int | None) -> None:
                 f"; index {count if first_gap is None else first_gap} is missing" if count < expected else ""
             )
             raise ValueError(f"{path.name} would have {count} samples, but {expected} were expected{missing}")
-    leftovers = path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}.part")
+    leftovers = path.parent.glob(TABLE_PART.format(table=glob.escape(path.name), token="[0-9a-f]" * 32))
     for part in {*leftovers, *(Path(share["path"]) for share in given.values())}:
         with suppress(OSError):
             part.unlink()

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import vissl_tb
 from vissl_tb.cli import main
+from vissl_tb.common.file_names import INDEX_NAME
 from vissl_tb.log.format import framing
 from vissl_tb.log.read import index
 
@@ -68,7 +69,7 @@ def survives(sound, spoil):
 @given(edits)
 def test_damaged_bytes_give_only_true_points(sound, changes):
     def spoil(log):
-        (log / index.INDEX_NAME).unlink()
+        (log / INDEX_NAME).unlink()
         (path,) = event_files(log)
         path.write_bytes(edited(path.read_bytes(), changes))
 
@@ -83,7 +84,7 @@ def test_damaged_events_with_valid_checksums(sound, which, changes):
         payloads = framing.split(path.read_bytes()).payloads
         payloads[which % len(payloads)] = edited(payloads[which % len(payloads)], changes)
         path.write_bytes(b"".join(map(framing.frame, payloads)))
-        (log / index.INDEX_NAME).unlink()
+        (log / INDEX_NAME).unlink()
 
     assert survives(sound, spoil)
 
@@ -92,7 +93,7 @@ def test_damaged_events_with_valid_checksums(sound, which, changes):
 @given(edits)
 def test_a_damaged_index(sound, changes):
     def spoil(log):
-        (log / index.INDEX_NAME).write_bytes(edited((log / index.INDEX_NAME).read_bytes(), changes))
+        (log / INDEX_NAME).write_bytes(edited((log / INDEX_NAME).read_bytes(), changes))
 
     assert survives(sound, spoil)["a"] == CURVE
 
@@ -101,7 +102,7 @@ def test_a_damaged_index(sound, changes):
 @given(st.data(), any_json)
 def test_an_index_of_the_wrong_shape_with_a_valid_checksum(sound, data, value):
     def spoil(log):
-        node = saved = json.loads((log / index.INDEX_NAME).read_bytes().partition(b"\n")[2])
+        node = saved = json.loads((log / INDEX_NAME).read_bytes().partition(b"\n")[2])
         while True:
             key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
             if not (isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 3))):
@@ -109,7 +110,7 @@ def test_an_index_of_the_wrong_shape_with_a_valid_checksum(sound, data, value):
             node = node[key]
         node[key] = value
         body = json.dumps(saved).encode()
-        (log / index.INDEX_NAME).write_bytes(index._header_of(body) + b"\n" + body)
+        (log / INDEX_NAME).write_bytes(index._header_of(body) + b"\n" + body)
 
     assert survives(sound, spoil)["a"] == CURVE
 

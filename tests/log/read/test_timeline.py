@@ -1,9 +1,10 @@
 import pytest
 
+from vissl_tb.common.file_names import INDEX_NAME
 from vissl_tb.common.typed_json import to_json
 from vissl_tb.log.format.entries import ForeignFile, Points
 from vissl_tb.log.format.notes import Note, StartNote, make_note
-from vissl_tb.log.read.index import INDEX_NAME, load_index
+from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.timeline import AttemptStart, Timeline

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from vissl_tb.common.file_names import EVALUATION_SUB_RUN, TEST_BATCHES_SUB_RUN, VALIDATION_BATCHES_SUB_RUN
 from vissl_tb.integrations._deferred_hook import DeferredHook
 from vissl_tb.integrations._framework import STATE_KEY, DataTimer
 from vissl_tb.integrations.lightning.internals import pl
@@ -108,10 +109,10 @@ class TrainerCallback(pl.Callback):
         self._deferred.close(exception)
 
     def on_validation_batch_end(self, *arguments: Any, **keywords: Any) -> None:
-        self._batch_axis = "validation_batches"
+        self._batch_axis = VALIDATION_BATCHES_SUB_RUN
 
     def on_test_batch_end(self, *arguments: Any, **keywords: Any) -> None:
-        self._batch_axis = "test_batches"
+        self._batch_axis = TEST_BATCHES_SUB_RUN
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
         self._batch_axis = None
@@ -132,8 +133,8 @@ class TrainerCallback(pl.Callback):
         self._deferred.counts[axis] += 1
         if axis not in self._batch_writers:
             # An evaluation by itself may count from 0 again, which must not supersede the training's.
-            is_apart = axis == "validation_batches" and not self._is_fitting
-            name = f"evaluation_{axis}" if is_apart else axis
+            is_apart = axis == VALIDATION_BATCHES_SUB_RUN and not self._is_fitting
+            name = f"{EVALUATION_SUB_RUN}_{axis}" if is_apart else axis
             self._batch_writers[axis] = self._hook.side_writer(name, step)
         for tag, value in metrics.items():
             self._batch_writers[axis].add_scalar(tag, value, step)

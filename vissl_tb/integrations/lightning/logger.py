@@ -16,6 +16,7 @@ import torch
 
 from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.common.file_names import LOGS_FOLDER
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import takes_options
@@ -69,7 +70,7 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         hook = FrameworkHook(folder, **options)
         super().__init__(
             os.fspath(folder) if self._is_stock else hook.options.checkpoint_dir,
-            name=("lightning_logs" if self._is_stock else "tb_logs") if name == _AUTO else name,
+            name=("lightning_logs" if self._is_stock else LOGS_FOLDER) if name == _AUTO else name,
             version=version,
             log_graph=log_graph,
             default_hp_metric=self._is_stock if default_hp_metric is None else default_hp_metric,

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from google_crc32c import value as crc32c
 
+from vissl_tb.common.file_names import INDEX_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.typed_json import from_json, stored_as, to_json
 from vissl_tb.log.format.notes import FORMAT_VERSION
@@ -21,7 +22,6 @@ from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Damage, Position
 from vissl_tb.log.read.step_ranges import HIGHEST, LOWEST
 
-INDEX_NAME = "vissl_tb.index"
 _LARGEST_INDEX = 64 << 20
 _FINGERPRINT_BYTES = 64
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
+from vissl_tb.common.file_names import CLOCK_PREFIX, HEARTBEAT_NAME
 from vissl_tb.common.text import short_hash
 from vissl_tb.log.format.notes import StartNote
 
-HEARTBEAT_NAME = "vissl_tb.pulse"
 BEAT_SEC = 10.0
 DEAD_AFTER_SEC = 45.0
 
@@ -65,7 +65,7 @@ class LivenessChecker:
 
     def _offset(self, log: Path, device: int) -> float:
         if device not in self._offsets:
-            with suppress(OSError), tempfile.NamedTemporaryFile(dir=log, prefix=".clock-") as stamp:
+            with suppress(OSError), tempfile.NamedTemporaryFile(dir=log, prefix=CLOCK_PREFIX) as stamp:
                 self._offsets[device] = os.fstat(stamp.fileno()).st_mtime - time.time()
         return self._offsets.get(device, 0.0)
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from vissl_tb.common.file_names import CSV_SUFFIX
+from vissl_tb.common.file_names import CSV_FOLDER, CSV_POSITION_NAME, CSV_SUFFIX
 from vissl_tb.common.files import replacing, sync_directory, write_all
 from vissl_tb.common.text import csv_cell, hide_from_tensorboard, short_hash
 from vissl_tb.common.typed_json import from_json
@@ -17,7 +17,6 @@ from vissl_tb.log.read.records import Position
 from vissl_tb.log.read.rewind import Rewind
 
 _LONGEST_STEM = 200
-_POSITION_NAME = "vissl_tb.csv-position"
 
 
 class CsvFolder:
@@ -25,8 +24,8 @@ class CsvFolder:
 
     def __init__(self, run: Path, tags: Iterable[str], unordered: Iterable[str]) -> None:
         self.rows: defaultdict[str, list[str]] = defaultdict(list)
-        self._path = run / "csv"
-        self._position_path = run / _POSITION_NAME
+        self._path = run / CSV_FOLDER
+        self._position_path = run / CSV_POSITION_NAME
         self._names: dict[str, str] = {}
         self._taken: set[str] = set()
         for tag in tags:
@@ -87,7 +86,7 @@ class CsvFolder:
             if len(stem) > _LONGEST_STEM or stem.decode().casefold() in self._taken:
                 stem = f"{stem[:_LONGEST_STEM].decode(errors='ignore')}-{short_hash(tag)}".encode()
             self._taken.add(stem.decode().casefold())
-            self._names[tag] = os.fsdecode(stem + b".csv")
+            self._names[tag] = os.fsdecode(stem) + CSV_SUFFIX
         return self._names[tag]
 
     def _append(self, tag: str) -> None:

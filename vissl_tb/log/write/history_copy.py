@@ -18,6 +18,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from vissl_tb.common.file_names import ARCHIVE_PREFIX, COPIED_EVENT_FILE, HISTORY_DRAFT
 from vissl_tb.common.files import sync_directory
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, framed, note_event, version_event
@@ -33,8 +34,6 @@ from vissl_tb.log.read.step_ranges import LOWEST
 from vissl_tb.log.read.timeline import AttemptStart
 from vissl_tb.log.write.appender import publish
 
-_DRAFT_NAME = ".history-{}.draft"
-
 
 @dataclass
 class HistoryDraft:
@@ -49,10 +48,10 @@ def draft_history(branch: Path, attempts: list[AttemptInfo]) -> HistoryDraft | N
     parent = Path(os.path.normpath(branch / attempts[0].parent))
     if not (parent.is_dir() and event_files(parent)):
         return None
-    for stale in branch.glob(_DRAFT_NAME.format("*")):
+    for stale in branch.glob(HISTORY_DRAFT.format("*")):
         stale.unlink(missing_ok=True)
     below = min((it.start_step for it in attempts if it.start_step is not None), default=NEVER)
-    history = HistoryDraft(branch / _DRAFT_NAME.format(uuid.uuid4().hex), LogOverview())
+    history = HistoryDraft(branch / HISTORY_DRAFT.format(uuid.uuid4().hex), LogOverview())
     with history.draft.open("wb") as file:
         file.write(framed(version_event(time.time())))
         # Twice, since the Python server ignores a run's first rewind.
@@ -103,13 +102,13 @@ def folders_to_fill(log: Path, overview: LogOverview, start_step: int | None) ->
         for name in attempt.pending_archives
         if name not in overview.archives
     ]
-    owed = [name for name in owed if name.removeprefix("earlier-").isdecimal()]  # they come from disk
+    owed = [name for name in owed if name.removeprefix(ARCHIVE_PREFIX).isdecimal()]  # they come from disk
     last = overview.training
     if start_step != 0 or last is None or last.ended != "closed" or last.cause:
         return owed, None
     if overview.end is None or overview.end < 0:
         return owed, None
-    names = (f"earlier-{number}" for number in itertools.count(len(overview.archives) + 1))
+    names = (f"{ARCHIVE_PREFIX}{number}" for number in itertools.count(len(overview.archives) + 1))
     name = next(name for name in names if name not in owed and not (log / name).exists())
     return [*owed, name], name
 
@@ -121,14 +120,13 @@ def keep(log: Path, name: str, sub_runs: list[str]) -> None:
         return start.note is not None and name in start.note.pending_archives
 
     for part in ["", *sub_runs]:
-        target = log / name / part / COPY_NAME
+        target = log / name / part / COPIED_EVENT_FILE
         if (log / part).is_dir() and event_files(log / part) and not target.exists():
             events = iter(CurrentEvents([log / part], ends_at=is_the_rerun))
             if (first := next(events, None)) is not None:
                 publish(target, itertools.chain([first], events))
 
 
-COPY_NAME = "events.out.tfevents.0000000000.copy"
 _T = TypeVar("_T")
 
 

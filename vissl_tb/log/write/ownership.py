@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from vissl_tb.common.file_names import OWNER_NAME, SORTED_VIEW
 from vissl_tb.common.reporting import WarningReporter
-from vissl_tb.log.layout import SORTED_VIEW, event_files, format_1_fence
+from vissl_tb.log.layout import event_files, format_1_fence
 from vissl_tb.log.read.index import Index, caught_up, load_index
 from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.records import BEGINNING, Position, first_damage
 
-OWNER_NAME = "vissl_tb.owner"
 _TOKEN_BYTES = 32
 
 

@@ -8,12 +8,11 @@ from pathlib import Path
 from google.protobuf import text_format
 from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo, ProjectorConfig
 
+from vissl_tb.common.file_names import PROJECTOR_CONFIG_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.records import Embedding
 from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.write.ownership import OwnerToken
-
-CONFIG_NAME = "projector_config.pbtxt"
 
 
 class Projector:
@@ -42,7 +41,7 @@ class Projector:
             del self._unwritten[0]
         if self._is_list_stale:  # it goes last, after the files that it names
             config = ProjectorConfig(embeddings=self._listed.values())
-            self._write(CONFIG_NAME, text_format.MessageToString(config).encode())
+            self._write(PROJECTOR_CONFIG_NAME, text_format.MessageToString(config).encode())
             self._is_list_stale = False
 
     def _write(self, name: str, content: bytes) -> None:
@@ -66,7 +65,7 @@ def copy_embeddings(log: Path, target: Path) -> None:
     """The list, and those of its files that are inside the log."""
     listed = _config_in(log).embeddings
     names = [name for it in listed for name in (it.tensor_path, it.metadata_path, it.sprite.image_path)]
-    for name in [*names, CONFIG_NAME] if listed else ():
+    for name in [*names, PROJECTOR_CONFIG_NAME] if listed else ():
         if (log / name).is_file() and not os.path.isabs(name) and os.pardir not in Path(name).parts:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(log / name, target / name)
@@ -75,5 +74,5 @@ def copy_embeddings(log: Path, target: Path) -> None:
 def _config_in(log: Path) -> ProjectorConfig:
     config = ProjectorConfig()
     with suppress(FileNotFoundError, text_format.ParseError, UnicodeDecodeError):
-        text_format.Parse((log / CONFIG_NAME).read_bytes(), config)
+        text_format.Parse((log / PROJECTOR_CONFIG_NAME).read_bytes(), config)
     return config

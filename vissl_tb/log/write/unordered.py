@@ -7,24 +7,30 @@ A process writes its part before it lists the others, so of any two, at least on
 
 import math
 import os
-import re
 import uuid
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
 
+from vissl_tb.common.file_names import (
+    FIRST_EVENT_FILE,
+    PART,
+    PARTS_FOLDER,
+    SORTED_VIEW,
+    part_name,
+    sorted_view_name,
+)
 from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.text import short_hash
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points, note_event
 from vissl_tb.log.format.notes import CopiedHistoryNote, NoteBody, make_note
 from vissl_tb.log.format.scalars import layout_of
-from vissl_tb.log.layout import SORTED_VIEW, event_files
+from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.current_events import CurrentEvents
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import RecordBatch, read_file
 from vissl_tb.log.write.appender import publish
 
-_PART = re.compile(r"\d{9}-\w+\.part")
 _MOST_TRIES = 5
 
 
@@ -34,14 +40,14 @@ class UnorderedRunWriter:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.overview = LogOverview()
-        self._folder = directory / "unordered"
+        self._folder = directory / PARTS_FOLDER
         self._folder.mkdir(parents=True, exist_ok=True)
         self._unwritten: list[bytes] = []
         self._parts: dict[str, dict[tuple[int, str], bytes]] = {}
         self._is_view_stale = True
         newest = max(event_files(directory), default=None)
         if newest is not None and not SORTED_VIEW.fullmatch(newest.name):  # it was written in order until now
-            publish(self._folder / f"{len(self._part_names()):09d}-0.part", CurrentEvents([directory]))
+            publish(self._folder / part_name(len(self._part_names()), "0"), CurrentEvents([directory]))
 
     def add_scalars(self, points: Points, on_repeat: OnRepeat) -> list[Points]:
         self._unwritten.append(layout_of(points.tags).encode(points.step, points.wall_time, points.values))
@@ -55,10 +61,10 @@ class UnorderedRunWriter:
 
     def store(self, *, sync: bool = False) -> None:
         if self._unwritten:
-            publish(self._folder / f"{len(self._part_names()):09d}-{uuid.uuid4().hex}.part", self._unwritten)
+            publish(self._folder / part_name(len(self._part_names()), uuid.uuid4().hex), self._unwritten)
             self._unwritten, self._is_view_stale = [], True
         if self._is_view_stale or sync:
-            self._show()
+            self._publish_view()
             self._is_view_stale = False
 
     def finish(self, seconds: float) -> None:
@@ -67,22 +73,25 @@ class UnorderedRunWriter:
     def close(self) -> None:
         pass
 
-    def _show(self) -> None:
-        shown: Path | None = None
+    def _publish_view(self) -> None:
+        """Write a sorted event file, unless the newest one shows all parts. Other processes may race us."""
+        published: Path | None = None
         for _ in range(_MOST_TRIES):
             names, newest = self._part_names(), max(event_files(self.directory), default=None)
             view = SORTED_VIEW.fullmatch(newest.name) if newest else None
             # TensorBoard's default server believes whichever file came last, so that must be the newest.
-            if not names or (view and view[3] == _hash_of(names) and shown in (None, newest)):
+            if not names or (view and view["digest"] == _hash_of(names) and published in (None, newest)):
                 return
-            adds_one = shown is None and view and view[3] == _hash_of(names[:-1])
-            first_step = (
-                min((step for step, _ in self._part(names[-1])), default=0) if adds_one else -math.inf
-            )
-            prefix = view[1] if view else newest.name if newest else "events.out.tfevents.0000000000"
-            again = int(view[2]) + 1 if view and f"-{len(names):09d}-" in view[0] else 0
-            shown = self.directory / f"{prefix}.sorted-{len(names):09d}-{again:04d}-{_hash_of(names)}"
-            publish(shown, self._view(names, first_step))
+            first_step = -math.inf
+            if published is None and view and view["digest"] == _hash_of(names[:-1]):  # just one part is new
+                first_step = min((step for step, _ in self._part(names[-1])), default=0)
+            if view is None:
+                prefix, revision = newest.name if newest else FIRST_EVENT_FILE, 0
+            else:
+                prefix = view["prefix"]
+                revision = int(view["revision"]) + 1 if int(view["parts"]) == len(names) else 0
+            published = self.directory / sorted_view_name(prefix, len(names), revision, _hash_of(names))
+            publish(published, self._view(names, first_step))
 
     def _view(self, names: list[str], first_step: float) -> list[bytes]:
         points: dict[tuple[int, str], bytes] = {}
@@ -100,7 +109,7 @@ class UnorderedRunWriter:
 
     def _part_names(self) -> list[str]:
         """A part's number is how many its writer had seen, so one that came after another sorts after it."""
-        return sorted(filter(_PART.fullmatch, os.listdir(self._folder)))
+        return sorted(filter(PART.fullmatch, os.listdir(self._folder)))
 
     def _part(self, name: str) -> dict[tuple[int, str], bytes]:
         if name not in self._parts:
