@@ -1,11 +1,16 @@
-"""One attempt in one process: it opens the log, and closes it. The rank is decided here, once."""
+"""An attempt: one process's time as the writer of a log, from `on_start` until `close` or a kill.
+
+A job that is preempted twice has three attempts. Hooks and writers both log through this class.
+"""
 
 import multiprocessing.util
 import sys
 import time
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from vissl_tb.cluster.guard import latest_signal
 from vissl_tb.cluster.jobs import scheduler_job
@@ -25,115 +30,163 @@ from vissl_tb.log.write.event_log import EventLog, LogObserver
 from vissl_tb.log.write.run_writer import RunSettings
 
 _OPEN_WAIT_SEC = 0.05  # on a healthy disk, the log exists and has warned by the time `on_start` returns
-_has_started: set[int] = set()  # process ids, since a fork inherits this
-_WAIT_AFTER_ERROR_SEC = 2.0  # the others may be stuck in a collective until this process exits
+_WAIT_AFTER_ERROR_SEC = 2.0  # the other ranks may be stuck in a collective until this process exits
+_pids_with_an_attempt: set[int] = set()  # not a flag, because a forked child would inherit that
 
 
 @dataclass(frozen=True)
 class LogTarget:
-    """How an attempt meets its log."""
+    """Says which log an attempt opens, and from which step it supersedes earlier points."""
 
     directory: Path
-    start_step: int | None
+    start_step: int | None  # None supersedes nothing
     covered: int | None = None  # a step that the loaded checkpoint says is in this log
-    is_guess: bool = False
-    suffix: str = ""
+    is_guess: bool = False  # `start_step` is only the first step that was logged
+    suffix: str = ""  # for the name of a new event file
 
 
-class WritingAttempt:
-    """All that a writer needs. `log` is None but on the primary rank. It closes at exit at the latest."""
+@dataclass
+class Ending:
+    """Tells the parts of an attempt why it ends, and how long they may take."""
 
-    def __init__(self, options: Options, target: LogTarget) -> None:
-        directory = target.directory
+    error: BaseException | None
+    signal: str | None
+    deadline: float  # on `time.monotonic`, for getting the log onto the disk
+    patience_sec: float  # for devices and other ranks; it is short after an error
+    last_step: int | None = None  # a part that knows it fills it in
+
+
+class AttemptPart(Protocol):
+    """Something that an attempt must flush and close, such as the log or the merge across ranks."""
+
+    def flush(self, level: FlushLevel, deadline: float) -> None: ...
+
+    def close(self, ending: Ending) -> None: ...
+
+
+class Attempt:
+    """Opens the log on the primary rank, and flushes and closes all parts. It closes at exit at the latest.
+
+    Parts are flushed and closed from the last to the first, because later ones feed earlier ones.
+    Only the thread that starts or closes the attempt writes its fields.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        target: LogTarget,
+        max_steps: int | None = None,
+        observers: Sequence[LogObserver] = (),
+    ) -> None:
         self.options = options
-        self.directory = directory
+        self.directory = target.directory
         self.reporter = WarningReporter(strict=options.strict)
         self.closed = False
-        self.known_tags: set[str] = set()  # which its writers have checked; none once it is closed
-        self.last_step: int | None = None  # the last that was run, which may not be one that was logged
-        self.log: EventLog | None = None
+        self.known_tags: set[str] = set()  # tags that `add_scalar` has checked; emptied at the close
         self.ranks = Ranks() if options.standalone else detect_ranks()
+        self.parts: list[AttemptPart] = []
+        self.log: EventLog | None = None  # only the primary rank has one
         if self.ranks.rank == 0:
-            settings = RunSettings(
-                target.start_step if options.ordered else None,
-                self._start_note(),
-                append=options.append,
-                sync_every_sec=60 * options.flush_every_n_min,
-                ordered=options.ordered,
-                is_guess=target.is_guess,
-                suffix=target.suffix,
+            self.log = self._open_log(target, max_steps, observers)
+            self.parts.append(_LogPart(self.log))
+        elif process_group() is None:
+            self.parts.append(
+                _RankZeroPart(MissingRankZeroWarning(self.directory, self.ranks.rank, self.reporter))
             )
-            self.log = EventLog(directory, settings, self._observers(target), self.reporter)
-            self.log.start()
-            self.log.request_flush(FlushLevel.WRITTEN, _OPEN_WAIT_SEC).wait()
-        self.local_sink: Sink = self.log or NullSink()
-        is_unheard = self.log is None and process_group() is None
-        self._lone_check = (
-            MissingRankZeroWarning(directory, self.ranks.rank, self.reporter) if is_unheard else None
-        )
+        self.local_sink: Sink = self.log or NullSink()  # takes values that need no merge across ranks
         # Unlike `atexit`, this also runs when a child of `multiprocessing` ends.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
 
     def flush(self, level: FlushLevel = FlushLevel.SYNCED) -> None:
+        """Bring everything that was logged to `level`, waiting at most `timeout_sec` in all."""
         if not self.closed:
             deadline = time.monotonic() + self.options.timeout_sec
-            if level is FlushLevel.SYNCED:
-                self._settle()
-            if self.log is not None:
-                self.log.flush(level, max(0.0, deadline - time.monotonic()))
+            for part in reversed(self.parts):
+                part.flush(level, deadline)
 
     def close(self, error: BaseException | None = None) -> None:
-        # torchrun ends all ranks within 0.1 s of one's death, which is too soon to record whose it was.
-        with nullcontext() if error is None else defer_sigterm():
-            self._close(error)
-
-    def _close(self, error: BaseException | None) -> None:
+        """End the attempt, because of `error` if one is given. Every part closes, even after a Ctrl-C."""
         if self.closed:
             return
-        self.closed = True
-        self.known_tags.clear()
-        self._at_exit.cancel()
-        timeout = self.options.timeout_sec
-        deadline = time.monotonic() + timeout
-        signal = latest_signal() or signal_behind(error)
+        with ExitStack() as finally_:
+            if error is not None:
+                # torchrun ends all ranks within 0.1 s of one's death, too soon to record whose it was.
+                finally_.enter_context(defer_sigterm())
+            ending = self._ending(error)
+            for part in self.parts:
+                finally_.callback(part.close, ending)
+            self.closed = True
+            self.known_tags.clear()
+            self._at_exit.cancel()
+            if self.log is not None:
+                self.log.abandon_devices_in(ending.patience_sec / 2)
+
+    def _ending(self, error: BaseException | None) -> Ending:
+        timeout, signal = self.options.timeout_sec, latest_signal() or signal_behind(error)
         if isinstance(error, SystemExit) and (signal or not error.code):
             error = None
-        wait = timeout if error is None else min(timeout, _WAIT_AFTER_ERROR_SEC)
-        if self.log is not None:
-            self.log.abandon_devices_in(wait / 2)
-        self._leave(error, wait)
-        if self._lone_check is not None:
-            self._lone_check.look_now()
-        if self.log is not None:
-            cause = signal or ("" if error is None else type(error).__name__)
-            stop = StopNote("signalled" if signal else "closed", cause, self.last_step)
-            self.log.close(stop, max(0.0, deadline - time.monotonic()))
+        patience_sec = timeout if error is None else min(timeout, _WAIT_AFTER_ERROR_SEC)
+        return Ending(error, signal, time.monotonic() + timeout, patience_sec)
 
-    def _start_note(self) -> StartNote:
+    def _open_log(
+        self, target: LogTarget, max_steps: int | None, observers: Sequence[LogObserver]
+    ) -> EventLog:
         options = self.options
+        settings = RunSettings(
+            target.start_step if options.ordered else None,
+            self._start_note(max_steps),
+            append=options.append,
+            sync_every_sec=60 * options.flush_every_n_min,
+            ordered=options.ordered,
+            is_guess=target.is_guess,
+            suffix=target.suffix,
+        )
+        if target.start_step is not None and not target.is_guess:
+            check = StartStepCheck(target.start_step, target.covered, options.log_frequency, self.reporter)
+            observers = [check, *observers]
+        log = EventLog(target.directory, settings, observers, self.reporter)
+        log.start()
+        log.request_flush(FlushLevel.WRITTEN, _OPEN_WAIT_SEC).wait()
+        return log
+
+    def _start_note(self, max_steps: int | None) -> StartNote:
+        options, note = self.options, this_process()
         if options.csv and not options.ordered:
             self.reporter.warn("csv", "a log with ORDERED false has no CSV mirror; use `vissl-tb export`")
-        start = replace(this_process(), csv=options.csv and options.ordered, world_size=self.ranks.world_size)
-        start.parent = parent_of_branch(options)
-        start.startup_began_at = (
-            None if start.pid in _has_started else start.process_started_at
-        )  # a process starts up only once
-        _has_started.add(start.pid)
+        note.csv = options.csv and options.ordered
+        note.world_size, note.max_steps = self.ranks.world_size, max_steps
+        note.parent = parent_of_branch(options)
+        if note.pid not in _pids_with_an_attempt:  # only a process's first attempt pays for its start-up
+            note.startup_began_at = note.process_started_at
+            _pids_with_an_attempt.add(note.pid)
         with suppress(InputError):
             job = scheduler_job()
-            start.scheduler, start.job_id = job.scheduler, job.id
-        return start
-
-    def _observers(self, target: LogTarget) -> list[LogObserver]:
-        if target.start_step is None or target.is_guess:
-            return []
-        return [StartStepCheck(target.start_step, target.covered, self.options.log_frequency, self.reporter)]
-
-    def _settle(self) -> None:
-        """Wait for what is on its way to the log."""
-
-    def _leave(self, error: BaseException | None, wait: float) -> None:
-        """End what feeds the log."""
+            note.scheduler, note.job_id = job.scheduler, job.id
+        return note
 
     def _close_at_exit(self) -> None:
         self.close(getattr(sys, "last_value", None))
+
+
+@dataclass
+class _LogPart:
+    log: EventLog
+
+    def flush(self, level: FlushLevel, deadline: float) -> None:
+        self.log.flush(level, max(0.0, deadline - time.monotonic()))
+
+    def close(self, ending: Ending) -> None:
+        cause = ending.signal or ("" if ending.error is None else type(ending.error).__name__)
+        stop = StopNote("signalled" if ending.signal else "closed", cause, ending.last_step)
+        self.log.close(stop, max(0.0, ending.deadline - time.monotonic()))
+
+
+@dataclass
+class _RankZeroPart:
+    warning: MissingRankZeroWarning
+
+    def flush(self, level: FlushLevel, deadline: float) -> None:
+        """Do nothing, because this rank has nothing to write."""
+
+    def close(self, ending: Ending) -> None:
+        self.warning.look_now()

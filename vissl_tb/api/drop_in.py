@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from vissl_tb.api.attempt import LogTarget, WritingAttempt
+from vissl_tb.api.attempt import Attempt, LogTarget
 from vissl_tb.api.writer import LogWriter
 from vissl_tb.cluster.ranks import detect_ranks
 from vissl_tb.common.reporting import InputError
@@ -15,9 +15,7 @@ from vissl_tb.config.keys import refuse_url
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import read_step
 
-_attempts: WeakValueDictionary[tuple[int, Path], WritingAttempt] = (
-    WeakValueDictionary()
-)  # by process and folder
+_attempts: WeakValueDictionary[tuple[int, Path], Attempt] = WeakValueDictionary()  # by process and folder
 
 
 class SummaryWriter(LogWriter):
@@ -55,7 +53,7 @@ class SummaryWriter(LogWriter):
             if detect_ranks().rank == 0:
                 self._sink()
 
-    def _open_attempt(self) -> WritingAttempt:
+    def _open_attempt(self) -> Attempt:
         """A process's writers to one folder share an attempt, since TensorBoard follows only one file."""
         place = (os.getpid(), self._target.directory)
         present = _attempts.get(place)

@@ -16,11 +16,11 @@ from vissl_tb.common.records import Scalars
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import read_metrics, read_step
+from vissl_tb.probes.probe import TrainingSetup
 
 
 class FrameworkHook(TensorboardHook):
     folder_of: Callable[[str], Path] | None = None  # a framework's own layout, from a job id
-    _is_guess = False
 
     @property
     def log_dir(self) -> Path:
@@ -48,11 +48,12 @@ class FrameworkHook(TensorboardHook):
         if self._options.enabled:
             record = Scalars(read_step(step), time.time(), *read_metrics(metrics), on_repeat="write")
             record.sub_run, record.only_below_end = EVALUATION_SUB_RUN, True
-            self._open_attempt().local_sink.put(record)
+            self._started_parts().attempt.local_sink.put(record)
 
     def on_epoch_end(self, step: int) -> None:
-        if self._attempt is not None:
-            self._attempt.on_epoch_end(step)
+        """Tell the probes that `step` was an epoch's last. Only a framework knows about epochs."""
+        if self._parts is not None:
+            self._parts.on_epoch_end(step)
 
     def side_writer(self, name: str, start_step: int) -> SummaryWriter:
         """For a sub-run with an axis of its own."""
@@ -64,12 +65,6 @@ class FrameworkHook(TensorboardHook):
         return writer_for(options, LogTarget(directory, start_step))
 
     def on_first_step(self, step: int) -> None:
-        """`on_start` for a run that has loaded no state, so that its first step is all that is known."""
-        self._is_guess = True
-        try:
-            self.on_start(step)
-        finally:
-            self._is_guess = False
-
-    def _target(self, start_step: int | None, covered: int | None) -> LogTarget:
-        return replace(super()._target(start_step, covered), is_guess=self._is_guess)
+        """Start a run that has loaded no state, so that its first step is the only hint of a resume."""
+        if self._options.enabled:
+            self._start(TrainingSetup(read_step(step)), is_guess=True)

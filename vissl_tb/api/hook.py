@@ -1,4 +1,4 @@
-"""The hook: it takes a training loop's values, checks them, and hands them to the attempt."""
+"""`TensorboardHook`, which takes a training loop's values, checks them, and hands them to the attempt."""
 
 import os
 import time
@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb.api.attempt import LogTarget
+from vissl_tb.api.attempt import Attempt, LogTarget
 from vissl_tb.api.hook_state import HookState
-from vissl_tb.api.training_parts import TrainingAttempt
+from vissl_tb.api.training_parts import TrainingParts
 from vissl_tb.api.writer import LogWriter, null_writer, put_hparams, writer_for
 from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.log_paths import log_directory
@@ -33,11 +33,6 @@ from vissl_tb.device.values import read_amount, read_metrics, read_step, read_ta
 from vissl_tb.probes.probe import Step, TrainingSetup
 
 _REDUCTIONS = {it.value: it for it in (Reduction.MEAN, Reduction.SUM, Reduction.MIN, Reduction.MAX)}
-_MEAN, _STEP, _LOG = (
-    Reduction.MEAN,
-    CompletionRule.STEP,
-    CompletionRule.LOG,
-)  # an enum's members are slow to look up
 
 
 class TensorboardHook:
@@ -56,6 +51,8 @@ class TensorboardHook:
     docs/configuration.md describes the options. When it is not `enabled`, every method does nothing.
     """
 
+    _parts: TrainingParts | None = None  # set along with `_attempt`
+
     @takes_options
     def __init__(self, checkpoint_dir: str | os.PathLike[str], **options: Any) -> None:
         self._options = Options.of(checkpoint_dir=checkpoint_dir, **options)
@@ -64,7 +61,7 @@ class TensorboardHook:
         self._last_logged = -1
         self._early_hparams: dict[str, Hparam] = {}
         self._early_hparam_metrics: list[str] = []
-        self._attempt: TrainingAttempt | None = None
+        self._attempt: Attempt | None = None
         self._writer: SummaryWriter | None = None
 
     @classmethod
@@ -94,7 +91,20 @@ class TensorboardHook:
         optimizer: Any = None,
         max_steps: int | None = None,
     ) -> None:
-        """Begin an attempt, which supersedes earlier points at or after `start_step`. None keeps all."""
+        """Open the log and begin an attempt. Call this on every rank, after loading a checkpoint.
+
+        Args:
+            start_step: The first step that this attempt will log: 0 in a new job, or the step after the
+                checkpoint. Earlier attempts' points from this step on are superseded. None keeps them all,
+                which suits an evaluation.
+            model: The model, for histograms, norms and activation statistics.
+            optimizer: The optimizer, for learning rates.
+            max_steps: How many steps the job will run in all, for the ETA and to tell whether it finished.
+
+        Raises:
+            TypeError: If an argument has the wrong type.
+            ValueError: If a step is negative, or a scheduler's variable is malformed.
+        """
         if not self._options.enabled:
             return
         if optimizer is not None and not hasattr(optimizer, "param_groups"):
@@ -103,26 +113,7 @@ class TensorboardHook:
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
         start_step = None if start_step is None else read_step(start_step)
         max_steps = None if max_steps is None else read_step(max_steps)
-        self.close()
-        self._job_id = self._find_job_id()
-        covered = self._loaded.last_step if self._loaded.job_id == self._job_id else None
-        hides = covered is not None and start_step is not None and start_step <= covered
-        self._last_logged = -1 if covered is None or hides else covered
-        training = TrainingSetup(start_step, model, optimizer, max_steps)
-        self._attempt = attempt = TrainingAttempt(self._options, self._target(start_step, covered), training)
-        if attempt.log is None:
-            self._writer = null_writer(attempt.directory)
-        else:
-            if not isinstance(self._writer, LogWriter):  # else the program may have kept it
-                self._writer = LogWriter(
-                    self._options, LogTarget(attempt.directory, None), owns_attempts=False
-                )
-            self._writer.attach(attempt)
-        if self._early_hparams:
-            put_hparams(
-                attempt.local_sink, self._early_hparams, list(dict.fromkeys(self._early_hparam_metrics))
-            )
-        self._early_hparams, self._early_hparam_metrics = {}, []
+        self._start(TrainingSetup(start_step, model, optimizer, max_steps))
 
     def on_step(
         self,
@@ -133,68 +124,90 @@ class TensorboardHook:
         tokens: Any = None,
         flops: Any = None,
     ) -> None:
-        """Call once per optimizer step, before the gradients are cleared.
+        """Report one optimizer step. Call this on every rank, before the gradients are cleared.
 
-        Every `log_frequency` steps this writes the built-in tags, and `metrics` as a mean over the
-        ranks that is weighted by `batch_size`. The amounts are this rank's, in this step.
+        When `step % log_frequency == 0`, it writes `metrics` and the built-in tags. It never waits for the
+        disk, the GPU or another rank.
+
+        Args:
+            step: The step that has just been run.
+            metrics: Maps tags to numbers or one-element tensors. Nested mappings give tags like `a/b`. Each
+                is written as the mean over the ranks, weighted by `batch_size`.
+            batch_size: How many samples this rank had in this step.
+            tokens: How many tokens this rank had in this step, for `Speed/tokens_per_sec`.
+            flops: How many operations this rank did in this step, for `Speed/TFLOPS_per_gpu` and `Speed/MFU`.
+
+        Raises:
+            RuntimeError: If the hook is not started.
+            TypeError, ValueError: If the step, a tag or a value is not valid.
         """
         if not self._options.enabled:
             return
-        attempt, step, now = self._open_attempt(), read_step(step), time.time()
-        if gpu.is_built and refuses_capture(attempt.reporter):
+        parts, step, now = self._started_parts(), read_step(step), time.time()
+        if gpu.is_built and refuses_capture(parts.attempt.reporter):
             return
         images = None if batch_size is None else read_amount("batch_size", batch_size)
         tokens = None if tokens is None else read_amount("tokens", tokens)
         flops = None if flops is None else read_amount("flops", flops)
-        status, is_logged = attempt.status, step % self._options.log_frequency == 0
+        status, is_logged = parts.status, step % self._options.log_frequency == 0
         if metrics is not None:
             tags, values = read_metrics(metrics)
             weight = UNIT_WEIGHT if images is None else read_weight(images)
             status.inspect(step, tags, values, weight)
             if is_logged and tags:
                 status.first_logged = status.first_logged or (step, tags)
-                attempt.merge_sink.put(RankScalars(step, now, tags, values, weight, _MEAN, _STEP))
+                parts.merge_sink.put(RankScalars(step, now, tags, values, weight))
         if is_logged and step > self._last_logged:
             self._last_logged = step
-        attempt.probes.on_step(Step(step, now, images, tokens, flops))
-        if attempt.exchange is not None:
-            attempt.exchange.stepped(step, attempt.probes.probed(step))
+        parts.probes.on_step(Step(step, now, images, tokens, flops))
+        if parts.exchange is not None:
+            parts.exchange.stepped(step, parts.probes.last_complete_step(step))
         status.stepped(step, now)
 
     def section(self, name: str) -> AbstractContextManager[None]:
         """Times a part of the step, such as `with hook.section("data"):`, and compares the ranks."""
         if not self._options.enabled:
             return nullcontext()
-        return self._open_attempt().probes.section(name if type(name) is str else read_tag(name))
+        return self._started_parts().probes.section(name if type(name) is str else read_tag(name))
 
     def log(
         self, step: int, metrics: Mapping[Any, Any], *, weight: Any = 1.0, reduce: str | None = "mean"
     ) -> None:
-        """Write `metrics`, merged over the ranks that give them with a weight above 0.
+        """Write metrics at any step, whatever `log_frequency` says. Use this for validation results.
 
-        `reduce` is `mean` (weighted), `sum`, `min`, `max`, or None for rank 0's own values.
+        Args:
+            step: The step to write them at.
+            metrics: Maps tags to numbers or one-element tensors. Nested mappings give tags like `a/b`.
+            weight: This rank's weight in the mean, such as its number of samples. 0 leaves the rank out.
+            reduce: How to combine the ranks that give a tag: "mean", "sum", "min" or "max". None writes
+                rank 0's own values, for metrics that are merged already.
+
+        Raises:
+            RuntimeError: If the hook is not started.
+            TypeError, ValueError: If an argument, a tag or a value is not valid.
         """
         if not self._options.enabled:
             return
-        attempt, step = self._open_attempt(), read_step(step)
+        parts, step = self._started_parts(), read_step(step)
         if reduce is not None and reduce not in _REDUCTIONS:
             raise ValueError(f"reduce must be one of {', '.join(_REDUCTIONS)} or None; it is {reduce!r}")
-        if gpu.is_built and refuses_capture(attempt.reporter):
+        if gpu.is_built and refuses_capture(parts.attempt.reporter):
             return
         is_unit = type(weight) is float and weight == 1.0
         weight = UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
         tags, values = read_metrics(metrics)
-        attempt.status.call_count += 1
-        if reduce is not None or attempt.log is not None:
-            attempt.status.inspect(step, tags, values, weight)
+        parts.status.call_count += 1
+        if reduce is not None or parts.attempt.log is not None:
+            parts.status.inspect(step, tags, values, weight)
         if tags and reduce is not None:
-            attempt.merge_sink.put(
-                RankScalars(step, time.time(), tags, values, weight, _REDUCTIONS[reduce], _LOG)
+            reduction = _REDUCTIONS[reduce]
+            parts.merge_sink.put(
+                RankScalars(step, time.time(), tags, values, weight, reduction, CompletionRule.LOG)
             )
         elif tags:
-            attempt.local_sink.put(Scalars(step, time.time(), tags, values, on_repeat="write"))
-        if attempt.exchange is not None:
-            attempt.exchange.logged(step)
+            parts.attempt.local_sink.put(Scalars(step, time.time(), tags, values, on_repeat="write"))
+        if parts.exchange is not None:
+            parts.exchange.logged(step)
         if tags and step > self._last_logged:
             self._last_logged = step
 
@@ -218,8 +231,8 @@ class TensorboardHook:
 
     def state_dict(self) -> dict[str, str]:
         """Flushes, so that the log is never behind the checkpoint that this goes into."""
-        if self._attempt is not None:
-            self._attempt.status.begin_saving()
+        if self._parts is not None:
+            self._parts.status.begin_saving()
         self.flush()
         if self._job_id is None:
             return self._loaded.to_dict()
@@ -248,22 +261,46 @@ class TensorboardHook:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is unstarted, since threads and locks stay with this process."""
-        return {**vars(self), "_attempt": None, "_writer": None}
+        return {**vars(self), "_attempt": None, "_parts": None, "_writer": None}
 
-    def _target(self, start_step: int | None, covered: int | None) -> LogTarget:
-        return LogTarget(self.log_dir, start_step, covered)
+    def _start(self, setup: TrainingSetup, *, is_guess: bool = False) -> None:
+        self.close()
+        self._job_id = self._find_job_id()
+        # The last step of this log that the loaded checkpoint covers.
+        covered = self._loaded.last_step if self._loaded.job_id == self._job_id else None
+        if covered is None or (setup.start_step is not None and setup.start_step <= covered):
+            self._last_logged = -1
+        else:
+            self._last_logged = covered
+        target = LogTarget(self.log_dir, setup.start_step, covered, is_guess)
+        self._parts = TrainingParts(self._options, target, setup)
+        self._attempt = attempt = self._parts.attempt
+        if attempt.log is None:
+            self._writer = null_writer(attempt.directory)
+        else:
+            if not isinstance(self._writer, LogWriter):  # keep an earlier one, as the program may hold it
+                self._writer = LogWriter(
+                    self._options, LogTarget(attempt.directory, None), owns_attempts=False
+                )
+            self._writer.attach(attempt)
+        if self._early_hparams:
+            put_hparams(
+                attempt.local_sink, self._early_hparams, list(dict.fromkeys(self._early_hparam_metrics))
+            )
+        self._early_hparams, self._early_hparam_metrics = {}, []
 
     def _find_job_id(self) -> str:
         followed = self._loaded.job_id if self._options.follow_checkpoint else None
         return followed or explain_job(os.environ, self._options.job_id, self._options.job_resolver)[0].id
 
-    def _open_attempt(self) -> TrainingAttempt:
-        attempt = self._attempt
-        if attempt is None or attempt.closed:
-            raise RuntimeError(f"the hook is {'closed' if attempt else 'not started'}; call on_start first")
-        if attempt.reporter.pending_error is not None:
-            attempt.reporter.raise_pending()
-        return attempt
+    def _started_parts(self) -> TrainingParts:
+        """Return the open attempt's parts. In strict mode, first raise a storage error if there was one."""
+        parts = self._parts
+        if parts is None or parts.attempt.closed:
+            raise RuntimeError(f"the hook is {'closed' if parts else 'not started'}; call on_start first")
+        if parts.attempt.reporter.pending_error is not None:
+            parts.attempt.reporter.raise_pending()
+        return parts
 
     def _close(self, error: BaseException | None) -> None:
         if self._attempt is not None:

@@ -1,11 +1,12 @@
-"""A hook's attempt: the log, and with it the probes, the merge and the health monitor."""
+"""What a hook adds to an attempt: the probes, the merge across ranks and the health monitor."""
 
 import os
 import time
-from dataclasses import replace
+from contextlib import ExitStack
 
-from vissl_tb.api.attempt import LogTarget, WritingAttempt
+from vissl_tb.api.attempt import Attempt, Ending, LogTarget
 from vissl_tb.common.records import Sink
+from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
 from vissl_tb.health.checks.slow_rank import SlowRankCheck
 from vissl_tb.health.context import HealthContext
@@ -14,7 +15,6 @@ from vissl_tb.health.observers.alert_text import AlertText
 from vissl_tb.health.observers.job_tags import JobTags
 from vissl_tb.health.observers.resume_mismatch import ResumeMismatchCheck
 from vissl_tb.health.status import TrainingStatus
-from vissl_tb.log.format.notes import StartNote
 from vissl_tb.log.write.event_log import LogObserver
 from vissl_tb.merge.collector import Collector
 from vissl_tb.merge.joining import open_exchange
@@ -22,89 +22,89 @@ from vissl_tb.probes.device_clock import DeviceClock
 from vissl_tb.probes.probe import ProbeContext, TrainingSetup
 from vissl_tb.probes.runner import ProbeRunner
 
-_SHARE_FOR_RANKS = 0.9  # of a timeout; the rest is for the disk
-_SHARE_FOR_DEVICE = 0.4
+# Fractions of a timeout. Rank 0 needs some of it for the disk, after the device and the other ranks.
+_FRACTION_FOR_DEVICE = 0.4
+_FRACTION_FOR_RANKS = 0.9
 
 
-class TrainingAttempt(WritingAttempt):
-    def __init__(self, options: Options, target: LogTarget, training: TrainingSetup) -> None:
-        self.status, self._replay, self._max_steps = (
-            TrainingStatus(),
-            ResumeMismatchCheck(),
-            training.max_steps,
-        )
-        super().__init__(options, target)
-        self._pid = os.getpid()
-        self.exchange = open_exchange(options, training.start_step, self.log, self.reporter)
-        self.merge_sink: Sink = self.exchange or self.local_sink
+class TrainingParts:
+    """Starts a hook's attempt, and is the `AttemptPart` that holds all but its log."""
+
+    def __init__(self, options: Options, target: LogTarget, setup: TrainingSetup) -> None:
+        self.status = TrainingStatus()
+        observers: list[LogObserver] = [] if target.start_step is None else [JobTags()]
+        observers += [AlertText(), ResumeMismatchCheck(self.status)]
+        self.attempt = attempt = Attempt(options, target, setup.max_steps, observers)
+        self.exchange = open_exchange(options, attempt.ranks, setup.start_step, attempt.log, attempt.reporter)
+        self.merge_sink: Sink = self.exchange or attempt.local_sink  # takes this rank's part of a metric
         context = ProbeContext(
             options,
-            training,
-            is_primary=self.log is not None,
-            local_sink=self.local_sink,
+            setup,
+            is_primary=attempt.log is not None,
+            local_sink=attempt.local_sink,
             merge_sink=self.merge_sink,
-            reporter=self.reporter,
-            clock=DeviceClock(training.model, training.optimizer),
+            reporter=attempt.reporter,
+            clock=DeviceClock(setup.model, setup.optimizer),
             status=self.status,
             exchange=self.exchange,
         )
         self.probes = ProbeRunner(context)
+        self._pid = os.getpid()
         self._monitor = self._start_monitor() if context.is_reporting else None
         if self.exchange is not None:
             self.exchange.start()
-
-    def _start_monitor(self) -> HealthMonitor:
-        if self.log is None:
-            return HealthMonitor(self.status, None, self.exchange, self.options, self.reporter)
-        collector = self.exchange if isinstance(self.exchange, Collector) else None
-        context = self._replay.context = HealthContext(
-            self.options, self.status, self.log, collector, self.ranks.rank, self.reporter
-        )
-        monitor = HealthMonitor(self.status, context, collector, self.options, self.reporter)
-        if collector is not None:
-            collector.on_report = monitor.receive
-            collector.read_sections(SlowRankCheck(context).on_section)
-        return monitor
-
-    def _start_note(self) -> StartNote:
-        return replace(super()._start_note(), max_steps=self._max_steps)
-
-    def _observers(self, target: LogTarget) -> list[LogObserver]:
-        job_tags = [] if target.start_step is None else [JobTags()]
-        return [*super()._observers(target), *job_tags, AlertText(), self._replay]
+        attempt.parts.append(self)
 
     def on_epoch_end(self, step: int) -> None:
         self.probes.on_epoch_end(step)
-        self._catch_up(0)
+        self._wait_for_probes(0)
 
-    def _settle(self) -> None:
+    def flush(self, level: FlushLevel, deadline: float) -> None:
+        """Before a sync, wait for what is still on its way to the log: GPU timings, and other ranks."""
+        if level is not FlushLevel.SYNCED:
+            return
         self.status.call_count += 1
-        left = self._catch_up(self.options.timeout_sec)
+        self._wait_for_probes(deadline - time.monotonic())
         if self.exchange is not None:
-            self.exchange.flush(self._for_ranks(left))
+            self.exchange.flush(self._time_for_ranks(deadline))
 
-    def _leave(self, error: BaseException | None, wait: float) -> None:
-        if self.exchange is not None:
-            self.exchange.abandon_devices_in(wait / 2)
+    def close(self, ending: Ending) -> None:
+        deadline = time.monotonic() + ending.patience_sec
         self.status.end_saving(time.time())
-        self.last_step = self.status.step
-        left = self._catch_up(wait)
-        self.probes.close()
-        if self._monitor is not None:
-            self._monitor.leave(None if isinstance(error, KeyboardInterrupt) else error)
-        if self.exchange is not None:
-            self.exchange.close(self._for_ranks(left), failed=error is not None)
-        if self._monitor is not None:
-            self._monitor.close()
+        ending.last_step = self.status.step
+        with ExitStack() as finally_:  # its callbacks run from the last to the first
+            if self._monitor is not None:
+                finally_.callback(self._monitor.close)
+            if self.exchange is not None:
+                self.exchange.abandon_devices_in(ending.patience_sec / 2)
+                finally_.callback(self._close_exchange, ending, deadline)
+            if self._monitor is not None:
+                is_failure = not isinstance(ending.error, KeyboardInterrupt)
+                finally_.callback(self._monitor.leave, ending.error if is_failure else None)
+            finally_.callback(self.probes.close)
+            self._wait_for_probes(ending.patience_sec)
 
-    def _catch_up(self, seconds: float) -> float:
-        """Gives the probes a part of these seconds, and returns what is left."""
-        deadline = time.monotonic() + seconds
+    def _start_monitor(self) -> HealthMonitor:
+        options, log, reporter = self.attempt.options, self.attempt.log, self.attempt.reporter
+        if log is None:
+            return HealthMonitor(self.status, None, self.exchange, options, reporter)
+        collector = self.exchange if isinstance(self.exchange, Collector) else None
+        context = HealthContext(options, self.status, log, collector, self.attempt.ranks.rank, reporter)
+        monitor = HealthMonitor(self.status, context, collector, options, reporter)
+        if collector is not None:
+            collector.listen(monitor.receive, SlowRankCheck(context).on_section)
+        return monitor
+
+    def _close_exchange(self, ending: Ending, deadline: float) -> None:
+        assert self.exchange is not None
+        self.exchange.close(self._time_for_ranks(deadline), failed=ending.error is not None)
+
+    def _wait_for_probes(self, timeout: float) -> None:
         if os.getpid() == self._pid:  # a forked child must not touch the device
-            self.probes.emit_ready(_SHARE_FOR_DEVICE * seconds)
+            self.probes.emit_ready(_FRACTION_FOR_DEVICE * timeout)
         if self.exchange is not None and self.status.step is not None:
-            self.exchange.probed(self.probes.probed(self.status.step))
-        return deadline - time.monotonic()
+            self.exchange.probed(self.probes.last_complete_step(self.status.step))
 
-    def _for_ranks(self, seconds: float) -> float:
-        return seconds if self.log is None else _SHARE_FOR_RANKS * seconds
+    def _time_for_ranks(self, deadline: float) -> float:
+        seconds = deadline - time.monotonic()
+        return seconds if self.attempt.log is None else _FRACTION_FOR_RANKS * seconds

@@ -12,7 +12,7 @@ import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from vissl_tb.api.attempt import LogTarget, WritingAttempt
+from vissl_tb.api.attempt import Attempt, LogTarget
 from vissl_tb.common.file_names import PROJECTOR_CONFIG_NAME
 from vissl_tb.common.records import (
     Embedding,
@@ -120,7 +120,7 @@ class LogWriter(SummaryWriter):
 
     def __init__(self, options: Options, target: LogTarget, *, owns_attempts: bool) -> None:
         self._options, self._target, self._owns_attempts = options, target, owns_attempts
-        self._attempt: WritingAttempt | None = None
+        self._attempt: Attempt | None = None
         self._reporter = WarningReporter()
         self._known_tags: set[str] = set()
         self._router = _EventRouter(self)
@@ -128,7 +128,7 @@ class LogWriter(SummaryWriter):
         self.file_writer = self._router  # type: ignore[assignment]
         self.all_writers = {self.log_dir: self._router}  # type: ignore[assignment]
 
-    def attach(self, attempt: WritingAttempt) -> None:
+    def attach(self, attempt: Attempt) -> None:
         assert attempt.log is not None
         self._attempt, self._put_scalar, self._reporter = attempt, attempt.log.put_scalar, attempt.reporter
         self._known_tags = attempt.known_tags
@@ -290,8 +290,8 @@ class LogWriter(SummaryWriter):
             self.attach(attempt := self._open_attempt())
         return attempt.local_sink
 
-    def _open_attempt(self) -> WritingAttempt:
-        return WritingAttempt(replace(self._options, standalone=True), self._target)
+    def _open_attempt(self) -> Attempt:
+        return Attempt(replace(self._options, standalone=True), self._target)
 
 
 class _EmbeddingRenderer(SummaryWriter):
@@ -334,7 +334,7 @@ def writer_for(options: Options, target: LogTarget) -> SummaryWriter:
     """With an attempt of its own, on the primary rank."""
     if not options.enabled:
         return null_writer(target.directory)
-    attempt = WritingAttempt(options, target)
+    attempt = Attempt(options, target)
     if attempt.log is None:
         return null_writer(target.directory, attempt.close)
     writer = LogWriter(options, target, owns_attempts=True)

@@ -67,7 +67,7 @@ class Collector(Exchange):
         super().__init__(address, reporter)
         self._merger = Merger(address.world_size, log, reporter)
         self.hosts: dict[int, str] = {}
-        self.on_report: Callable[[int, dict[str, Any]], None] = lambda rank, report: None
+        self._on_report: Callable[[int, dict[str, Any]], None] = lambda rank, report: None
         self.answer_sec = 0.6 + (IDLE_PERIODS + 5) * self._period  # how long a live rank may take to answer
         self._log = log
         self._timeout = timeout
@@ -86,8 +86,11 @@ class Collector(Exchange):
     def ranks_in(self, state: RankState) -> list[int]:
         return list((self._merger.states == state).nonzero()[0].tolist())
 
-    def read_sections(self, reader: Callable[[RankValues], None]) -> None:
-        self._merger.on_section = reader
+    def listen(
+        self, on_report: Callable[[int, dict[str, Any]], None], on_section: Callable[[RankValues], None]
+    ) -> None:
+        """Pass on the ranks' health reports and section times. Call this before `start`."""
+        self._on_report, self._merger.on_section = on_report, on_section
 
     def _cycle(self) -> None:
         self._receive_own()
@@ -155,7 +158,7 @@ class Collector(Exchange):
         self._merger.receive(batch)
         for report in batch.message.reports:
             for rank in batch.ranks.tolist():
-                self.on_report(rank, report)
+                self._on_report(rank, report)
         self._resting[batch.ranks] = batch.message.progress.is_resting
 
     def _merge(self) -> None:

@@ -57,7 +57,7 @@ class ProbeRunner:
             with self._reporter.warn_on_error(_name_of(probe)):
                 probe.on_epoch_end(step)
 
-    def probed(self, step: int) -> int:
+    def last_complete_step(self, step: int) -> int:
         """After this step: the last one to which no probe will add."""
         done = step
         for probe in self._late:

@@ -20,6 +20,7 @@ from vissl_tb import TensorboardHook
 from vissl_tb.common import worker
 from vissl_tb.common.records import Scalars
 from vissl_tb.log.read import liveness
+from vissl_tb.probes.runner import ProbeRunner
 
 from support import children
 from support.children import Child, die, until_killed
@@ -95,6 +96,19 @@ def test_a_real_file_size_limit(tmp_path, log_dir):
     (warning,) = Child(main).result()
     assert "File too large" in warning
     assert raw_points(log_dir, "loss") == csv_curve(log_dir, "loss") == ramp(200)
+
+
+def test_a_ctrl_c_during_close_still_closes_the_log(started, log_dir, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    threads, hook = set(threading.enumerate()), started()
+    log_ramp(hook, 0, 3)
+    monkeypatch.setattr(ProbeRunner, "emit_ready", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        hook.close()
+    assert (curves(log_dir), job_in(log_dir)["state"]) == ({"loss": ramp(3)}, "finished")
+    wait_for(lambda: set(threading.enumerate()) <= threads)
 
 
 def test_a_record_that_cannot_be_encoded_costs_only_its_own_tag(started, log_dir, warned):

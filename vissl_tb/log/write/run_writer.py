@@ -70,7 +70,7 @@ class RunWriter:
     ) -> None:
         self.directory = directory
         self.settings = settings
-        self._reporter = reporter
+        self.reporter = reporter
         rewinds = settings.start_step is not None
         directory.mkdir(parents=True, exist_ok=True)
         self.owner = owner or OwnerToken(directory, takes_over=rewinds)
@@ -225,7 +225,7 @@ class RunWriter:
         return len(opening)
 
     def _start_over(self, reason: str) -> None:
-        self._reporter.warn("start over", f"{reason}, so this attempt goes on in a new event file")
+        self.reporter.warn("start over", f"{reason}, so this attempt goes on in a new event file")
         step = self.settings.start_step
         start = replace(
             self.settings.start, is_rewrite=True, readable_tag_count=self.overview.readable_tag_count
