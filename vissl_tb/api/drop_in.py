@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from vissl_tb.api.attempt import Attempt, LogTarget
 from vissl_tb.api.writer import LogWriter
-from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.reporting import InputError
 from vissl_tb.config.keys import refuse_url
 from vissl_tb.config.options import Options
@@ -50,7 +50,7 @@ class SummaryWriter(LogWriter):
             directory.mkdir(parents=True, exist_ok=True)
         # Many scripts build a writer on every rank and log on one. The others must not take the log over.
         with suppress(InputError):
-            if detect_ranks().rank == 0:
+            if is_primary_rank():
                 self._sink()
 
     def _open_attempt(self) -> Attempt:

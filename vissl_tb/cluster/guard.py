@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from vissl_tb.cluster.agreement import SignalAgreement, open_agreement
 from vissl_tb.cluster.jobs import detect_preemption
 from vissl_tb.cluster.preemption import Preemption
-from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.cluster.signals import ChildSignalFilter
 from vissl_tb.common.reporting import logger
 
@@ -87,7 +87,7 @@ class PreemptionGuard:
         if not (final or warning):
             return
         self._note(final or warning)
-        code = self._tell_scheduler() if detect_ranks().rank == 0 else 0
+        code = self._tell_scheduler() if is_primary_rank() else 0
         with suppress(RuntimeError):
             (code,) = ranks.highest([code])
         raise SystemExit(code or 128 + (final or warning))

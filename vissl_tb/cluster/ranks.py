@@ -76,6 +76,11 @@ def detect_ranks(env: Env | None = None) -> Ranks:
     return explain_ranks(os.environ if env is None else env)[0]
 
 
+def is_primary_rank() -> bool:
+    """Return whether this process is rank 0, the one that writes logs and checkpoints."""
+    return detect_ranks().rank == 0
+
+
 def explain_ranks(env: Env) -> tuple[Ranks, str]:
     """The ranks, and what decided them."""
     watched = WatchedEnv({name: value for name, value in env.items() if value.strip() not in ("", "-1")})

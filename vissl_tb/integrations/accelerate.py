@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vissl_tb.api.framework_hook import FrameworkHook
-from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.integrations._deferred_hook import DeferredHook
 from vissl_tb.integrations._framework import importing
 
@@ -35,11 +35,11 @@ class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
         return self._deferred.writer
 
     def store_init_configuration(self, values: Mapping[str, Any]) -> None:
-        if detect_ranks().rank == 0:
+        if is_primary_rank():
             self._deferred.log_hparams(values)
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
-        if detect_ranks().rank:
+        if not is_primary_rank():
             return
         scalars = {}
         for tag, value in values.items():
@@ -53,8 +53,9 @@ class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
             self._deferred.log(step, scalars)
 
     def log_images(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
-        for tag, images in values.items() if detect_ranks().rank == 0 else ():
-            self.tracker.add_images(tag, images, step, **kwargs)
+        if is_primary_rank():
+            for tag, images in values.items():
+                self.tracker.add_images(tag, images, step, **kwargs)
 
     def state_dict(self) -> dict[str, str]:
         """Flushes, so that the log is never behind the checkpoint."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vissl_tb.api.hook import TensorboardHook
+from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.integrations._framework import STATE_KEY, importing
 
 with importing("deepspeed"):
@@ -73,7 +74,7 @@ def attach(engine: Any, checkpoint_dir: str | os.PathLike[str], **options: Any) 
 
     It takes the options of `TensorboardHook`, with `csv` on by default.
     """
-    enabled = options.get("enabled", True) and engine.global_rank == 0
+    enabled = options.get("enabled", True) and is_primary_rank()
     hook = TensorboardHook(checkpoint_dir, **{"csv": True, **options, "enabled": enabled, "standalone": True})
     monitor = _Monitor(engine, hook)
     engine.monitor = monitor

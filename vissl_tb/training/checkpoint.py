@@ -12,7 +12,7 @@ import torch
 from fvcore.common.checkpoint import Checkpointer
 
 from vissl_tb.cluster.process_group import process_group
-from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.file_names import LAST_CHECKPOINT_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.reporting import WarningReporter
@@ -39,7 +39,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
         self._saves_shards = save_to_disk is True  # then each rank may have a folder of its own
         self._reporter = WarningReporter()
         self._refuse_shards(model, lambda it: whole_tensor(it) is None)
-        save_to_disk = detect_ranks().rank == 0 if save_to_disk is None else save_to_disk
+        save_to_disk = is_primary_rank() if save_to_disk is None else save_to_disk
         super().__init__(model, os.fspath(save_dir), save_to_disk=save_to_disk, **checkpointables)
 
     def save(self, name: str, **kwargs: Any) -> None:

@@ -16,7 +16,7 @@ import torch
 
 from vissl_tb.cluster.collectives import gather_results
 from vissl_tb.cluster.process_group import process_group
-from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.cluster.ranks import detect_ranks, is_primary_rank
 from vissl_tb.common.file_names import TABLE_PART
 from vissl_tb.common.files import replacing
 from vissl_tb.common.text import csv_cell
@@ -67,8 +67,8 @@ class SampleTable:
         if group is None and detect_ranks().world_size > 1:
             raise RuntimeError("this job has several ranks, so SampleTable.merge needs a process group")
         shares = gather_results(self._share)
-        is_primary = group is None or group.rank() == 0
-        gather_results(lambda: _write_table(path, shares, expected) if is_primary else None)
+
+        gather_results(lambda: _write_table(path, shares, expected) if is_primary_rank() else None)
         self._columns = self._spool = None
 
     def _share(self) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from vissl_tb.api.framework_hook import FrameworkHook
-from vissl_tb.cluster.ranks import detect_ranks
+from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.file_names import LOGS_FOLDER
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
@@ -137,7 +137,7 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
             trainer, "loggers", ()
         ):
             self._meet(trainer)
-        if self._log_graph and detect_ranks().rank == 0:
+        if self._log_graph and is_primary_rank():
             example = model.example_input_array if input_array is None else input_array
             if isinstance(example, torch.Tensor | tuple):
                 self._deferred.call(None, partial(self._add_graph, model, example))
@@ -187,7 +187,7 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         """Programs put files of their own there. A followed checkpoint may still change where it is."""
         options = self._deferred.hook.options
         is_known = self._deferred.is_started or (self._is_stock and not options.follow_checkpoint)
-        if not (is_known and options.enabled and detect_ranks().rank == 0):
+        if not (is_known and options.enabled and is_primary_rank()):
             return False
         with suppress(OSError):  # the log reports a fault of its folder
             os.makedirs(self.log_dir, exist_ok=True)
