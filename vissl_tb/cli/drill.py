@@ -5,7 +5,7 @@ import signal
 import click
 
 from vissl_tb.cli.common import ignore_option, rtol_option
-from vissl_tb.cluster.signals import end_on_term
+from vissl_tb.cluster.signals import treat_term_as_ctrl_c
 from vissl_tb.drill.procedure import Drill, DrillFailure
 from vissl_tb.drill.targets import Command, ConfiguredJob
 
@@ -43,7 +43,7 @@ def drill(
     """
     is_command = click.get_current_context().meta["has_command"] and not words[0].endswith((".yaml", ".yml"))
     target = Command(words) if is_command else ConfiguredJob(words[0], words[1:])
-    end_on_term()
+    treat_term_as_ctrl_c()
     number = signal.Signals[f"SIG{signal_name.upper()}"]
     plan = Drill(target, click.echo, kills, number, seed, rtol, ignore)
     try:

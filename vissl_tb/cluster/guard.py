@@ -10,7 +10,7 @@ from vissl_tb.cluster.agreement import SignalAgreement, open_agreement
 from vissl_tb.cluster.jobs import detect_preemption
 from vissl_tb.cluster.preemption import Preemption
 from vissl_tb.cluster.ranks import is_primary_rank
-from vissl_tb.cluster.signals import ChildSignalFilter
+from vissl_tb.cluster.signals import ChildSignalFilter, install_handler, restore_handlers
 from vissl_tb.common.reporting import logger
 
 
@@ -47,8 +47,8 @@ class PreemptionGuard:
         PreemptionGuard._latest_signal = None
         self._preemption = detect_preemption()
         signals = self._preemption.signals if self._signals is None else self._signals
-        self._handlers = {number: signal.signal(number, self._note) for number in signals}
-        self._shield = ChildSignalFilter(signals)
+        self._handlers = install_handler(signals, self._note)
+        self._child_filter = ChildSignalFilter(signals)
         self._outer, PreemptionGuard._entered = PreemptionGuard._entered, self
         return self
 
@@ -65,11 +65,10 @@ class PreemptionGuard:
             if kind is None or issubclass(kind, SystemExit):  # after an error, the others may be gone
                 self._leave(self._agreement or SignalAgreement())
         finally:
-            for number, handler in self._handlers.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            restore_handlers(self._handlers)
             if self._agreement is not None:
                 self._agreement.close()
-            self._handlers, self._agreement, self._shield.signals = {}, None, ()
+            self._handlers, self._agreement, self._child_filter.signals = {}, None, ()
             PreemptionGuard._entered = self._outer
 
     def _note(self, number: int, frame: FrameType | None = None) -> None:
@@ -114,5 +113,4 @@ def entered_guard() -> PreemptionGuard | None:
 
 def reclaim_signals(guard: PreemptionGuard) -> None:
     """From a framework that has set handlers of its own since."""
-    for number in guard._handlers:
-        signal.signal(number, guard._note)
+    install_handler(guard._handlers, guard._note)

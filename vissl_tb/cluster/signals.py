@@ -1,64 +1,113 @@
-"""Keeping a scheduler's signals from a trainer's children: a data loader fails if its worker dies."""
+"""Installs and restores signal handlers. No other module does, so this table is complete.
+
+When                              Signals                 What happens
+In a rank that `launch` started   USR2                    The job requeues itself, unless it has a guard
+Inside a `PreemptionGuard`        TERM, USR1, USR2, ...   They are noted, and `should_stop` reports them
+In workers forked under either    The same                They are ignored, but for the parent's own TERM
+In a Lightning fit with no guard  Its requeue signal      It is put off until the step's end
+While closing after an error      TERM                    It is put off until the log is closed
+In a command that runs a job      TERM, HUP               They act like Ctrl-C, so the job is ended too
+"""
 
 import multiprocessing.util
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+Handler = Callable[[int, FrameType | None], object]
+SavedHandlers = dict[signal.Signals, Any]
+
+_lasting_filters: list["ChildSignalFilter"] = []  # `multiprocessing` holds them only weakly
+
+
+def install_handler(numbers: Iterable[signal.Signals], handler: Handler | signal.Handlers) -> SavedHandlers:
+    """Handle these signals from now on, and return the earlier handlers for `restore_handlers`."""
+    return {number: signal.signal(number, handler) for number in numbers}
+
+
+def restore_handlers(saved: SavedHandlers) -> None:
+    for number, handler in saved.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: it was set from C
+
+
+@contextmanager
+def ignoring_ctrl_c() -> Iterator[None]:
+    """Ignore SIGINT in the block. Processes that are started in it go on ignoring it."""
+    saved = install_handler([signal.SIGINT], signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        restore_handlers(saved)
+
+
+@contextmanager
+def defer_sigterm() -> Iterator[None]:
+    """If SIGTERM would end the process at once, let it do so only at the end of the block."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    received = []
+    saved = install_handler([signal.SIGTERM], lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        restore_handlers(saved)
+        if received:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def treat_term_as_ctrl_c() -> None:
+    """Raise `KeyboardInterrupt` on SIGTERM and SIGHUP, so that a command also ends the job that it runs."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:  # not under nohup
+            signal.signal(number, signal.default_int_handler)
+
+
+def set_up_launched_rank(on_time_limit_warning: Handler) -> None:
+    """Replace submitit's handlers in a rank that `launch` has started."""
+    signal.signal(signal.SIGUSR2, on_time_limit_warning)
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # it was inherited as ignored
+    _lasting_filters.append(ChildSignalFilter([signal.SIGTERM]))  # for workers forked before any guard
+
+
+def signal_behind(error: BaseException | None) -> str | None:
+    """Return the name of the signal that raised this exception, or None if none did."""
+    if isinstance(error, KeyboardInterrupt):
+        return "SIGINT"
+    # Lightning answers SIGTERM with a `SystemExit` that has no code, as if all were well.
+    return "SIGTERM" if isinstance(error, SystemExit) and type(error).__name__ == "SIGTERMException" else None
 
 
 class ChildSignalFilter:
-    """While it has `signals`, a forked child of `multiprocessing` ignores them, but TERM from its parent."""
+    """Makes forked children of `multiprocessing` ignore `signals`, except for SIGTERM from their parent.
+
+    A scheduler signals every process of a job. If a data loader's worker died of that, the loader would
+    raise before the trainer could save. Empty `signals` to turn the filter off.
+    """
 
     def __init__(self, signals: Iterable[signal.Signals]) -> None:
         self.signals = tuple(signals)
         multiprocessing.util.register_after_fork(self, ChildSignalFilter._enter_child)
 
     def _enter_child(self) -> None:
-        for number in set(self.signals) - {signal.SIGTERM}:
-            signal.signal(number, lambda *_: None)  # a program that the child starts would inherit SIG_IGN
+        # Not SIG_IGN, which a program that the child starts would inherit.
+        install_handler(set(self.signals) - {signal.SIGTERM}, lambda number, frame: None)
         if signal.SIGTERM not in self.signals:
             return
-        if not hasattr(signal, "sigwaitinfo"):
+        if not hasattr(signal, "sigwaitinfo"):  # macOS cannot tell who sent a signal
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         else:
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-            threading.Thread(target=_exit_when_parent_says, daemon=True).start()
+            threading.Thread(target=_exit_on_term_from_parent, daemon=True).start()
 
 
-def _exit_when_parent_says() -> None:
+def _exit_on_term_from_parent() -> None:
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid not in (os.getppid(), os.getpid()):
         pass
     os._exit(0)
-
-
-def signal_behind(error: BaseException | None) -> str | None:
-    """Lightning answers TERM with a `SystemExit` that has no code, as if all were well."""
-    if isinstance(error, KeyboardInterrupt):
-        return "SIGINT"
-    return "SIGTERM" if isinstance(error, SystemExit) and type(error).__name__ == "SIGTERMException" else None
-
-
-@contextmanager
-def defer_sigterm() -> Iterator[None]:
-    """If TERM would end the process at once, it does so at the end of the block."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        yield
-        return
-    received = []
-    signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(signal.SIGTERM)
-
-
-def end_on_term() -> None:
-    """As on Ctrl-C, so that what was started is ended too."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:  # not under nohup
-            signal.signal(number, signal.default_int_handler)

@@ -22,11 +22,10 @@ from vissl_tb.cluster.preemption import (
     under_local_executor,
 )
 from vissl_tb.cluster.process_group import gloo_of
-from vissl_tb.cluster.signals import ChildSignalFilter, signal_behind
+from vissl_tb.cluster.signals import set_up_launched_rank, signal_behind
 from vissl_tb.common.file_names import REQUEUE_COUNT_NAME
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below the range that the kernel hands out
-_shields: list[ChildSignalFilter] = []
 
 
 @dataclass(frozen=True)
@@ -60,10 +59,7 @@ class Task:
         os.environ[REQUEUE_COUNT_FILE_VARIABLE] = str(
             env.paths.folder / REQUEUE_COUNT_NAME.format(env.job_id)
         )
-        signal.signal(signal.SIGUSR2, partial(_requeue_unguarded, os.getpid()))
-        _shields.append(ChildSignalFilter([signal.SIGTERM]))  # for workers that are forked before any guard
-        signal.signal(signal.SIGCONT, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # `vissl-tb launch` passes it on as ignored
+        set_up_launched_rank(partial(_requeue_unguarded, os.getpid()))
         if under_local_executor():  # it hides the GPUs
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
             if self.visible_devices is not None:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import submitit
 
 from vissl_tb.cluster.environment import changed_environment
-from vissl_tb.cluster.signals import end_on_term
+from vissl_tb.cluster.signals import ignoring_ctrl_c, treat_term_as_ctrl_c
 from vissl_tb.cluster.task import EntryPoint
 from vissl_tb.config import ConfigError
 from vissl_tb.launching.follow import follow_local
@@ -39,13 +38,11 @@ def run_locally(
     grace_sec: float = 10,
 ) -> tuple["submitit.Job[Any]", str | None]:
     """The job, and why it failed. `watch(job)` gives a function that is called while it runs."""
-    end_on_term()
+    treat_term_as_ctrl_c()
     # Inherited by submitit's controller, which would answer Ctrl-C with a traceback.
-    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
+    with ignoring_ctrl_c():
         with changed_environment({"SUBMITIT_LOG_LEVEL": os.environ.get("SUBMITIT_LOG_LEVEL", "CRITICAL")}):
             job = launch(function, cfg)
         on_poll = watch(job)
-    finally:
-        signal.signal(signal.SIGINT, on_interrupt)
+
     return job, follow_local(job, on_poll, grace_sec)

@@ -5,6 +5,7 @@ from typing import Any
 
 from vissl_tb.cluster.agreement import SignalAgreement, open_agreement
 from vissl_tb.cluster.guard import entered_guard, reclaim_signals
+from vissl_tb.cluster.signals import install_handler
 
 
 class Stopping:
@@ -23,7 +24,7 @@ class Stopping:
         number = getattr(environment, "requeue_signal", None)
         if number is not None and type(handler := signal.getsignal(number)).__name__ == "_HandlersCompose":
             self._requeue, self._ranks = handler, open_agreement()
-            signal.signal(number, lambda number, frame: setattr(self, "_signal", number))
+            install_handler([number], self._note_signal)
 
     def after_step(self, trainer: Any) -> None:
         if (guard := entered_guard()) is not None:
@@ -40,6 +41,9 @@ class Stopping:
         if self._ranks is not None:
             self._ranks.close()
         self._requeue = self._ranks = None
+
+    def _note_signal(self, number: int, frame: object) -> None:
+        self._signal = number
 
 
 def _save(trainer: Any) -> None:
