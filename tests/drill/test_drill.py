@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from vissl_tb.common.strike import Strike
+from vissl_tb.drill.injected_signal import InjectedSignal
 
 from support.processes import DEMO_CONFIG, PROGRAMS, cli, isolated, python, run
 
@@ -92,11 +92,15 @@ def test_a_script_in_a_configs_place(drill):
     assert "drill -- python train.py {dir}" in drill("train.py", code=2)
 
 
-def test_a_strike_spares_a_log_in_another_folder(tmp_path):
-    strike = Strike(0, signal.SIGKILL, str(tmp_path / "drilled"), str(tmp_path / "marker"))
-    python(
-        "import sys, vissl_tb; vissl_tb.SummaryWriter(sys.argv[1]).add_scalar('a', 1, 1)",
-        tmp_path / "other",
-        env=strike.as_environment(),
-    )
-    assert not (tmp_path / "marker").exists()
+def test_an_injected_signal_spares_other_logs_and_the_sites_own_sitecustomize(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('the site has its own')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    injected = InjectedSignal(0, signal.SIGKILL, str(tmp_path / "drilled"), str(tmp_path / "marker"))
+    source = """
+        import vissl_tb
+        for folder in ("other", "drilled"):
+            vissl_tb.SummaryWriter(folder).add_scalar("a", 1, 1)
+            print(folder, flush=True)
+    """
+    done = python(source, cwd=tmp_path, env=injected.as_environment(), code=-signal.SIGKILL)
+    assert done.stdout == "the site has its own\nother\n" and (tmp_path / "marker").exists()

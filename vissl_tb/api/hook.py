@@ -24,7 +24,6 @@ from vissl_tb.common.records import (
     Reduction,
     Scalars,
 )
-from vissl_tb.common.strike import arm
 from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options, takes_options
 from vissl_tb.device.cuda import gpu, refuses_capture
@@ -320,6 +319,3 @@ def open_writer(
     return writer_for(
         hook._options, LogTarget(hook.log_dir, None if start_step is None else read_step(start_step))
     )
-
-
-arm(TensorboardHook, lambda it: it._attempt and it._attempt.log and it.log_dir, on_step="step", log="step")

@@ -24,7 +24,6 @@ from vissl_tb.common.records import (
     Sink,
 )
 from vissl_tb.common.reporting import WarningReporter
-from vissl_tb.common.strike import arm
 from vissl_tb.common.text import path_component
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
@@ -344,6 +343,3 @@ def writer_for(options: Options, target: LogTarget) -> SummaryWriter:
 
 def null_writer(directory: Path, on_close: Callable[[], None] = lambda: None) -> SummaryWriter:
     return cast(SummaryWriter, NullWriter(directory, on_close))
-
-
-arm(LogWriter, lambda it: it._attempt and it._attempt.directory, add_scalar="global_step")

@@ -11,8 +11,8 @@ from pathlib import Path
 from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.cluster.task import EntryPoint
 from vissl_tb.common.reporting import InputError
-from vissl_tb.common.strike import Strike
 from vissl_tb.config import load_config
+from vissl_tb.drill.injected_signal import InjectedSignal
 from vissl_tb.launching.foreground import run_locally
 from vissl_tb.log.layout import find_logs
 from vissl_tb.log.read.index import load_index
@@ -39,8 +39,8 @@ class DemoJob:
                 )
 
         folder = self.folder.resolve()
-        strike = Strike(self.warned_at, signal.SIGUSR2, str(folder), str(folder / "interrupted"))
-        with changed_environment(strike.as_environment()):
+        injected = InjectedSignal(self.warned_at, signal.SIGUSR2, str(folder), str(folder / "interrupted"))
+        with changed_environment(injected.as_environment()):
             return run_locally(EntryPoint(self.cfg.ENTRYPOINT), self.cfg, lambda job: report)[1]
 
 

@@ -13,8 +13,8 @@ from vissl_tb.analysis.curves import read_scalars
 from vissl_tb.analysis.folders import matches
 from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.common.file_names import LOGS_FOLDER
-from vissl_tb.common.strike import Strike
 from vissl_tb.drill.causes import likely_cause, resume_steps
+from vissl_tb.drill.injected_signal import InjectedSignal
 from vissl_tb.drill.targets import DrillTarget
 from vissl_tb.log.layout import find_logs
 from vissl_tb.log.read.index import load_index
@@ -68,9 +68,11 @@ class Drill:
         compared = f"{found.tags} tags and {found.points} points"
         return f"The job resumes exactly{within}: {compared}, over {killed} kills."
 
-    def _attempt(self, folder: Path, restart_count: int, strike: Strike | None = None) -> str | None:
+    def _attempt(
+        self, folder: Path, restart_count: int, injected: InjectedSignal | None = None
+    ) -> str | None:
         folder.mkdir(exist_ok=True)
-        variables = {} if strike is None else strike.as_environment()
+        variables = {} if injected is None else injected.as_environment()
         with fake_job("slurm", _JOB_ID, restart_count=restart_count), changed_environment(variables):
             return self.target.attempt(folder)
 
@@ -102,10 +104,10 @@ class Drill:
         """Returns how many kills there were."""
         for killed, step in enumerate(steps):
             self.say(f"Running attempt {killed + 1}, with {self.signal_number.name} at step {step}")
-            strike = Strike(
+            injected = InjectedSignal(
                 step, self.signal_number, str(folder.resolve()), str(folder.with_name(f"kill-{killed + 1}"))
             )
-            failure = self._attempt(folder, killed, strike)
+            failure = self._attempt(folder, killed, injected)
             if failure is None:
                 if not killed:
                     raise DrillFailure("the job ended before it could be killed")
@@ -113,7 +115,7 @@ class Drill:
                     f"The job ended before it could be killed again, after {killed} of {len(steps)} kills"
                 )
                 return killed
-            if not Path(strike.marker).exists():
+            if not Path(injected.marker).exists():
                 raise DrillFailure(f"attempt {killed + 1} failed by itself: {failure}")
         self.say(f"Running attempt {len(steps) + 1}, to the end")
         if failure := self._attempt(folder, len(steps)):
