@@ -16,6 +16,11 @@ SOURCES = {
     [
         (r"signal\.signal\(", {"cluster/signals.py"}),
         (r"\"(tb_logs|vissl_tb\.(index|owner|pulse)|events\.out)", {"common/file_names.py"}),
+        (r"SIGKILL", {"drill/injected_signal.py", "launching/follow.py"}),  # the latter ends a local job
+        (
+            r"\b(trainer|fit_loop|epoch_loop|callback|pl\.core\.module)\._[a-z]",
+            {"integrations/lightning/internals.py"},
+        ),
         (r"detect_ranks\(\)\.rank\b", {"cluster/ranks.py"}),
     ],
 )

@@ -1,4 +1,4 @@
-"""The callback through which a `Trainer` drives the logger."""
+"""The callback that the logger adds to a Lightning `Trainer`, to learn of its steps and checkpoints."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,25 +9,30 @@ from torch.utils.tensorboard import SummaryWriter
 from vissl_tb.common.file_names import EVALUATION_SUB_RUN, TEST_BATCHES_SUB_RUN, VALIDATION_BATCHES_SUB_RUN
 from vissl_tb.integrations._deferred_hook import DeferredHook
 from vissl_tb.integrations._framework import STATE_KEY, DataTimer
+from vissl_tb.integrations.lightning import internals
 from vissl_tb.integrations.lightning.internals import pl
-from vissl_tb.integrations.lightning.stopping import Stopping
+from vissl_tb.integrations.lightning.stopping import StopBetweenSteps
 
 _COUNTS_KEY = f"{STATE_KEY}_batches"
 
 
 class TrainerCallback(pl.Callback):
-    """Lightning knows where it resumes only at the first training batch, so earlier calls are held."""
+    """Drives the hook from a trainer's events.
+
+    Lightning knows where it resumes only at the first training batch, so the hook starts there.
+    """
 
     def __init__(self, deferred: DeferredHook, on_started: Callable[[], None]) -> None:
         self._deferred, self._hook, self._on_started = deferred, deferred.hook, on_started
         self._is_fitting = True
         self._stepped_at: int | None = None
         self._has_saved = False
-        self._timer, self._stopping = DataTimer(), Stopping()
+        self._timer, self._stopping = DataTimer(), StopBetweenSteps()
         self._batch_axis: str | None = None  # set while evaluation batches log by their own count
         self._batch_writers: dict[str, SummaryWriter] = {}
 
     def join(self, trainer: Any) -> None:
+        """Add this callback to the trainer, in place of an earlier one of the same logger."""
         others = [
             it
             for it in trainer.callbacks
@@ -37,13 +42,13 @@ class TrainerCallback(pl.Callback):
         self._deferred.is_driven, self._is_fitting = True, trainer.state.fn == "fit"
         if self._is_fitting:
             self._deferred.counts.clear()
-        if checkpoint := trainer._checkpoint_connector._loaded_checkpoint:
+        if checkpoint := internals.loaded_checkpoint(trainer):
             self.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
         for callback in others:
-            if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
-                callback.overwrite = True  # it refuses a folder that an earlier attempt has used
+            internals.let_cli_overwrite_its_config(callback)
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Write the metrics that Lightning has given to the logger."""
         if self._batch_axis is not None:
             self._log_batch(self._batch_axis, metrics)
         elif self._is_fitting:
@@ -68,31 +73,29 @@ class TrainerCallback(pl.Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._stopping.prepare(trainer)
-        loop = trainer.fit_loop.epoch_loop
-        loop._on_before_fetch = partial(self._around_fetch, loop, "_on_before_fetch")
-        loop._on_after_fetch = partial(self._around_fetch, loop, "_on_after_fetch")
+        internals.watch_fetches(trainer, self._begin_fetch, self._end_fetch)
 
     def on_train_batch_start(self, trainer: Any, module: Any, *batch: Any) -> None:
         if not self._deferred.is_started:
             optimizer, steps = next(iter(trainer.optimizers), None), trainer.estimated_stepping_batches
-            # FSDP1 has a model's parameters in its outermost wrapper.
-            model = trainer.model if type(trainer.model).__name__ == "FullyShardedDataParallel" else module
+            model = internals.model_with_parameters(trainer, module)
             max_steps = int(steps) if 0 <= steps < float("inf") else None
-            self._deferred.start(_step_of(trainer), model=model, optimizer=optimizer, max_steps=max_steps)
+            self._deferred.start(
+                internals.logging_step(trainer), model=model, optimizer=optimizer, max_steps=max_steps
+            )
             self._on_started()
         elif self._has_saved:  # Lightning logs a step after it has saved it
             self._flush()
         self._has_saved = False
 
     def on_before_optimizer_step(self, trainer: Any, *others: Any) -> None:
-        if (
-            self._deferred.is_started and _step_of(trainer) != self._stepped_at
-        ):  # of several optimizers, the first
-            self._stepped_at = _step_of(trainer)
-            self._hook.on_step(self._stepped_at)
+        step = internals.logging_step(trainer)
+        if self._deferred.is_started and step != self._stepped_at:  # of several optimizers, only the first
+            self._stepped_at = step
+            self._hook.on_step(step)
 
     def on_train_batch_end(self, trainer: Any, *others: Any) -> None:
-        if not trainer.fit_loop._should_accumulate():
+        if not internals.is_accumulating(trainer):
             self._stopping.after_step(trainer)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
@@ -102,8 +105,7 @@ class TrainerCallback(pl.Callback):
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._stepped_at = None
         self._stopping.close()
-        for name in ("_on_before_fetch", "_on_after_fetch"):
-            vars(trainer.fit_loop.epoch_loop).pop(name, None)
+        internals.stop_watching_fetches(trainer)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._deferred.close(exception)
@@ -121,14 +123,19 @@ class TrainerCallback(pl.Callback):
         self._batch_axis = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_batch_writers": {}, "_timer": DataTimer(), "_stopping": Stopping()}
+        return {**vars(self), "_batch_writers": {}, "_timer": DataTimer(), "_stopping": StopBetweenSteps()}
 
-    def _around_fetch(self, loop: Any, name: str) -> None:
-        getattr(type(loop), name)(loop)
-        self._timer.begin(self._hook) if name == "_on_before_fetch" else self._timer.end()
+    def _begin_fetch(self) -> None:
+        self._timer.begin(self._hook)
+
+    def _end_fetch(self) -> None:
+        self._timer.end()
 
     def _log_batch(self, axis: str, metrics: Mapping[str, Any]) -> None:
-        """In a sub-run, by a count that is checkpointed: Lightning's own starts from 0 at each resume."""
+        """Write one evaluation batch's metrics to a sub-run, with the batch count as the step.
+
+        The count is our own and is checkpointed, because Lightning's starts from 0 at each resume.
+        """
         step = self._deferred.counts[axis]
         self._deferred.counts[axis] += 1
         if axis not in self._batch_writers:
@@ -143,8 +150,3 @@ class TrainerCallback(pl.Callback):
         for writer in self._batch_writers.values():
             writer.flush()
         self._hook.flush()
-
-
-def _step_of(trainer: Any) -> int:
-    """The step that Lightning logs at. `global_step` counts each optimizer."""
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)

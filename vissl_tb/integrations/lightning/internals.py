@@ -1,6 +1,16 @@
-"""Lightning, under whichever of its two names is installed."""
+"""Imports Lightning, and holds every use of its private names. If a new version breaks us, look here first.
 
-from typing import TYPE_CHECKING
+Lightning has no public way to give a logger its trainer, to tell the step that it logs at, or to stop
+between two steps.
+"""
+
+import itertools
+import signal
+import traceback
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 from vissl_tb.integrations._framework import importing
 
@@ -14,3 +24,92 @@ else:
             import pytorch_lightning as pl
 
 __all__ = ["pl"]
+
+_BEFORE_FETCH, _AFTER_FETCH = "_on_before_fetch", "_on_after_fetch"
+
+
+def trainer_setting_up(caller: FrameType) -> Any:
+    """Return the trainer if it is the `caller`, asking for `logger.experiment` before it sets up callbacks."""
+    return caller.f_locals.get("trainer") if caller.f_code.co_name == "_call_setup_hook" else None
+
+
+def is_looking_for_last_checkpoint(caller: FrameType) -> bool:
+    """Return whether `ModelCheckpoint` is the `caller`, and is resolving `ckpt_path="last"`."""
+    frames = itertools.islice(traceback.walk_stack(caller), 3)
+    return any(frame.f_code.co_name == "_find_last_checkpoints" for frame, _ in frames)
+
+
+def trainer_of(model: Any) -> Any:
+    """Return the model's trainer, or None. The public property would raise."""
+    return getattr(model, "_trainer", None)
+
+
+def loaded_checkpoint(trainer: Any) -> Any:
+    """Return the checkpoint that the trainer is resuming from, which is empty if there is none."""
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def logging_step(trainer: Any) -> int:
+    """Return the step that Lightning logs at. `global_step` is not it, as that counts each optimizer."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def is_accumulating(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def model_with_parameters(trainer: Any, module: Any) -> Any:
+    """Return the module to measure. Under FSDP1, the parameters are in the outermost wrapper."""
+    return trainer.model if type(trainer.model).__name__ == "FullyShardedDataParallel" else module
+
+
+def let_cli_overwrite_its_config(callback: Any) -> None:
+    """Stop LightningCLI's callback from refusing a folder that an earlier attempt has used."""
+    # By name, because importing the class needs jsonargparse.
+    if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
+        callback.overwrite = True
+
+
+def watch_fetches(trainer: Any, on_begin: Callable[[], None], on_end: Callable[[], None]) -> None:
+    """Call these two functions around each fetch of a training batch."""
+    loop = trainer.fit_loop.epoch_loop
+    setattr(loop, _BEFORE_FETCH, partial(_call_both, loop, _BEFORE_FETCH, on_begin))
+    setattr(loop, _AFTER_FETCH, partial(_call_both, loop, _AFTER_FETCH, on_end))
+
+
+def stop_watching_fetches(trainer: Any) -> None:
+    for name in (_BEFORE_FETCH, _AFTER_FETCH):
+        vars(trainer.fit_loop.epoch_loop).pop(name, None)
+
+
+def auto_requeue_signal(trainer: Any) -> signal.Signals | None:
+    """Return the signal at which Lightning saves and requeues a SLURM job, if it has set that up."""
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    environment = environment or trainer._accelerator_connector.cluster_environment
+    number = getattr(environment, "requeue_signal", None)
+    is_set_up = number is not None and type(signal.getsignal(number)).__name__ == "_HandlersCompose"
+    return number if is_set_up else None
+
+
+def save_and_stop(trainer: Any) -> None:
+    """Save a checkpoint, and make the trainer exit once it has logged this step.
+
+    It is saved both where `ckpt_path="last"` looks, and where Lightning looks by itself under SLURM.
+    """
+    for callback in trainer.checkpoint_callbacks:
+        if getattr(callback, "save_last", None) is True:
+            callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+    trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+    trainer._signal_connector.received_sigterm = True
+
+
+def add_graph(writer: Any, model: Any, example: Any) -> None:
+    """Trace a `LightningModule` into the log, as the stock logger does."""
+    example = model._apply_batch_transfer_handler(model._on_before_batch_transfer(example))
+    with pl.core.module._jit_is_scripting():
+        writer.add_graph(model, example)
+
+
+def _call_both(loop: Any, name: str, then: Callable[[], None]) -> None:
+    getattr(type(loop), name)(loop)
+    then()

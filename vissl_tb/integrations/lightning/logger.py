@@ -1,9 +1,7 @@
-"""The logger itself. Under a `Trainer`, `steps.py` drives it."""
+"""The Lightning logger. Under a `Trainer`, the callback in `callback.py` drives it."""
 
-import itertools
 import os
 import sys
-import traceback
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,6 +19,7 @@ from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import takes_options
 from vissl_tb.integrations._deferred_hook import DeferredHook
+from vissl_tb.integrations.lightning import internals
 from vissl_tb.integrations.lightning.callback import TrainerCallback
 from vissl_tb.integrations.lightning.internals import pl
 
@@ -30,6 +29,8 @@ _OF_THE_STOCK_WRITER = ("comment", "filename_suffix", "flush_secs", "max_queue")
 
 @dataclass(frozen=True)
 class _StockLayout:
+    """Maps a job id to the folder that Lightning's own `TensorBoardLogger` would use."""
+
     root: Path
     version: str | None
     below: tuple[str, ...]
@@ -41,10 +42,21 @@ class _StockLayout:
 
 
 class TensorboardLogger(pl.loggers.TensorBoardLogger):
-    """Takes the stock logger's arguments and the hook's options. It logs rank 0's values, as that one does.
+    """Replaces Lightning's `TensorBoardLogger`, and keeps curves exact across a resume.
 
-    With `save_dir`, `name`, `version` or `sub_dir`, it has the stock layout, and `version` defaults to
-    the job id.
+    Like the stock logger, it writes rank 0's values. It works under a `Trainer` and under Fabric.
+
+    Args:
+        checkpoint_dir: The log goes to `<checkpoint_dir>/tb_logs/<job id>`. Give either this or `save_dir`.
+        name, version, sub_dir, save_dir: As for the stock logger. If any of them is given, the folders are
+            the stock logger's too, and `version` defaults to the job id.
+        log_graph, prefix: As for the stock logger.
+        default_hp_metric: As for the stock logger, but true by default only with the stock folders.
+        **options: The options of `vissl_tb.TensorboardHook`.
+
+    Raises:
+        TypeError: If an option is unknown, or neither or both of the two folders are given.
+        ValueError: If an option has a bad value.
     """
 
     @takes_options
@@ -87,7 +99,9 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
             return self._version
         own = path_component(self._deferred.hook.job_id)
         # The default folder of checkpoints holds the version, which a resubmitted job does not share.
-        if self._deferred.hook.options.follow_checkpoint and _is_called_by("_find_last_checkpoints"):
+        if self._deferred.hook.options.follow_checkpoint and internals.is_looking_for_last_checkpoint(
+            sys._getframe(1)
+        ):
             saved = list(Path(self.root_dir).glob("*/checkpoints/last*"))
             return max(saved, key=os.path.getmtime).parents[1].name if saved else own
         return own
@@ -98,10 +112,9 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
 
     @property
     def experiment(self) -> Any:
-        # Lightning gives a logger no trainer. It does ask for this before its callbacks' set-up.
-        caller = sys._getframe(1)
-        if caller.f_code.co_name == "_call_setup_hook" and "trainer" in caller.f_locals:
-            self._meet(caller.f_locals["trainer"])
+        """Return the `SummaryWriter`. Until the hook has started, it is a stand-in that holds the calls."""
+        if (trainer := internals.trainer_setting_up(sys._getframe(1))) is not None:
+            self._join_trainer(trainer)
         if not self._deferred.is_started:
             self._make_folder()
         return self._deferred.writer
@@ -119,7 +132,7 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
     def log_hyperparams(
         self, params: dict[str, Any] | Namespace, metrics: Any = None, step: int | None = None
     ) -> None:
-        """The HParams tab shows the real curves of the tags in `metrics`."""
+        """Record hyperparameters. The HParams tab shows the curves of the tags in `metrics` beside them."""
         given = vars(params) if isinstance(params, Namespace) else params or {}
         self.hparams = {**dict(self.hparams), **given}
         if metrics is None:
@@ -133,10 +146,9 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
             self._deferred.call(None, partial(self._log_first_values, metrics, step))
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
-        if (trainer := getattr(model, "_trainer", None)) is not None and self in getattr(
-            trainer, "loggers", ()
-        ):
-            self._meet(trainer)
+        trainer = internals.trainer_of(model)
+        if self in getattr(trainer, "loggers", ()):
+            self._join_trainer(trainer)
         if self._log_graph and is_primary_rank():
             example = model.example_input_array if input_array is None else input_array
             if isinstance(example, torch.Tensor | tuple):
@@ -145,7 +157,7 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
                 super().log_graph(model, input_array)  # for its warning
 
     def save(self) -> None:
-        """Lightning calls this after every `log_metrics`; the writer thread needs no reminder."""
+        """Write `hparams.yaml` once. Lightning calls this after each `log_metrics`, so it does not flush."""
         if not self._has_saved_hparams and self._make_folder():
             self._has_saved_hparams, path = True, Path(self.log_dir, self.NAME_HPARAMS_FILE)
             with WarningReporter().warn_on_error(self.NAME_HPARAMS_FILE):  # YAML cannot hold everything
@@ -164,10 +176,11 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         self._callback = None
 
     def state_dict(self) -> dict[str, str]:
-        """For Fabric: put the logger into the state that is saved. It flushes."""
+        """Flush, and return the state to checkpoint. Under Fabric, put the logger into the saved state."""
         return self._deferred.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the log resume after the last step that this state covers."""
         self._deferred.load_state_dict(state)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -184,7 +197,10 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         return hook
 
     def _make_folder(self) -> bool:
-        """Programs put files of their own there. A followed checkpoint may still change where it is."""
+        """Make the log's folder, for files that programs put there, and return whether it is known yet.
+
+        Until the hook has started, a followed checkpoint may still change where it is.
+        """
         options = self._deferred.hook.options
         is_known = self._deferred.is_started or (self._is_stock and not options.follow_checkpoint)
         if not (is_known and options.enabled and is_primary_rank()):
@@ -193,7 +209,8 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
             os.makedirs(self.log_dir, exist_ok=True)
         return True
 
-    def _meet(self, trainer: "pl.Trainer") -> None:
+    def _join_trainer(self, trainer: "pl.Trainer") -> None:
+        """Add our callback to this trainer, unless it is there already."""
         if self._callback is None or self._callback not in trainer.callbacks:  # type: ignore[attr-defined]
             self._callback = TrainerCallback(self._deferred, self.save)
             self._callback.join(trainer)
@@ -203,11 +220,4 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
             self._deferred.hook.log(step or 0, metrics, reduce=None)
 
     def _add_graph(self, model: Any, example: Any) -> None:
-        example = model._apply_batch_transfer_handler(model._on_before_batch_transfer(example))
-        with pl.core.module._jit_is_scripting():
-            self._deferred.hook.writer.add_graph(model, example)
-
-
-def _is_called_by(function: str) -> bool:
-    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), 3)
-    return any(frame.f_code.co_name == function for frame, _ in callers)
+        internals.add_graph(self._deferred.hook.writer, model, example)
