@@ -170,3 +170,15 @@ def test_hyperparameters_that_yaml_cannot_hold_cost_a_warning(tmp_path, log_dir,
     logger.log_hyperparams({5j: 1})
     trainer(tmp_path, logger, epochs=1).fit(Model())
     assert len(curves(log_dir)["loss"]) == 10 and warned() == warned("hparams.yaml") != []
+
+
+def test_a_held_call_that_fails_costs_only_itself(tmp_path, log_dir, warned):
+    logger = TensorboardLogger(tmp_path)
+    logger.experiment.add_scalar("bad", "text")
+    logger.experiment.add_scalar("good", 1.0)
+    logger.log_metrics({"loss": 2.0}, 0)
+    with pytest.raises(TypeError, match="'now'"):
+        logger.log_metrics({"now": "text"}, 1)
+    logger.finalize("success")
+    assert curves(log_dir) == {"good": [(0, 1)], "loss": [(0, 2)]}
+    assert len(warned()) == len(warned("'bad'")) == 1

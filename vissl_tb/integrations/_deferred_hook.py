@@ -1,4 +1,4 @@
-"""A hook for frameworks that tell late, or never, where they resume."""
+"""Starts a hook late, for frameworks that tell only late, or never, from which step they resume."""
 
 import inspect
 import multiprocessing.util
@@ -11,13 +11,14 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from vissl_tb.api.framework_hook import FrameworkHook
+from vissl_tb.common.reporting import WarningReporter
 
 
 class DeferredHook:
-    """Holds calls until the hook is started.
+    """Holds logging calls until the hook can be started, and then makes them.
 
-    Unless it `is_driven` by a trainer, the first call with a step starts it: after the last step that
-    the loaded state covers, or with no state at that call's own.
+    If a trainer drives it (`is_driven`), the trainer's callback starts it. Otherwise the first call does:
+    after the last step that a loaded state covers, or with no state at that call's own step.
     """
 
     def __init__(self, hook: FrameworkHook) -> None:
@@ -31,6 +32,7 @@ class DeferredHook:
 
     @property
     def writer(self) -> Any:
+        """Return the hook's writer, or before the start a stand-in that holds its calls."""
         return self.hook.writer if self.is_started else _HoldingWriter(self)
 
     def start(self, start_step: int | None, **training: Any) -> None:
@@ -40,20 +42,23 @@ class DeferredHook:
             self._release()
 
     def call(self, step: int | None, call: Callable[[], object]) -> None:
-        self._held.append(call)
+        """Make a call that logs at `step`, or hold it if the hook cannot be started yet."""
+        if not self.is_started and not self.is_driven:
+            if self._next_step is not None:
+                self.start(self._next_step)
+            elif step is not None:
+                self.hook.on_first_step(step)
+                self.start_step = None
+                self._release()
         if self.is_started:
-            self._release()
-        elif not self.is_driven and self._next_step is not None:
-            self.start(self._next_step)
-        elif not self.is_driven and step is not None:
-            self.hook.on_first_step(step)
-            self.start_step = None
-            self._release()
-        elif len(self._held) == 1:  # Fabric never finalizes a logger
+            call()
+            return
+        self._held.append(call)
+        if len(self._held) == 1:  # Fabric never finalizes a logger
             multiprocessing.util.Finalize(None, _close_if_holding, [weakref.ref(self)], exitpriority=1)
 
     def log(self, step: int | None, metrics: Mapping[str, Any]) -> None:
-        """Metrics with no step tell nothing of a resume, and must not pile up."""
+        """Log rank 0's own metrics. Those with no step are not held, or they would pile up."""
         self.call(step, partial(self.hook.log, step or 0, metrics, reduce=None))
         if not self.is_driven:
             self.release_held()
@@ -64,6 +69,7 @@ class DeferredHook:
             self.call(None, lambda: None)
 
     def state_dict(self) -> dict[str, str]:
+        """Flush, and return the hook's state together with the step at which to resume."""
         state = self.hook.state_dict()
         end = self.hook.log_end if self.is_started else None
         return {**state, "next_step": str(max(self._next_step or 0, 0 if end is None else end + 1))}
@@ -75,6 +81,7 @@ class DeferredHook:
         self._next_step = int(state["next_step"])
 
     def release_held(self) -> None:
+        """Start the hook without superseding anything, if calls are waiting for it."""
         if self._held:
             self.start(None)
 
@@ -91,8 +98,11 @@ class DeferredHook:
     def _release(self) -> None:
         self.is_started = True
         held, self._held = self._held, []
+        reporter = WarningReporter()
         for call in held:
-            call()
+            # Its caller is long gone, so raising would blame an unrelated call and lose the later ones.
+            with reporter.warn_on_error("a logging call from before the start"):
+                call()
 
 
 def _close_if_holding(reference: "weakref.ref[DeferredHook]") -> None:
@@ -101,6 +111,8 @@ def _close_if_holding(reference: "weakref.ref[DeferredHook]") -> None:
 
 
 class _HoldingWriter:
+    """Has the methods of a `SummaryWriter`, and passes each call to a `DeferredHook`."""
+
     def __init__(self, owner: DeferredHook) -> None:
         self.log_dir = str(owner.hook.log_dir)
         self._owner = owner
