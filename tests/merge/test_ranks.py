@@ -148,13 +148,17 @@ def test_the_others_outlive_rank_0(tmp_path):
 
 def test_values_that_a_rank_had_to_drop_are_not_merged_without_it(tmp_path, log_dir):
     def body(hook, rank):
-        for step in range(6):
-            if rank == 1:  # as if its buffer were full at step 3
-                set_exchange_full(hook, step == 3)
+        if rank == 0:  # so that all steps are pending at once
+            dist.barrier()
+        for step in range(9):
+            if rank == 1:
+                set_exchange_full(hook, step in (2, 3, 7))
             hook.on_step(step, {"loss": rank})
+        if rank == 1:
+            dist.barrier()
 
     warnings = with_hooks(tmp_path, 2, body)
-    assert curves(log_dir) == {"loss": [(step, 0.5) for step in (0, 1, 2, 4, 5)]}
+    assert curves(log_dir) == {"loss": [(step, 0.5) for step in (0, 1, 4, 5, 6, 8)]}
     assert "rank 1 dropped" in warnings[0][0]
 
 

@@ -11,11 +11,12 @@ from vissl_tb.common.records import CompletionRule, RankProgress, RankScalars, R
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import FlushLevel, FlushRequest, Worker
 from vissl_tb.merge.channel import Channel, StoreAddress
-from vissl_tb.merge.protocol import FlushResult, Message, MetricEntry, RankState, RankUpdate
+from vissl_tb.merge.protocol import FlushResult, Message, MetricEntry, RankState, RankUpdate, StepSpan
 
 MESSAGE_BYTES = 1 << 20  # a TCPStore drops the connection at 8 MiB
 IDLE_PERIODS = 4  # between a rank's looks at the board, while it has nothing to send
 _TAKEN_AT_ONCE = 64
+_MOST_LOST_SPANS = 8
 _CUT_OFF_AFTER_SEC = 1.0
 _new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Python
 
@@ -35,7 +36,8 @@ class Exchange(Worker):
         self.reports: deque[dict[str, Any]] = deque(maxlen=32)  # they pass shares that wait for a device
         self._channel = Channel(address)
         self._reach = RankProgress()
-        self._lost: tuple[int, ...] = ()
+        self._lost: tuple[StepSpan, ...] = ()
+        self._offered_at_last_loss = -1
         self._last_state = RankState.CLOSED
         self._unsent: deque[RankScalars] = deque()
         self._asked: set[FlushRequest] = set()
@@ -137,8 +139,14 @@ class Exchange(Worker):
             self._reporter.warn("long tag", f"the tag {share.tags[0][:40]!r}... is too long to be merged")
 
     def _lose(self, record: Record) -> None:
+        """Note a dropped record's step, so that rank 0 does not merge that step without this rank."""
         assert isinstance(record, RankScalars)
-        self._lost = (min([record.step, *self._lost]), max([record.step, *self._lost]))
+        spans = [*self._lost, (record.step, record.step)]
+        if self._offered == self._offered_at_last_loss:  # nothing has got through since, so it is one outage
+            spans[-2:] = [_joined(*spans[-2:])]
+        elif len(spans) > _MOST_LOST_SPANS:
+            spans[:2] = [_joined(*spans[:2])]
+        self._lost, self._offered_at_last_loss = tuple(spans), self._offered
 
     def _warn_of(self, awaited: FlushResult) -> None:
         if awaited.ranks:
@@ -170,3 +178,7 @@ class Exchange(Worker):
 
     def _release(self) -> None:
         self._channel.close()
+
+
+def _joined(first: StepSpan, second: StepSpan) -> StepSpan:
+    return min(first[0], second[0]), max(first[1], second[1])

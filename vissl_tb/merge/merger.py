@@ -11,7 +11,7 @@ from vissl_tb.common.records import CompletionRule, RankProgress, Reduction, Sin
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import name_ranks
 from vissl_tb.merge.pending_step import Block, PendingStep, TagGroup
-from vissl_tb.merge.protocol import MessageBatch, RankState
+from vissl_tb.merge.protocol import MessageBatch, RankState, StepSpan
 from vissl_tb.merge.reductions import RankValues, reduce_across_ranks
 from vissl_tb.merge.shard_stats import RankShardStats, combine_shards
 
@@ -46,7 +46,10 @@ class Merger:
         self._pending: dict[int, PendingStep] = {}
         self._room = max(ROOM_BYTES, ROOM_BYTES_PER_RANK * world_size)
         self._written: tuple[int, ...] = ()  # the first and the last step
-        self._void: dict[int | None, tuple[int, ...]] = {}  # spans of steps that cannot be complete
+        self._lost_steps: dict[
+            int, tuple[StepSpan, ...]
+        ] = {}  # by rank: the steps whose values it has dropped
+        self._given_up_until = -1  # steps up to this one can no longer be complete
 
     @property
     def has_pending(self) -> bool:
@@ -74,13 +77,15 @@ class Merger:
                 f"{name_ranks(late)} started a hook late, so steps {first} to {last} were merged without it"
             )
             self._reporter.warn("late", message)
-            self._void_until(last)
+            self._give_up_until(last)
         self.states[ranks] = progress.state
         self.reach[:, ranks] = np.array(progress.reach)[:, None]
         if progress.lost:
-            first, last = self._void[int(ranks[0])] = progress.lost
+            self._lost_steps[int(ranks[0])] = progress.lost
+            first, last = progress.lost[-1]
             self._reporter.warn(
-                "lost", f"{name_ranks(ranks)} dropped values, so steps {first} to {last} are left out"
+                ("lost", len(progress.lost)),
+                f"{name_ranks(ranks)} dropped values, so steps {first} to {last} are left out",
             )
         start = 0
         for entry in batch.message.entries:
@@ -103,14 +108,16 @@ class Merger:
             table = self._pending[step]
             if step > slowest and not (self.states == _FAILED).any():
                 break
-            is_void = any(first <= step <= last for first, last in self._void.values())
-            if is_void or table.horizon < passed:
+            is_incomplete = step <= self._given_up_until or any(
+                first <= step <= last for spans in self._lost_steps.values() for first, last in spans
+            )
+            if is_incomplete or table.horizon < passed:
                 complete = list(table.groups.values())
             else:
                 complete = [group for group, awaited in self._awaited(step) if not awaited.any()]
             for group in complete:
                 table.remove(group)
-                if not is_void:
+                if not is_incomplete:
                     self._write(step, table, group)
             if not table.groups:
                 del self._pending[step]
@@ -131,7 +138,7 @@ class Merger:
                 f"dropping the metrics of steps {min(steps)} to {max(steps)}: "
                 f"{reason}, and {name_ranks(late.nonzero()[0])} did not report them",
             )
-            self._void_until(max(steps))
+            self._give_up_until(max(steps))
         for step in steps:
             del self._pending[step]
 
@@ -199,8 +206,8 @@ class Merger:
             message = f"{tag!r} was logged twice at step {step} with different values; keeping the first"
             self._reporter.warn("repeat", message)
 
-    def _void_until(self, step: int) -> None:
-        self._void[None] = (0, max([step, *self._void.get(None, ())]))
+    def _give_up_until(self, step: int) -> None:
+        self._given_up_until = max(self._given_up_until, step)
 
 
 # NumPy is slow to take an enum's member for a number.

@@ -25,6 +25,9 @@ ACK = np.dtype([(name, "<u4") for name in ("holder", "taken", "answered")])
 _SIZES = struct.Struct("<II")
 
 
+StepSpan = tuple[int, int]  # a first and a last step
+
+
 class RankState(IntEnum):
     UNHEARD = 0
     OPEN = 1
@@ -39,7 +42,7 @@ class RankUpdate(NamedTuple):
 
     reach: RankProgress = RankProgress()
     state: RankState = RankState.OPEN
-    lost: tuple[int, ...] = ()  # the first and the last step of the posts that it had to drop
+    lost: tuple[StepSpan, ...] = ()  # the steps of values that it had to drop, oldest first
     is_resting: bool = False  # it has flushed, and done nothing since
 
 
@@ -180,5 +183,5 @@ class Unpacker:
             entries.append(
                 MetricEntry(step, horizon, CompletionRule(rule), Reduction(reduction), tags, width)
             )
-        progress = RankUpdate(RankProgress(*reach), RankState(state), tuple(lost), is_resting)
+        progress = RankUpdate(RankProgress(*reach), RankState(state), tuple(map(tuple, lost)), is_resting)
         return Message(progress, entries, array("d"), *others)
