@@ -2,6 +2,7 @@ import itertools
 import os
 import pickle
 import signal
+import sys
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -101,3 +102,19 @@ def test_two_processes_that_save_one_name_publish_one_whole_checkpoint(tmp_path)
 def test_a_url_is_refused(make, url):
     with pytest.raises(ValueError, match="not a URL"):
         make(url)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch 2.4 cannot remove single safe globals")
+def test_a_save_never_takes_away_the_types_that_the_program_has_allowed(tmp_path):
+    def main():
+        def look(frame, event, argument):  # as another thread might, between any two calls
+            seen.add(Fraction in torch.serialization.get_safe_globals())
+
+        seen, checkpointer = set(), AtomicCheckpointer(torch.nn.Identity(), tmp_path)
+        torch.serialization.add_safe_globals([Fraction, np.ndarray])
+        sys.setprofile(look)
+        checkpointer.save("latest")
+        sys.setprofile(None)
+        return seen, np.ndarray in torch.serialization.get_safe_globals()
+
+    assert Child(main).result() == ({True}, True)

@@ -1,7 +1,11 @@
-"""Saving and loading with `weights_only`, widened to the plain data that training states hold."""
+"""Saves checkpoints, and loads them with torch's `weights_only`, which runs no code from the file.
+
+NumPy values and our own config are allowed too, since training states often hold them.
+"""
 
 import codecs
 import pickle
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -23,9 +27,12 @@ _PLAIN_DATA: list[Any] = [
 ]
 
 
+_lock = threading.RLock()  # or one load would take the types away from another
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """`weights_only` fills no subclass of dict, but it may call one."""
+        """Pickle a config as a call, because `weights_only` refuses to fill a subclass of dict."""
         return (CfgNode, (dict(value),)) if type(value) is CfgNode else NotImplemented
 
 
@@ -42,11 +49,17 @@ def load(path: str, *, mmap: bool = False) -> Any:
 
 @contextmanager
 def _allowing_plain_data() -> Iterator[None]:
-    """torch's own `safe_globals` would afterwards forbid those that the program had allowed."""
-    before = list(torch.serialization.get_safe_globals())
-    torch.serialization.add_safe_globals(_PLAIN_DATA)
-    try:
-        yield
-    finally:
-        torch.serialization.clear_safe_globals()
-        torch.serialization.add_safe_globals(before)
+    """Allow our types in the block. What the program has allowed stays allowed, also for other threads."""
+    with _lock:
+        before = list(torch.serialization.get_safe_globals())
+        ours = [kind for kind in _PLAIN_DATA if kind not in before]
+        if hasattr(torch.serialization, "safe_globals"):
+            with torch.serialization.safe_globals(ours):
+                yield
+            return
+        torch.serialization.add_safe_globals(ours)
+        try:
+            yield
+        finally:  # torch 2.4 can only remove all of them
+            torch.serialization.clear_safe_globals()
+            torch.serialization.add_safe_globals(before)
