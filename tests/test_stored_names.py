@@ -15,6 +15,7 @@ from support.processes import PROGRAMS, ROOT
 
 START = "host pid machine born csv again sound_tags since scheduler job_id world_size max_steps parent keeps"
 ATTEMPT = f"{START} started last_write start_step first_step last_step ended cause foreign first_write spent"
+ATTEMPT += " folded folded_gap_sec"
 SPENT = "checkpoint_sec stalled_sec is_stalled step_size uses_gpu"
 ALERT = "kind step ranks hosts message details attempt"
 NOTES = {

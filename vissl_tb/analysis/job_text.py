@@ -7,9 +7,9 @@ from itertools import groupby
 from pathlib import Path
 
 from vissl_tb.analysis.jobs import JobReport
-from vissl_tb.common.text import duration, printable
-from vissl_tb.log.read.goodput import TimeAccount, utc
-from vissl_tb.log.read.overview import AttemptInfo
+from vissl_tb.common.text import duration, name_span, printable, utc
+from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
+from vissl_tb.log.read.goodput import TimeAccount
 
 _TIMES = {
     "useful": "Useful steps",
@@ -52,20 +52,22 @@ def format_table(jobs: Sequence[JobReport], metrics: Sequence[str], width: int) 
 
 
 def format_history(job: JobReport) -> Iterator[str]:
-    yield printable(
-        f"{job.name} is {job.state}, at step {_progress(job)}.".replace("is failed", "has failed")
-    )
+    """Yield the lines of `vissl-tb why`: the state, each attempt with its alerts, and where the time went."""
+    verb = "has" if job.state == "failed" else "is"
+    yield printable(f"{job.name} {verb} {job.state}, at step {_progress(job)}.")
     if job.is_unordered:
         yield "Its steps come in any order (ORDERED is false), and such a log records no attempts."
         return
     if job.parent is not None:
         yield printable(f"It is a branch of {job.parent[0]}, from step {job.parent[1]}.")
-    attempts = zip(job.overview.attempts, job.endings(), job.history.steps_lost, strict=True)
-    for number, (attempt, ending, lost) in enumerate(attempts, start=1):
+    attempts = job.overview.attempts
+    rows = zip(numbers_of(attempts), attempts, job.endings(), job.history.steps_lost, strict=True)
+    for numbers, attempt, ending, lost in rows:
+        title = "Attempt" if len(numbers) == 1 else "Attempts"
         yield ""
-        yield printable(f"Attempt {number} {_account_of(attempt, ending, lost)}")
+        yield printable(f"{title} {name_span(numbers)} {_describe_attempt(attempt, ending, lost)}")
         for alert in job.overview.alerts:
-            if alert.attempt == number:
+            if alert.attempt in numbers:
                 yield printable(f"  Alert ({alert.kind}): {alert.message}")
                 yield from textwrap.indent(printable(alert.details), "    ").splitlines()
     yield ""
@@ -87,11 +89,12 @@ def format_time_account(history: TimeAccount) -> Iterator[str]:
 
 
 def _row(job: JobReport, metrics: Sequence[str]) -> list[str]:
-    causes = (attempt.cause for attempt in job.overview.attempts)
-    endings = groupby(
-        f"{ended} ({it})" if it else ended for ended, it in zip(job.endings(), causes, strict=True)
-    )
-    counted = [(ending, len(list(repeats))) for ending, repeats in endings]
+    labelled = [
+        (f"{ending} ({attempt.cause})" if attempt.cause else ending, attempt)
+        for ending, attempt in zip(job.endings(), job.overview.attempts, strict=True)
+    ]
+    groups = groupby(labelled, key=lambda pair: pair[0])
+    counted = [(ending, sum(1 + attempt.folded for _, attempt in group)) for ending, group in groups]
     eta = job.eta_hours
     return [
         job.name,
@@ -114,13 +117,13 @@ def _shown(number: float | None, form: str) -> str:
     return "-" if number is None else format(number, form)
 
 
-def _account_of(attempt: AttemptInfo, ending: str, lost: int) -> str:
-    start = attempt.first_step if attempt.start_step is None else attempt.start_step
-    steps = "no step" if attempt.last_step is None else f"steps {start} to {attempt.last_step}"
+def _describe_attempt(attempt: AttemptInfo, ending: str, lost: int) -> str:
+    steps = (
+        "no step" if attempt.last_step is None else f"steps {attempt.began_at_step} to {attempt.last_step}"
+    )
     ended = _ENDINGS.get(ending, ending)
     if attempt.cause:
         ended = f"ended with {attempt.cause}" if ending == "closed" else f"stopped at {attempt.cause}"
     began = " on ".join(filter(None, [utc(attempt.started), attempt.host]))
-    return f"({began}) ran {steps}, and {ended}." + (
-        f" {lost} of them were redone or abandoned." if lost else ""
-    )
+    redone = f" {lost} of them were redone or abandoned." if lost else ""
+    return f"({began}) ran {steps}, and {ended}.{redone}"

@@ -12,10 +12,12 @@ from vissl_tb.analysis.curves import read_scalars, warn_of_damage
 from vissl_tb.analysis.folders import logs_under
 from vissl_tb.cluster.schedulers import SCHEDULERS
 from vissl_tb.common.reporting import logger
-from vissl_tb.log.read.goodput import TimeAccount, account_time, ending_of, utc
+from vissl_tb.common.text import utc
+from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
+from vissl_tb.log.read.goodput import TimeAccount, account_time, ending_of
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.liveness import Liveness, LivenessChecker
-from vissl_tb.log.read.overview import AttemptInfo, LogOverview
+from vissl_tb.log.read.overview import LogOverview
 
 NEEDS_ATTENTION = ("stalled", "diverged", "failed", "killed")
 _NOT_METRICS = (
@@ -142,8 +144,13 @@ class JobReport:
         return "finished" if attempt.has_finished(self.overview.end) else "stopped"
 
     def _has_failed(self, attempt: AttemptInfo) -> bool:
-        number = next(number for number, it in enumerate(self.overview.attempts, start=1) if it is attempt)
-        has_alert = any(alert.kind == "failure" and alert.attempt == number for alert in self.overview.alerts)
+        attempts = self.overview.attempts
+        numbers = next(
+            numbers for numbers, it in zip(numbers_of(attempts), attempts, strict=True) if it is attempt
+        )
+        has_alert = any(
+            alert.kind == "failure" and alert.attempt in numbers for alert in self.overview.alerts
+        )
         return has_alert or (attempt.ended == "closed" and bool(attempt.cause))
 
 

@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import re
 from collections.abc import Iterable
+from datetime import datetime, timezone
 from urllib.parse import quote
 
 _LONGEST_NAME = 200
@@ -68,3 +69,16 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def utc(wall_time: float) -> str | None:
+    """Format a time as in `2026-12-25T13:15:14Z`, or return None if it is out of range."""
+    try:
+        return datetime.fromtimestamp(wall_time, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+    except (OSError, OverflowError, ValueError):
+        return None
+
+
+def name_span(numbers: range) -> str:
+    """Format consecutive numbers as `3` or `3 to 7`."""
+    return str(numbers[0]) if len(numbers) == 1 else f"{numbers[0]} to {numbers[-1]}"

@@ -12,7 +12,7 @@ def resume_steps(folder: Path) -> list[int]:
     steps: set[int] = set()
     for log in find_logs(folder):
         attempts = load_index(log).overview.attempts
-        starts = [at.first_step if at.start_step is None else at.start_step for at in attempts]
+        starts = [attempt.began_at_step for attempt in attempts]
         known = [start for start in starts if start is not None]
         steps.update(start for start in known if start > known[0])
     return sorted(steps)

@@ -2,11 +2,13 @@
 
 import pytest
 
-from vissl_tb import read_scalars
+from vissl_tb import SummaryWriter, read_scalars
+from vissl_tb.common.file_names import INDEX_NAME
 from vissl_tb.log.read import records
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.write import ownership, run_writer
 
+from support.commands import command
 from support.logs import curves, event_files, raw_points
 from support.ramps import log_ramp, ramp
 
@@ -50,3 +52,17 @@ def test_a_repeat_of_the_checkpoints_step_is_found_without_a_scan(started, log_d
             hook.log(start - 1, {"loss": start - 1})
     assert 0 < sum(read) < event_files(log_dir)[0].stat().st_size / 10
     assert raw_points(log_dir, "loss") == ramp(20_000)
+
+
+def test_a_writer_that_is_opened_for_every_point_does_not_grow_the_index(tmp_path):
+    sizes = []
+    for step in range(60):
+        with SummaryWriter(tmp_path) as writer:
+            writer.add_scalar("loss", step, step)
+        sizes.append((tmp_path / INDEX_NAME).stat().st_size)
+    assert sizes[-1] < 1.2 * sizes[29] and curves(tmp_path) == {"loss": ramp(60)}
+    told = command("why", tmp_path)
+    assert "Attempts 1 to 40 " in told and "ran steps 0 to 39" in told and "Attempt 60 " in told
+    assert "closed x60" in command("runs", tmp_path)
+    (tmp_path / INDEX_NAME).unlink()
+    assert command("why", tmp_path) == told

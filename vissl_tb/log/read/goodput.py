@@ -1,27 +1,26 @@
-"""What happened to a job: restarts, steps redone and goodput, from its attempts."""
+"""Works out from a log's attempts where a job's time went, and how many steps it had to do again.
+
+Goodput is the fraction of the job's allocated time that went into steps which still count.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from typing import NamedTuple
 
-from vissl_tb.common.text import markdown_cell
-from vissl_tb.log.read.overview import AttemptInfo
-
-JOB_TAGS = ("Job/restarts", "Job/steps_redone", "Job/goodput")
-ATTEMPTS_TAG = "Job/attempts"
-_ATTEMPTS_SHOWN = 20  # every attempt writes the table, so all of them would take quadratic room
+from vissl_tb.log.read.attempt_info import AttemptInfo
 
 
 @dataclass
 class Seconds:
+    """A job's time, by what it was spent on."""
+
     useful: float = 0.0
     redone: float = 0.0
     startup: float = 0.0
     checkpoint: float = 0.0
     stalled: float = 0.0
-    queued: float = 0.0
+    queued: float = 0.0  # between attempts
 
     @property
     def allocated(self) -> float:
@@ -29,100 +28,88 @@ class Seconds:
 
 
 class TimeAccount(NamedTuple):
-    """None stands for unknown."""
+    """What a job's restarts have cost. None stands for a figure that the log cannot tell."""
 
     restarts: int
     steps_redone: int | None
     goodput: float | None
-    steps_lost: list[int]  # of each attempt
+    steps_lost: list[int]  # for each attempt: its steps that a later one superseded
     seconds: Seconds
     gpu_hours: float | None
 
 
 def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
-    """An attempt's time in steps is shared evenly among them.
+    """Add up the time of all attempts. An attempt's time in steps is shared evenly among its steps.
 
-    One that ran steps 0-149 in 150 s, then one that ran 100-199 in 100 s, each after 25 s of start-up:
-    50 steps were redone, and goodput is 200 s out of 300.
+    Say one ran steps 0-149 in 150 s, and the next ran 100-199 in 100 s, each after 25 s of start-up.
+    Then 50 steps were redone, and goodput is 200 s out of 300.
     """
     steps_lost: list[int] = []
     seconds, gpu_seconds = Seconds(), 0.0
-    cut, next_since = math.inf, None
+    superseded_from, next_began = math.inf, None
     for attempt in reversed(attempts):
-        start = attempt.first_step if attempt.start_step is None else attempt.start_step
+        start = attempt.began_at_step
         steps = 0 if start is None or attempt.last_step is None else attempt.last_step + 1 - start
-        kept = 0 if start is None else int(max(0, min(steps, cut - start)))
+        kept = 0 if start is None else int(max(0, min(steps, superseded_from - start)))
         steps_lost.append(steps - kept)
-        if start is not None and (attempt.foreign or attempt.start_step is not None):
-            cut = min(cut, start)
-        since = attempt.started if attempt.startup_began_at is None else attempt.startup_began_at
-        if 0 <= (total := attempt.last_write - since) < math.inf:
-            _book(seconds, attempt, since, kept / steps if steps > 0 else None)
-            gpu_seconds += total * attempt.time_spent.uses_gpu * (attempt.world_size or 1)
-            seconds.queued += 0.0 if next_since is None else max(0.0, next_since - attempt.last_write)
-            next_since = since
-    # Reopening the log to add to it, as an evaluation does, is no restart.
-    restarts = sum(attempt.foreign or attempt.start_step is not None for attempt in attempts[1:])
-    is_known = any(attempt.last_step is not None or not attempt.foreign for attempt in attempts)
+        if start is not None and attempt.is_training:
+            superseded_from = min(superseded_from, start)
+
+        began = attempt.started if attempt.startup_began_at is None else attempt.startup_began_at
+        total = attempt.last_write - began - attempt.folded_gap_sec
+        if not 0 <= total < math.inf:  # its clock jumped, or its times are damaged
+            continue
+        _add_attempt(seconds, attempt, began, total, kept / steps if steps > 0 else None)
+        if attempt.time_spent.uses_gpu:
+            gpu_seconds += total * (attempt.world_size or 1)
+        seconds.queued += attempt.folded_gap_sec
+        if next_began is not None:
+            seconds.queued += max(0.0, next_began - attempt.last_write)
+        next_began = began
+
+    steps_lost.reverse()
+    restarts = sum(attempt.is_training for attempt in attempts[1:])
+    gpu_hours = gpu_seconds / 3600 or None
+    if all(attempt.foreign and attempt.last_step is None for attempt in attempts):
+        return TimeAccount(restarts, None, None, steps_lost, seconds, gpu_hours)
     goodput = seconds.useful / seconds.allocated if seconds.allocated else 1.0
-    redone = sum(steps_lost) if is_known else None
-    return TimeAccount(
-        restarts, redone, goodput if is_known else None, steps_lost[::-1], seconds, gpu_seconds / 3600 or None
-    )
+    return TimeAccount(restarts, sum(steps_lost), goodput, steps_lost, seconds, gpu_hours)
 
 
-def _book(seconds: Seconds, attempt: AttemptInfo, since: float, kept_share: float | None) -> None:
-    total = attempt.last_write - since
+def _add_attempt(
+    seconds: Seconds, attempt: AttemptInfo, began: float, total: float, kept_fraction: float | None
+) -> None:
+    """Split one attempt's `total` time. `kept_fraction` is None if it ran no step."""
     stalled = min(total, max(0.0, attempt.time_spent.stalled_sec))
     checkpoint = min(total - stalled, max(0.0, attempt.time_spent.checkpoint_sec))
     left = total - stalled - checkpoint
-    startup = left if kept_share is None else min(left, max(0.0, _first_step_began(attempt) - since))
+    startup = left if kept_fraction is None else min(left, max(0.0, _first_step_began(attempt) - began))
     seconds.stalled += stalled
     seconds.checkpoint += checkpoint
     seconds.startup += startup
-    seconds.useful += (left - startup) * (kept_share or 0.0)
-    seconds.redone += (left - startup) * (1 - (kept_share or 0.0))
+    seconds.useful += (left - startup) * (kept_fraction or 0.0)
+    seconds.redone += (left - startup) * (1 - (kept_fraction or 0.0))
 
 
 def _first_step_began(attempt: AttemptInfo) -> float:
-    """Before the first point, steps count at the later pace. The rest went on compiling and the like."""
+    """Estimate when start-up ended.
+
+    The steps before the first point count at the pace of the later ones. The rest of that time went into
+    compiling and the like.
+    """
     first, last, written = attempt.first_step, attempt.last_step, attempt.first_write
     if first is None or last is None or written is None or attempt.start_step is None or last <= first:
         return attempt.started
     pauses = attempt.time_spent.checkpoint_sec + attempt.time_spent.stalled_sec
     pace = max(0.0, attempt.last_write - written - pauses) / (last - first)
-    return max(
-        attempt.started, written - pace * max(attempt.time_spent.step_size, first + 1 - attempt.start_step)
-    )
+    steps_before = max(attempt.time_spent.step_size, first + 1 - attempt.start_step)
+    return max(attempt.started, written - pace * steps_before)
 
 
 def ending_of(attempt: AttemptInfo, *, alive: bool) -> str:
+    """Say in one word how an attempt ended: closed, signalled, killed, running or unknown."""
     if attempt.ended:
         return attempt.ended
     if attempt.foreign:
         return "unknown"
     return "running" if alive else "killed"
-
-
-def utc(wall_time: float) -> str | None:
-    try:
-        return datetime.fromtimestamp(wall_time, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
-    except (OSError, OverflowError, ValueError):
-        return None
-
-
-def attempts_table(attempts: Sequence[AttemptInfo]) -> str:
-    """As Markdown, seen from the last attempt."""
-    lines = ["| Attempt | Started | Host | From step | To step | Steps lost | Ended |", "|---" * 7 + "|"]
-    losses = account_time(attempts).steps_lost
-    for number, (attempt, lost) in enumerate(zip(attempts, losses, strict=True), start=1):
-        if number <= len(attempts) - _ATTEMPTS_SHOWN:
-            continue
-        ending = ending_of(attempt, alive=number == len(attempts))
-        start = attempt.first_step if attempt.start_step is None else attempt.start_step
-        last = None if ending == "running" else attempt.last_step
-        cells = [number, utc(attempt.started), attempt.host, start, last, lost, f"{ending} {attempt.cause}"]
-        lines.append(
-            "| " + " | ".join("" if cell is None else markdown_cell(str(cell)) for cell in cells) + " |"
-        )
-    return "\n".join(lines)

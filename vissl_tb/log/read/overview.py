@@ -1,4 +1,7 @@
-"""What a log holds, in brief: all that is needed to resume it or to describe it."""
+"""What a log holds, in brief: its attempts, and each tag's latest point.
+
+This is all that is needed to resume a log or to describe it. The index file is a saved `LogOverview`.
+"""
 
 from dataclasses import dataclass, field, replace
 from itertools import repeat
@@ -15,42 +18,20 @@ from vissl_tb.log.format.notes import (
     SubRunNote,
     TimeSpentNote,
 )
+from vissl_tb.log.read.attempt_info import AttemptInfo
 from vissl_tb.log.read.records import Damage, Position
 from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.step_ranges import StepRanges
 from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
 
-_MOST_ALERTS, _MOST_WITH_DETAILS = 200, 10
-
-
-@dataclass
-class AttemptInfo(StartNote):
-    """One process's time as the log's writer. `ended` stays empty if it was killed, or still runs."""
-
-    started: float = 0.0
-    last_write: float = 0.0
-    start_step: int | None = None
-    first_step: int | None = None
-    last_step: int | None = None
-    ended: str = ""
-    cause: str = ""
-    foreign: bool = False
-    first_write: float | None = None  # when `first_step` was logged
-    time_spent: TimeSpentNote = stored_as("spent", default_factory=TimeSpentNote)
-
-    def has_finished(self, log_end: int | None) -> bool:
-        """It closed with no error and no signal, and not short of `max_steps`."""
-        reached = (-1 if log_end is None else log_end) + self.time_spent.step_size
-        return (
-            self.ended == "closed"
-            and not self.cause
-            and (self.max_steps is None or reached >= self.max_steps)
-        )
+# The index is written at every sync, so it must stay small. The event files have everything.
+_MOST_ALERTS, _MOST_ALERTS_WITH_DETAILS = 200, 10
+_ATTEMPTS_NEVER_FOLDED = 20  # the latest ones
 
 
 @dataclass
 class LogOverview:
-    """A fold over a timeline's changes.
+    """Sums up a `Timeline`. Give each of its changes to `apply`.
 
     `latest` has every tag that has a record, in order of first appearance, with the step and value of
     its newest point. After steps 0-7 of `a`, step 2 of `b` and a rewind to 5, it is
@@ -59,33 +40,45 @@ class LogOverview:
 
     attempts: list[AttemptInfo] = field(default_factory=list)
     _latest: dict[str, tuple[int, float] | None] = stored_as("latest", default_factory=dict)
-    ceilings: dict[str, int] = field(default_factory=dict)  # of tags whose newest point is not their highest
+    # The highest step that may be left of a tag, where that is not the step of its newest point.
+    ceilings: dict[str, int] = field(default_factory=dict)
     unordered: list[str] = field(default_factory=list)  # tags whose steps have gone backwards
     sub_runs: list[str] = field(default_factory=list)
-    alerts: list[AlertNote] = field(default_factory=list)  # the latest ones, whatever was rewound
+    alerts: list[AlertNote] = field(default_factory=list)  # the latest ones; a rewind takes none away
     step_ranges: StepRanges = stored_as("spans", default_factory=StepRanges)
-    end: int | None = None  # no point that survives is after this step
-    stride: int = 1  # the longest pause between two steps of one attempt
+    end: int | None = None  # no surviving point is after this step
+    stride: int = 1  # the longest distance between two logged steps of one attempt
     has_rewind: bool = False
-    readable_tag_count: int | None = stored_as(
-        "sound_tags", default=None
-    )  # after damage: how many of `latest` TensorBoard has certainly read
-    archives: list[str] = stored_as("kept", default_factory=list)  # the folders of earlier runs
-    has_copied_history: bool = stored_as("is_restated", default=False)  # a branch has its parent's history
+    # TensorBoard stops reading a file at damage. It has certainly seen this many of `latest`; None is all.
+    readable_tag_count: int | None = stored_as("sound_tags", default=None)
+    archives: list[str] = stored_as("kept", default_factory=list)  # the `earlier-N` folders that are whole
+    has_copied_history: bool = stored_as("is_restated", default=False)  # a branch has its parent's points
 
     def __post_init__(self) -> None:
         self._is_in_copied_history = False
-        self._newest: Points | None = None  # not yet in `_latest`: the next step mostly has the same tags
+        # Not yet entered in `_latest`, because the next step mostly has the same tags and replaces it.
+        self._newest: Points | None = None
+        self.attempt_count = sum(1 + attempt.folded for attempt in self.attempts)
 
     @property
     def latest(self) -> dict[str, tuple[int, float] | None]:
-        if self._newest is not None:
-            self._fold_newest()
+        self._enter_newest()
         return self._latest
 
+    @property
+    def training(self) -> AttemptInfo | None:
+        """Return the last attempt that trained, passing over those that only added to the log."""
+        return next((attempt for attempt in reversed(self.attempts) if attempt.is_training), None)
+
+    def highest(self, tag: str) -> int | None:
+        """Return a step that no surviving point of this tag is after, or None if it has no point."""
+        latest = self.latest.get(tag)
+        steps = (latest[0] if latest else None, self.ceilings.get(tag))
+        return max((step for step in steps if step is not None), default=None)
+
     def timeline(self) -> Timeline:
-        """One that goes on from here."""
-        return Timeline(len(self.attempts), self.attempts[-1].started if self.attempts else None)
+        """Make a timeline that goes on from the end of what this overview covers."""
+        return Timeline(self.attempt_count, self.attempts[-1].started if self.attempts else None)
 
     def apply(self, change: Change) -> None:
         if isinstance(change, Points):
@@ -93,7 +86,7 @@ class LogOverview:
         elif isinstance(change, Position):
             self.step_ranges.close(change, len(self.latest))
         elif isinstance(change, AttemptStart):
-            self._begin(change)
+            self._start_attempt(change)
         elif isinstance(change, Note):
             self._add_note(change)
         elif isinstance(change, Damage):
@@ -106,34 +99,28 @@ class LogOverview:
         if self.end is not None and step < self.end:
             self._note_disorder(step, tags)
         if self._newest is not None and self._newest.tags != tags:
-            self._fold_newest()
+            self._enter_newest()
         self._newest = points
-        if not tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
-            self.step_ranges.cover(step)
-            # Other writers' texts and graphs mostly have no step of their own.
-            if not self._is_in_copied_history and (
-                scalar or not (self.attempts[-1].foreign or tags[0] == ALERTS_TAG)
-            ):
-                self._advance(step, wall_time)
-            elif tags[0] != ALERTS_TAG:
-                self.end = step if self.end is None else max(self.end, step)
+        if tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
+            return
+        self.step_ranges.cover(step)
+        if not scalar and tags[0] == ALERTS_TAG:
+            return
+        # Copied points are no attempt's work. Other writers' texts and graphs mostly have no real step.
+        if not self._is_in_copied_history and (scalar or not self.attempts[-1].foreign):
+            self._advance(step, wall_time)
+        elif self.end is None or step > self.end:
+            self.end = step
 
-    @property
-    def training(self) -> AttemptInfo | None:
-        """The last attempt, but for those that only added to the log, as an evaluation does."""
-        return next((it for it in reversed(self.attempts) if it.foreign or it.start_step is not None), None)
+    def limit_readable_tags(self, count: int | None) -> None:
+        if count is not None and (self.readable_tag_count is None or count < self.readable_tag_count):
+            self.readable_tag_count = count
 
-    def highest(self, tag: str) -> int | None:
-        """No point of this tag that survives is after this step."""
-        latest = self.latest.get(tag)
-        steps = (latest[0] if latest else None, self.ceilings.get(tag))
-        return max((step for step in steps if step is not None), default=None)
-
-    def _fold_newest(self) -> None:
-        assert self._newest is not None
-        step, _, tags, values, _ = self._newest
-        self._newest = None
-        self._latest.update(zip(tags, zip(repeat(step), values, strict=False), strict=True))
+    def _enter_newest(self) -> None:
+        if self._newest is not None:
+            step, _, tags, values, _ = self._newest
+            self._newest = None
+            self._latest.update(zip(tags, zip(repeat(step), values, strict=False), strict=True))
 
     def _note_disorder(self, step: int, tags: tuple[str, ...]) -> None:
         for tag in tags:
@@ -143,6 +130,7 @@ class LogOverview:
                 self.ceilings[tag] = highest
 
     def _advance(self, step: int, wall_time: float) -> None:
+        """Note that the current attempt has reached this step."""
         if self.end is None or step > self.end:
             self.end = step
         attempt = self.attempts[-1]
@@ -158,13 +146,25 @@ class LogOverview:
                 self.stride = step - attempt.last_step
             attempt.last_step = step
 
-    def _begin(self, start: AttemptStart) -> None:
+    def _start_attempt(self, start: AttemptStart) -> None:
         note = start.note or StartNote()
         attempt = AttemptInfo(**vars(note), start_step=start.start_step, foreign=start.note is None)
         attempt.started = attempt.last_write = start.wall_time
-        self.attempts[start.number - 1 :] = [attempt]
-        self.alerts = [alert for alert in self.alerts if alert.attempt < start.number]
+        if start.number == self.attempt_count:  # it is writing its records again
+            self.attempts[-1] = attempt
+            self.alerts = [alert for alert in self.alerts if alert.attempt < start.number]
+        else:
+            self.attempts.append(attempt)
+            self.attempt_count += 1
+            self._fold_old_attempt()
         self.limit_readable_tags(note.readable_tag_count)
+
+    def _fold_old_attempt(self) -> None:
+        """Keep the list short for programs that open and close a writer for every point."""
+        index = len(self.attempts) - _ATTEMPTS_NEVER_FOLDED - 1
+        if index > 0 and self.attempts[index - 1].can_be_folded and self.attempts[index].can_be_folded:
+            later = self.attempts.pop(index)
+            self.attempts[index - 1].fold_in(later)
 
     def _add_note(self, note: Note) -> None:
         body = note.body
@@ -175,7 +175,7 @@ class LogOverview:
         elif isinstance(body, CopiedHistoryNote):
             self._is_in_copied_history, self.has_copied_history = body.begins, not body.begins
         elif isinstance(body, AlertNote):
-            self._add_alert(replace(body, attempt=len(self.attempts)))
+            self._add_alert(replace(body, attempt=self.attempt_count))
         elif isinstance(body, TimeSpentNote) and self.attempts:
             attempt = self.attempts[-1]
             attempt.time_spent, attempt.last_write = body, max(attempt.last_write, note.wall_time)
@@ -188,7 +188,7 @@ class LogOverview:
 
     def _add_alert(self, alert: AlertNote) -> None:
         self.alerts = [*self.alerts[-_MOST_ALERTS:], alert]
-        for older in self.alerts[:-_MOST_WITH_DETAILS]:  # the index is written often; the event file has all
+        for older in self.alerts[:-_MOST_ALERTS_WITH_DETAILS]:
             older.details = ""
 
     def _rewind(self, rewind: Rewind) -> None:
@@ -202,7 +202,3 @@ class LogOverview:
                 self.ceilings[tag] = rewind.first_superseded(tag) - 1
                 if (latest := self.latest[tag]) is not None and rewind.supersedes(tag, latest[0]):
                     self.latest[tag] = None
-
-    def limit_readable_tags(self, count: int | None) -> None:
-        if count is not None and (self.readable_tag_count is None or count < self.readable_tag_count):
-            self.readable_tag_count = count

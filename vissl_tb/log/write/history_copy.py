@@ -25,9 +25,10 @@ from vissl_tb.log.format.entries import HPARAMS_PREFIX, framed, note_event, vers
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import ArchivedRunNote, CopiedHistoryNote, make_note
 from vissl_tb.log.layout import event_files, next_event_file, safe_names
+from vissl_tb.log.read.attempt_info import AttemptInfo
 from vissl_tb.log.read.current_events import CurrentEvents
 from vissl_tb.log.read.index import Index, extent_of
-from vissl_tb.log.read.overview import AttemptInfo, LogOverview
+from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import Position, RecordBatch, read_file
 from vissl_tb.log.read.rewind import NEVER
 from vissl_tb.log.read.step_ranges import LOWEST
