@@ -1,4 +1,4 @@
-"""A scheduler's environment on a laptop, for tests."""
+"""`fake_job`, which imitates a scheduler's environment on a laptop, for tests."""
 
 import os
 import tempfile
@@ -23,7 +23,23 @@ def fake_job(
     world_size: int = 1,
     restart_count: int = 0,
 ) -> Iterator[Job]:
-    """Set the variables of one process of a one-node job, and hide those of any real job."""
+    """Set the variables of one process in a one-node job for the length of a `with` block.
+
+    The variables of any real job are hidden meanwhile.
+
+    Args:
+        scheduler: The name of a built-in scheduler, such as `slurm` or `pbs`.
+        job_id: The job's id.
+        rank: This process's rank.
+        world_size: The number of ranks.
+        restart_count: How often the job has been requeued.
+
+    Yields:
+        The job, as `detect_job` now finds it.
+
+    Raises:
+        ValueError: If the scheduler is unknown, or the rank is not below the world size.
+    """
     rows = {row.name: row for row in SCHEDULERS}
     if scheduler not in rows:
         raise ValueError(f"there is no scheduler {scheduler!r}; did you mean {nearest(scheduler, rows)}?")

@@ -1,4 +1,4 @@
-"""torch's constructor, on this library's log."""
+"""`vissl_tb.SummaryWriter`, which has the constructor of torch's writer and writes this library's log."""
 
 import os
 import socket
@@ -15,14 +15,25 @@ from vissl_tb.config.keys import refuse_url
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import read_step
 
-_attempts: WeakValueDictionary[tuple[int, Path], Attempt] = WeakValueDictionary()  # by process and folder
+# The open attempts, by process id and folder.
+_attempts: WeakValueDictionary[tuple[int, Path], Attempt] = WeakValueDictionary()
 
 
 class SummaryWriter(LogWriter):
-    """In place of `torch.utils.tensorboard.SummaryWriter`. It writes to exactly `log_dir`, on any rank.
+    """Replaces `torch.utils.tensorboard.SummaryWriter`. It writes to exactly `log_dir`, on any rank.
 
-    Give a resumed run's first step as `purge_step`, and call `flush()` before saving a checkpoint.
-    `max_queue` and `flush_secs` are only kept: data reaches the OS within about a second.
+    For exact curves across a resume, give `purge_step`, and call `flush()` before saving a checkpoint.
+
+    Args:
+        log_dir: The log's folder. The default is torch's: `runs/<time>_<host><comment>`.
+        comment: The end of the default folder's name.
+        purge_step: The first step that this run will log. Earlier points from this step on are superseded.
+        max_queue: Has no effect.
+        flush_secs: Has no effect. Points reach the OS within about a second.
+        filename_suffix: The end of a new event file's name.
+
+    Raises:
+        ValueError: If `log_dir` is a URL, `purge_step` is negative, or the suffix holds a folder.
     """
 
     def __init__(
@@ -54,14 +65,17 @@ class SummaryWriter(LogWriter):
                 self._sink()
 
     def _open_attempt(self) -> Attempt:
-        """A process's writers to one folder share an attempt, since TensorBoard follows only one file."""
-        place = (os.getpid(), self._target.directory)
-        present = _attempts.get(place)
+        """Open an attempt, or join the one that this process has for the folder.
+
+        Writers to one folder must share an event file, because TensorBoard follows only one.
+        """
+        key = (os.getpid(), self._target.directory)
+        present = _attempts.get(key)
         self._is_guest = False
         if present is not None and not present.closed:
             if self._target.start_step is None:
                 self._is_guest = True
                 return present
             present.close()  # its writers join the new one at their next call
-        attempt = _attempts[place] = super()._open_attempt()
+        attempt = _attempts[key] = super()._open_attempt()
         return attempt

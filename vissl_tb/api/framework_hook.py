@@ -1,4 +1,4 @@
-"""The hook as the adapters see it. Not public."""
+"""The hook as the framework adapters use it, with a few methods that are not public."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -20,7 +20,9 @@ from vissl_tb.probes.probe import TrainingSetup
 
 
 class FrameworkHook(TensorboardHook):
-    folder_of: Callable[[str], Path] | None = None  # a framework's own layout, from a job id
+    """A `TensorboardHook` that also knows of epochs, evaluations and a framework's own folders."""
+
+    folder_of: Callable[[str], Path] | None = None  # maps a job id to the log's folder, in place of ours
 
     @property
     def log_dir(self) -> Path:
@@ -32,7 +34,7 @@ class FrameworkHook(TensorboardHook):
 
     @property
     def log_end(self) -> int | None:
-        """After a flush: the last step in the log, on the rank that writes it."""
+        """Return the log's last step, as of the last flush. It is None on ranks that do not write."""
         return self._attempt.log.end if self._attempt is not None and self._attempt.log is not None else None
 
     @property
@@ -44,7 +46,11 @@ class FrameworkHook(TensorboardHook):
         return self._job_id or self._find_job_id()
 
     def log_evaluation(self, step: int, metrics: Mapping[Any, Any]) -> None:
-        """Rank 0's own values, from a run that does not train. It never writes below the training's end."""
+        """Write rank 0's own values from a run that does not train.
+
+        If the training has come further than `step`, they go to a sub-run, so that its curves stay as they
+        are.
+        """
         if self._options.enabled:
             record = Scalars(read_step(step), time.time(), *read_metrics(metrics), on_repeat="write")
             record.sub_run, record.only_below_end = EVALUATION_SUB_RUN, True
@@ -56,7 +62,7 @@ class FrameworkHook(TensorboardHook):
             self._parts.on_epoch_end(step)
 
     def side_writer(self, name: str, start_step: int) -> SummaryWriter:
-        """For a sub-run with an axis of its own."""
+        """Open a writer for a folder in the log that has its own step axis."""
         run_name = self._options.run_name
         options = replace(self._options, run_name=f"{run_name}_{name}" if run_name else name)
         directory = (self.log_dir.parent if run_name else self.log_dir) / path_component(

@@ -47,7 +47,41 @@ class TensorboardHook:
                     hook.log(step, {"Testing/accuracy": accuracy})
                     save({"next_step": step + 1, "hook": hook.state_dict()})
 
-    docs/configuration.md describes the options. When it is not `enabled`, every method does nothing.
+    Making a hook touches no file and starts no thread. Only rank 0 writes, from `on_start` on.
+
+    Args:
+        checkpoint_dir: The job's checkpoint folder. The log goes to `tb_logs/<job id>` inside it.
+        enabled: If false, every method does nothing.
+        log_frequency: `on_step` writes when `step % log_frequency == 0`. If steps count tokens, set it to 1.
+        log_params: Write histograms of the model's parameters.
+        log_params_gradients: Write histograms of their gradients.
+        log_params_every_n_iters: Steps between histograms. 0 is never, and -1 is at the end of each epoch,
+            which only the framework adapters know.
+        log_norms_every_n_iters: Steps between the L2 norms of parameters and gradients. 0 is never.
+        peak_tflops: One GPU's peak, for `Speed/MFU`. None looks it up by the GPU's name.
+        log_system_every_sec: Seconds between the `System/` tags of CPU, memory and GPU use. 0 is never.
+        stall_after_sec: Raise the alert `stall` after this long with no sign of life. 0 is never. None is
+            10 minutes, or five times the longest pause so far.
+        activations_every_n_iters: Steps between the statistics of each layer's output. 0 is never.
+        flush_every_n_min: Minutes between syncs to the disk, besides those at checkpoints. Points reach the
+            OS within about a second in any case.
+        log_root: Put logs under this folder, in place of `checkpoint_dir`.
+        job_id: Name the log with this id, in place of the scheduler's.
+        job_resolver: Ask only this scheduler or registered resolver for the job id.
+        follow_checkpoint: Go on in the log of the job that saved the loaded state, even under a new job id.
+        run_name: Write to a folder of this name inside the job's log, as for a second step axis.
+        branch: Write to a folder of this name that begins as a copy of the job's curves below `start_step`.
+            Use it to go back to an older checkpoint and keep both curves.
+        ordered: If false, steps may come in any order and from several processes, as from evaluation jobs.
+        standalone: Write from this process whatever its rank is, and merge with no other rank.
+        append: If false, never reopen an event file. Some mounts of object stores need that.
+        csv: Also write each scalar tag to a CSV file, at full precision.
+        timeout_sec: The longest that `flush`, `state_dict` and `close` wait for the disk and other ranks.
+        strict: Raise a storage error from the next call, in place of only warning.
+
+    Raises:
+        TypeError: If an option is unknown.
+        ValueError: If an option has a bad value.
     """
 
     _parts: TrainingParts | None = None  # set along with `_attempt`
@@ -65,17 +99,31 @@ class TensorboardHook:
 
     @classmethod
     def from_config(cls, cfg: Mapping[Any, Any]) -> "TensorboardHook":
-        """From a `CfgNode`, an OmegaConf node or a plain mapping."""
+        """Make a hook from a config's `HOOKS.TENSORBOARD_SETUP`, `CHECKPOINT.DIR` and `LOG_FREQUENCY`.
+
+        Args:
+            cfg: What `load_config` returns, an OmegaConf node or a plain mapping.
+
+        Returns:
+            The hook. It is disabled unless `USE_TENSORBOARD` is true.
+
+        Raises:
+            ConfigError: If a key is misspelt or has a bad value.
+        """
         return cls(**vars(options_of(cfg)))
 
     @property
     def log_dir(self) -> Path:
-        """The same on all ranks, and final after `on_start`."""
+        """The log's folder. It is the same on all ranks, and does not change after `on_start`."""
         return log_directory(self._options, self._job_id or self._find_job_id())
 
     @property
     def writer(self) -> SummaryWriter:
-        """Writes rank 0's own values to this log. On other ranks its methods do nothing."""
+        """A `SummaryWriter` for this log, for images, text and the like. On other ranks it does nothing.
+
+        Raises:
+            RuntimeError: If `on_start` has not been called.
+        """
         if not self._options.enabled:
             self._writer = self._writer or null_writer(self.log_dir)
         if self._writer is None:
@@ -164,7 +212,18 @@ class TensorboardHook:
         status.stepped(step, now)
 
     def section(self, name: str) -> AbstractContextManager[None]:
-        """Times a part of the step, such as `with hook.section("data"):`, and compares the ranks."""
+        """Time a part of the step, as in `with hook.section("data"):`, and compare the ranks' times.
+
+        Args:
+            name: Gives the tags `Speed/<name>_ms`, `Speed/<name>_slowest_ms` and `Speed/<name>_slowest_rank`.
+
+        Returns:
+            A context manager. Leave collectives out of it, since they make all ranks look equally slow.
+
+        Raises:
+            RuntimeError: If the hook is not started.
+            TypeError, ValueError: If the name cannot be part of a tag.
+        """
         if not self._options.enabled:
             return nullcontext()
         return self._started_parts().probes.section(name if type(name) is str else read_tag(name))
@@ -211,7 +270,18 @@ class TensorboardHook:
             self._last_logged = step
 
     def log_hparams(self, mapping: Mapping[Any, Any], metrics: Iterable[str] = ()) -> None:
-        """Let the HParams tab compare jobs by the tags in `metrics`. A log keeps its first values."""
+        """Record hyperparameters for TensorBoard's HParams tab. This may be called before `on_start`.
+
+        A log keeps the first values that it is given, and warns if a later attempt gives others.
+
+        Args:
+            mapping: Maps names to values. Nested mappings give names like `optimizer/lr`. A value that is
+                not a number or a bool becomes text.
+            metrics: The tags to compare jobs by. With none, TensorBoard offers all scalar tags.
+
+        Raises:
+            TypeError: If `mapping` is not a mapping, or a tag is not a string.
+        """
         if not self._options.enabled:
             return
         hparams = read_hparams(mapping)
@@ -223,13 +293,24 @@ class TensorboardHook:
             put_hparams(self._attempt.local_sink, hparams, tags)
 
     def flush(self) -> None:
-        """Return once all that was logged is synced to disk, or at `timeout_sec` with a warning."""
+        """Wait until all that was logged is synced to the disk. After `timeout_sec`, warn and return.
+
+        Raises:
+            OSError: Only with `strict`, if storage has failed.
+        """
         if self._attempt is not None:
             self._attempt.flush()
             self._attempt.reporter.raise_pending()
 
     def state_dict(self) -> dict[str, str]:
-        """Flushes, so that the log is never behind the checkpoint that this goes into."""
+        """Flush, and return the state to put into a checkpoint. So the log is never behind the checkpoint.
+
+        Returns:
+            A dict with one string, which any checkpoint format can hold.
+
+        Raises:
+            OSError: Only with `strict`, if storage has failed.
+        """
         if self._parts is not None:
             self._parts.status.begin_saving()
         self.flush()
@@ -238,7 +319,14 @@ class TensorboardHook:
         return HookState(self._job_id, self._last_logged if self._last_logged >= 0 else None).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Call before `on_start`."""
+        """Load the state from a checkpoint. Call this before `on_start`.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            ValueError: If it is something else, or comes from a later release.
+        """
         if not self._options.enabled:
             return
         self._loaded = HookState.from_dict(state)
@@ -249,7 +337,11 @@ class TensorboardHook:
             self._attempt.reporter.warn("late state", message)
 
     def close(self) -> None:
-        """Flush and end the attempt. This also runs at exit."""
+        """Flush and end the attempt. Leaving a `with` block does this too, and so does the process's exit.
+
+        Raises:
+            OSError: Only with `strict`, if storage has failed.
+        """
         self._close(None)
 
     def __enter__(self) -> "TensorboardHook":
@@ -259,7 +351,7 @@ class TensorboardHook:
         self._close(error)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy is unstarted, since threads and locks stay with this process."""
+        """Pickle the hook as an unstarted one, since threads and locks stay with this process."""
         return {**vars(self), "_attempt": None, "_parts": None, "_writer": None}
 
     def _start(self, setup: TrainingSetup, *, is_guess: bool = False) -> None:
@@ -311,9 +403,20 @@ class TensorboardHook:
 def open_writer(
     checkpoint_dir: str | os.PathLike[str], *, start_step: int | None, **options: Any
 ) -> SummaryWriter:
-    """What `TensorboardHook.writer` gives, without a hook. It takes the hook's options.
+    """Open the job's log as a `SummaryWriter`, with no hook. Call its `flush()` before saving a checkpoint.
 
-    Call `flush()` on it before saving a checkpoint.
+    Args:
+        checkpoint_dir: The job's checkpoint folder. The log goes to `tb_logs/<job id>` inside it.
+        start_step: The first step that this attempt will log. Earlier attempts' points from this step on are
+            superseded. None keeps them all.
+        **options: The options of `TensorboardHook`.
+
+    Returns:
+        The writer. On ranks other than 0 its methods do nothing.
+
+    Raises:
+        TypeError: If an option is unknown.
+        ValueError: If an option or the step has a bad value.
     """
     hook = TensorboardHook(checkpoint_dir, **options)
     return writer_for(

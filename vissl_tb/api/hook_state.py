@@ -1,4 +1,4 @@
-"""What a hook keeps in a checkpoint: one key with a JSON string, so that any format can hold it."""
+"""What a hook keeps in a checkpoint. It is one JSON string under one key, so that any format can hold it."""
 
 import json
 from collections.abc import Mapping
@@ -8,6 +8,8 @@ _VERSION = 1
 
 
 class HookState(NamedTuple):
+    """Names the log that belongs to a checkpoint, and says how far that log had come."""
+
     job_id: str | None = None
     last_step: int | None = None  # the highest that was logged
 

@@ -1,4 +1,4 @@
-"""torch's `SummaryWriter`, writing to an attempt's log, and its stand-in on the other ranks."""
+"""A subclass of torch's `SummaryWriter` that writes to an attempt's log, and its stand-in on other ranks."""
 
 import tempfile
 import time
@@ -56,6 +56,7 @@ def _read_scalars(metrics: Mapping[Any, Any], global_step: Any, walltime: float 
 
 
 def put_hparams(sink: Sink, hparams: Mapping[str, Hparam], metrics: Sequence[str]) -> None:
+    """Queue hyperparameters, together with the tags to compare runs by."""
     for record in _encoded_hparams(hparams, metrics, {}):
         sink.put(record)
 
@@ -70,7 +71,7 @@ def _encoded_hparams(
 
 
 class _EventRouter(FileWriter):
-    """Where the inherited `add_*` methods send their events."""
+    """Takes the place of torch's `FileWriter`, to which the inherited `add_*` methods send their events."""
 
     def __init__(self, writer: "LogWriter") -> None:
         self._writer = writer
@@ -79,6 +80,7 @@ class _EventRouter(FileWriter):
         return str(self._writer.log_dir)
 
     def add_event(self, event: Event, step: Any = None, walltime: float | None = None) -> None:
+        """Queue a copy of the event. Its scalars are split off, so that they are treated like all others."""
         sink = self._writer._sink()
         kept = Event()
         kept.CopyFrom(event)
@@ -112,10 +114,11 @@ class _EventRouter(FileWriter):
 class LogWriter(SummaryWriter):
     """A `SummaryWriter` whose calls never wait for storage, and whose points survive a resume.
 
-    If it owns its attempts, it opens one at a call when it has none, and `close` ends it.
+    A writer that `owns_attempts` opens one when a call needs it, and `close` ends it. A hook's writer uses
+    the hook's attempt, so its `close` only flushes.
     """
 
-    _is_guest = False  # in another writer's attempt
+    _is_guest = False  # it has joined another writer's attempt, which is not its to close
 
     def __init__(self, options: Options, target: LogTarget, *, owns_attempts: bool) -> None:
         self._options, self._target, self._owns_attempts = options, target, owns_attempts
@@ -128,16 +131,17 @@ class LogWriter(SummaryWriter):
         self.all_writers = {self.log_dir: self._router}  # type: ignore[assignment]
 
     def attach(self, attempt: Attempt) -> None:
+        """Write to this attempt's log from now on."""
         assert attempt.log is not None
         self._attempt, self._put_scalar, self._reporter = attempt, attempt.log.put_scalar, attempt.reporter
         self._known_tags = attempt.known_tags
         if attempt.directory != self._target.directory:
             self.log_dir = str(attempt.directory)
-        # Any later one goes on in the same log, and supersedes nothing.
+        # If this writer opens a later attempt, that goes on in the same log and supersedes nothing.
         self._target = replace(self._target, directory=attempt.directory, start_step=None)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Threads stay with this process."""
+        """Pickle the writer without its attempt. The copy opens one of its own when it is used."""
         return {
             **vars(self),
             "_attempt": None,
@@ -155,7 +159,12 @@ class LogWriter(SummaryWriter):
         new_style: bool = False,
         double_precision: bool = False,
     ) -> None:
-        """Always a `simple_value`, the one kind of scalar that every reader rewinds."""
+        """Write one number. The arguments are those of torch's `add_scalar`.
+
+        `new_style` and `double_precision` have no effect: the value is always a `simple_value`, which is the
+        one kind of scalar that every reader can rewind.
+        """
+        # The common call skips all conversions, which makes it several times faster.
         if (
             type(scalar_value) is float
             and type(global_step) is int
@@ -173,12 +182,16 @@ class LogWriter(SummaryWriter):
         record = _read_scalars({tag: scalar_value}, global_step, walltime)
         if record.tags:
             self._sink().put(record)
-            self._known_tags.update([tag] if type(tag) is str else ())
+            if type(tag) is str:
+                self._known_tags.add(tag)
 
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Any, global_step: Any = None, walltime: float | None = None
     ) -> None:
-        """One sub-run for each key, named as by torch, and rewound along with this log."""
+        """Write one number for each key, each in a sub-run that is named as by torch's `add_scalars`.
+
+        A resume rewinds the sub-runs along with this log.
+        """
         if refuses_capture(self._reporter):
             return
         sink, wall_time = self._sink(), _time_of(walltime)
@@ -196,7 +209,11 @@ class LogWriter(SummaryWriter):
         run_name: str | None = None,
         global_step: Any = None,
     ) -> None:
-        """Into this run, unless it has others or `run_name` is given. The step defaults to its last."""
+        """Record hyperparameters and their results. The arguments are those of torch's `add_hparams`.
+
+        Unlike torch's, they go into this run, unless it has others already or `run_name` is given. The step
+        defaults to the run's last.
+        """
         sink, record = self._sink(), _read_scalars(metric_dict, global_step, None)
         record.sub_run, record.at_last_step = path_component(run_name or ""), global_step is None
         hparams = _encoded_hparams(read_hparams(hparam_dict), record.tags, hparam_domain_discrete or {})
@@ -211,7 +228,11 @@ class LogWriter(SummaryWriter):
         walltime: float | None = None,
         max_bins: int | None = None,
     ) -> None:
-        """Counts on the tensor's own device, unless the buckets are given."""
+        """Write a histogram of the finite values. The arguments are those of torch's `add_histogram`.
+
+        With the default `bins`, a tensor is counted on its own device. If some values are NaN or infinite,
+        their number goes to the scalar `<tag>/non_finite`.
+        """
         tag, step, wall_time = read_tag(tag), _step_of(global_step), _time_of(walltime)
         if refuses_capture(self._reporter):
             return
@@ -242,7 +263,10 @@ class LogWriter(SummaryWriter):
         tag: str = "default",
         metadata_header: Any = None,
     ) -> None:
-        """torch renders the files in a scratch folder, and the writer thread stores them."""
+        """Write an embedding for the projector. The arguments are those of torch's `add_embedding`.
+
+        torch renders the files in a scratch folder, and the writer thread stores them in the log.
+        """
         sink = self._sink()
         try:
             with tempfile.TemporaryDirectory() as scratch:
@@ -260,12 +284,16 @@ class LogWriter(SummaryWriter):
             sink.put(Embedding(renderer._projector_config.embeddings[0], files))
 
     def flush(self) -> None:
-        """Hand everything to the OS, where it survives a kill. The hook's `flush` also syncs it."""
+        """Hand all points to the OS, where they survive a kill.
+
+        The hook's `flush` also syncs them to the disk.
+        """
         if self._attempt is not None:
             self._attempt.flush(FlushLevel.WRITTEN)
         self._reporter.raise_pending()
 
     def close(self) -> None:
+        """Sync all points to the disk. A later call opens the log again, unless this is a hook's writer."""
         self._end(None)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -283,6 +311,7 @@ class LogWriter(SummaryWriter):
         return self._router
 
     def _sink(self) -> Sink:
+        """Return where records go, first opening an attempt if that is this writer's job."""
         self._reporter.raise_pending()
         attempt = self._attempt
         if attempt is None or (attempt.closed and self._owns_attempts):
@@ -294,7 +323,7 @@ class LogWriter(SummaryWriter):
 
 
 class _EmbeddingRenderer(SummaryWriter):
-    """Just enough of a writer for torch's `add_embedding`."""
+    """Has just enough of a writer for torch's `add_embedding` to write its files into a folder."""
 
     def __init__(self, folder: str) -> None:
         self.log_dir = folder
@@ -308,7 +337,7 @@ class _EmbeddingRenderer(SummaryWriter):
 
 
 class NullWriter:
-    """Has the methods of a `SummaryWriter`, and does nothing."""
+    """Has the methods of a `SummaryWriter`, and does nothing. Ranks other than 0 get one."""
 
     def __init__(self, log_dir: Path, on_close: Callable[[], None]) -> None:
         self.log_dir = str(log_dir)
@@ -330,7 +359,7 @@ class NullWriter:
 
 
 def writer_for(options: Options, target: LogTarget) -> SummaryWriter:
-    """With an attempt of its own, on the primary rank."""
+    """Make a writer with an attempt of its own, or a `NullWriter` if this rank does not write."""
     if not options.enabled:
         return null_writer(target.directory)
     attempt = Attempt(options, target)

@@ -1,4 +1,4 @@
-"""Checkpoints that a kill cannot tear."""
+"""`AtomicCheckpointer`, which saves checkpoints that a kill cannot leave half written."""
 
 import os
 import pickle
@@ -22,9 +22,19 @@ from vissl_tb.training import safe_pickles
 
 
 class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
-    """fvcore's `Checkpointer`. At any instant, `last_checkpoint` names a whole checkpoint.
+    """fvcore's `Checkpointer`, except that `last_checkpoint` names a whole checkpoint at every instant.
 
-    `save_to_disk` defaults to true on rank 0 alone, so every rank may call `save`.
+    `resume_or_load` and the other methods are fvcore's. Loading uses torch's `weights_only`.
+
+    Args:
+        model: The model to save and load.
+        save_dir: The checkpoint folder. If it is empty, nothing is saved.
+        save_to_disk: Whether this process saves. By default only rank 0 does, so all ranks may call `save`.
+        **checkpointables: Anything with `state_dict` and `load_state_dict`, such as the optimizer and the
+            hook.
+
+    Raises:
+        ValueError: If `save_dir` is a URL, or the model is sharded over ranks.
     """
 
     def __init__(
@@ -43,6 +53,16 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
         super().__init__(model, os.fspath(save_dir), save_to_disk=save_to_disk, **checkpointables)
 
     def save(self, name: str, **kwargs: Any) -> None:
+        """Save a checkpoint as `<name>.pth`, and then make `last_checkpoint` name it.
+
+        Args:
+            name: The file's name, with no folder or suffix.
+            **kwargs: More values to save, such as `next_step`. `resume_or_load` returns them.
+
+        Raises:
+            ValueError: If the name holds a folder, or the model is sharded over ranks.
+            OSError: If the file cannot be written. The earlier checkpoint is then still whole.
+        """
         self._refuse_shards(self.model, lambda it: is_flattened_shard(it) or whole_tensor(it) is None)
         if not self.save_dir or not self.save_to_disk:
             return
@@ -58,6 +78,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
         self._check_that_it_loads(path)
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
+        """Make `last_checkpoint` name this file, in one atomic step."""
         with replacing(Path(self.save_dir, LAST_CHECKPOINT_NAME)) as file:
             file.write(os.fsencode(last_filename_basename))
 
@@ -65,7 +86,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
         return safe_pickles.load(f)
 
     def _check_that_it_loads(self, path: Path) -> None:
-        """Mapped, so no tensor is read."""
+        """Warn now if a resume would refuse the file. It is memory-mapped, so no tensor is read."""
         try:
             with suppress(OSError, RuntimeError):  # some mounts map no file
                 safe_pickles.load(str(path), mmap=True)

@@ -1,4 +1,4 @@
-"""Merging nested dicts from all ranks, in a collective."""
+"""`gather_and_merge`, which brings nested dicts from all ranks together in a collective."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,9 +13,18 @@ from vissl_tb.device.transfer import whole_tensor
 def gather_and_merge(
     metrics: Mapping[Any, Any], aggregation_func: Callable[[list[Any]], Any] | None = None
 ) -> dict[Any, Any]:
-    """A collective. Each leaf becomes the list of the ranks' values, or `aggregation_func` of it.
+    """Gather a dict from every rank, and merge them key by key. All ranks must call this.
 
-    Ranks that lack a key are left out of its list. Tensors and arrays arrive as numbers or lists.
+    Args:
+        metrics: This rank's values: numbers, text, lists, tensors, arrays, or nested mappings of those.
+        aggregation_func: Turns the list of the ranks' values for a key into one result, such as `sum`.
+
+    Returns:
+        The same dict on every rank. Each value is the list of the ranks' values, or its aggregate. Ranks that
+        lack a key are left out of its list. Tensors and arrays arrive as numbers or lists.
+
+    Raises:
+        TypeError, ValueError: On every rank, if any rank's values cannot be gathered.
     """
 
     def encode() -> Any:
@@ -27,7 +36,7 @@ def gather_and_merge(
 
 
 def _encoded(value: Any, name: str) -> Any:
-    """As JSON. A mapping is `{"items": [[key, value], ...]}`, so that integer keys stay integers."""
+    """Turn a value into JSON. A mapping becomes `{"items": [[key, value], ...]}`, to keep integer keys."""
     if isinstance(value, torch.Tensor) and (value := whole_tensor(value)) is None:
         raise ValueError(f"{name!r} is a DTensor that is not replicated; pass its full_tensor()")
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
@@ -54,6 +63,7 @@ def _decoded(value: Any) -> Any:
 
 
 def _merged(by_rank: dict[int, Any], name: str, aggregate: Callable[[list[Any]], Any] | None) -> Any:
+    """Merge the ranks' encoded values for the key `name`."""
     dicts = [rank for rank, value in by_rank.items() if isinstance(value, dict)]
     if not dicts:
         values = [_decoded(value) for value in by_rank.values()]

@@ -1,4 +1,4 @@
-"""One rank's rows on disk, as sorted runs that can be merged in little memory.
+"""Keeps one rank's rows of a `SampleTable` on disk, in sorted runs that can be merged in little memory.
 
 A run is a sequence of blocks. A block is a row count (uint32), that many indices (int64), that many
 row lengths (uint32), and the rows.
@@ -18,7 +18,7 @@ _BLOCK_BYTES = 32 << 10
 
 
 class RowSpool:
-    """`runs` holds each run's first and last offset."""
+    """Buffers rows, and appends them to a file as sorted runs. `runs` has each run's start and end offset."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -31,11 +31,11 @@ class RowSpool:
         self._rows += zip(indices, rows, strict=True)
         self._bytes += sum(map(len, rows)) + _ROW_OVERHEAD * len(rows)
         if self._bytes > self._write_at:
-            self._write_at = 2 * self._bytes  # if this fails, so that retries cost a constant for each row
+            self._write_at = 2 * self._bytes  # so that a full disk does not cause a sort at every call
             self.write_run()
 
     def write_run(self) -> None:
-        """If this raises, the rows are kept for the next call."""
+        """Write the buffered rows as one run. If this raises, they are kept for the next call."""
         if not self._rows:
             return
         self._rows.sort(key=itemgetter(0))
@@ -55,7 +55,10 @@ class RowSpool:
 
 
 def read_run(path: Path, offset: int, end: int) -> Iterator[Row]:
-    """The file is open only while a block is read, as there may be more runs than descriptors."""
+    """Yield a run's rows.
+
+    The file is open only for each block, as there may be more runs than descriptors.
+    """
     while offset < end:
         with path.open("rb") as file:
             file.seek(offset)

@@ -1,4 +1,4 @@
-"""Per-sample outputs from all ranks, as one sorted CSV file."""
+"""`SampleTable`, which collects per-sample outputs from all ranks into one sorted CSV file."""
 
 import glob
 import heapq
@@ -25,9 +25,15 @@ from vissl_tb.training.row_spool import Row, RowSpool, read_run
 
 
 class SampleTable:
-    """Each rank adds its samples, and then all of them call `merge`. A `path` of None turns it off.
+    """Collects a row for each sample, such as its prediction.
 
-    The ranks must share the folder of `path`.
+    Each rank calls `add`, and then all call `merge`.
+
+    Args:
+        path: The CSV file, in a folder that all ranks share. None makes every method do nothing.
+
+    Raises:
+        ValueError: If `path` is a URL.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
@@ -37,7 +43,16 @@ class SampleTable:
         self._spool: RowSpool | None = None
 
     def add(self, indices: Any, **columns: Any) -> None:
-        """`indices` are the samples' places in the dataset. Each column has one value for each."""
+        """Add a batch of rows.
+
+        Args:
+            indices: Each sample's index in the dataset.
+            **columns: For each column, a list, tensor or array with one value for each sample.
+
+        Raises:
+            TypeError, ValueError: If a column does not fit the indices, or the columns differ from earlier
+                ones.
+        """
         if self._path is None:
             return
         if "index" in columns:
@@ -56,50 +71,58 @@ class SampleTable:
             self._spool.add(numbers, rows)
 
     def merge(self, expected: int | None = None) -> None:
-        """A collective. Writes the file, with each sample once, and empties the table.
+        """Write the file, sorted and with each sample once, and empty the table. All ranks must call this.
 
-        If there are fewer or more samples than `expected`, or rank 0 cannot read a rank's rows, this
-        raises on every rank and deletes nothing.
+        If it raises, it does so on every rank, and nothing is deleted.
+
+        Args:
+            expected: How many samples there must be.
+
+        Raises:
+            ValueError: If there are fewer or more than `expected`, or the ranks have different columns.
+            OSError: If rank 0 cannot read a rank's rows or write the file.
+            RuntimeError: If there are several ranks but no process group.
         """
         path, group = self._path, process_group()
         if path is None:
             return
         if group is None and detect_ranks().world_size > 1:
             raise RuntimeError("this job has several ranks, so SampleTable.merge needs a process group")
-        shares = gather_results(self._share)
+        spills = gather_results(self._spill_rows)
 
-        gather_results(lambda: _write_table(path, shares, expected) if is_primary_rank() else None)
+        gather_results(lambda: _write_table(path, spills, expected) if is_primary_rank() else None)
         self._columns = self._spool = None
 
-    def _share(self) -> dict[str, Any] | None:
+    def _spill_rows(self) -> dict[str, Any] | None:
+        """Write this rank's remaining rows, and return where rank 0 can find them all."""
         if self._spool is None:
             return None
         self._spool.write_run()
         return {"path": str(self._spool.path), "runs": self._spool.runs, "columns": self._columns}
 
 
-def _write_table(path: Path, shares: list[Any], expected: int | None) -> None:
-    given = {rank: share for rank, share in enumerate(shares) if share is not None}
-    columns: list[str] = next((share["columns"] for share in given.values()), [])
+def _write_table(path: Path, spills: list[Any], expected: int | None) -> None:
+    """Merge all ranks' runs into the CSV file, and delete their parts. Only rank 0 calls this."""
+    given = {rank: spill for rank, spill in enumerate(spills) if spill is not None}
+    columns: list[str] = next((spill["columns"] for spill in given.values()), [])
     runs: list[Iterator[Row]] = []
-    for rank, share in given.items():
-        if share["columns"] != columns:
+    for rank, spill in given.items():
+        if spill["columns"] != columns:
             raise ValueError(
-                f"rank {rank} has the columns {share['columns']}, but rank {min(given)} has {columns}"
+                f"rank {rank} has the columns {spill['columns']}, but rank {min(given)} has {columns}"
             )
-        part = Path(share["path"])
-        if share["runs"] and not _is_visible(part, share["runs"][-1][1]):
+        part = Path(spill["path"])
+        if spill["runs"] and not _is_visible(part, spill["runs"][-1][1]):
             raise FileNotFoundError(
                 f"rank {rank}'s rows in {part} cannot be seen here; is the folder shared?"
             )
-        runs += (read_run(part, *run) for run in share["runs"])
+        runs += (read_run(part, *run) for run in spill["runs"])
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write((",".join(map(csv_cell, ["index", *columns])) + "\n").encode())
         count, previous, first_gap = 0, -1, None
-        for index, row in heapq.merge(
-            *runs, key=operator.itemgetter(0)
-        ):  # of equals, the lowest rank's first
+        # If a sample comes twice, as padding makes it, the lowest rank's row is kept.
+        for index, row in heapq.merge(*runs, key=operator.itemgetter(0)):
             if index != previous:
                 if index != count and first_gap is None:
                     first_gap = count
@@ -111,7 +134,7 @@ def _write_table(path: Path, shares: list[Any], expected: int | None) -> None:
             )
             raise ValueError(f"{path.name} would have {count} samples, but {expected} were expected{missing}")
     leftovers = path.parent.glob(TABLE_PART.format(table=glob.escape(path.name), token="[0-9a-f]" * 32))
-    for part in {*leftovers, *(Path(share["path"]) for share in given.values())}:
+    for part in {*leftovers, *(Path(spill["path"]) for spill in given.values())}:
         with suppress(OSError):
             part.unlink()
 
@@ -138,6 +161,7 @@ def read_indices(indices: Any) -> list[int]:
 
 
 def csv_rows(indices: list[int], columns: Mapping[str, Any]) -> list[bytes]:
+    """Format a batch as CSV lines, each beginning with its sample's index."""
     cells: list[Iterable[str]] = [map(str, indices)]
     for name, column in columns.items():
         values = _as_list(name, column)

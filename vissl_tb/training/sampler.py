@@ -1,4 +1,4 @@
-"""A seeded shuffle of `range(length)` in which any position is computed without the others."""
+"""`ShardedSampler`, which splits one global shuffle over the ranks and can resume in mid-epoch."""
 
 import hashlib
 import operator
@@ -16,9 +16,10 @@ _FEWEST_BITS = 8  # narrower halves mix poorly
 
 
 class SeededPermutation:
-    """A Feistel network over the next power of two. Results that are too large go through it again.
+    """A shuffle of `range(length)` in which any position can be computed without the others.
 
-    Checkpoints rely on the order, so it must never change. It uses no library's random generator.
+    It is a Feistel network over the next power of two. Results that are too large go through it again.
+    Checkpoints rely on the order, so it must never change, and it uses no library's random generator.
     """
 
     def __init__(self, length: int, seed: int, epoch: int) -> None:
@@ -28,6 +29,7 @@ class SeededPermutation:
         self._keys = np.frombuffer(hashlib.shake_128(f"{seed},{epoch}".encode()).digest(8 * _ROUNDS), "<u8")
 
     def at(self, positions: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """Return the indices that stand at these positions of the shuffle."""
         values = self._scrambled(positions)
         outside = np.flatnonzero(values >= self._length)
         while len(outside):
@@ -45,7 +47,7 @@ class SeededPermutation:
 
 
 def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The finaliser of SplitMix64."""
+    """Scramble the bits of each value, with the finaliser of SplitMix64."""
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return values ^ values >> np.uint64(31)
@@ -55,11 +57,21 @@ _CHUNK = 4096
 
 
 class ShardedSampler(Sampler[int]):
-    """Rank `r` of `n` takes places `r`, `r + n`, ... of an order that does not depend on `n`.
+    """Gives rank `r` of `n` the positions `r`, `r + n`, ... of an order that does not depend on `n`.
 
-    So after any whole step the ranks have together seen a prefix of that order, and `consumed`, its
-    length, is all that a resume needs, on any number of ranks. With `pad`, the order wraps around
-    until all ranks have equally many samples. Evaluate with `pad=False`.
+    So after any whole step, the ranks together have seen the beginning of that order. Its length is all that
+    a resume needs, on any number of ranks: see `set_epoch`.
+
+    Args:
+        length: The number of samples in the dataset.
+        seed: Decides the order, together with the epoch.
+        shuffle: If false, the order is 0, 1, 2, and so on.
+        pad: Repeat the first samples until all ranks have equally many. Turn it off to evaluate.
+        rank: This process's rank. By default it is detected.
+        world_size: The number of ranks. By default it is detected.
+
+    Raises:
+        TypeError, ValueError: If a count is not a whole number from 0 up, or the rank is too large.
     """
 
     def __init__(
@@ -80,12 +92,18 @@ class ShardedSampler(Sampler[int]):
         self._world_size = None if world_size is None else _count("world_size", world_size)
         self._epoch = self._consumed = 0
         if rank is not None and world_size is not None:
-            self._places()
+            self._positions()
 
     def set_epoch(self, epoch: int, *, consumed: int | None = None) -> None:
-        """`consumed` counts what all ranks together have trained on in this epoch.
+        """Choose the epoch's order, and where in it to begin.
 
-        None keeps it if the epoch is the same, since frameworks call `set_epoch` themselves.
+        Args:
+            epoch: The epoch, counted from 0.
+            consumed: How many samples all ranks together have trained on in this epoch. None is 0 in a new
+                epoch. In the same epoch it changes nothing, because frameworks call `set_epoch` themselves.
+
+        Raises:
+            TypeError, ValueError: If either is not a whole number from 0 up.
         """
         epoch = _count("epoch", epoch)
         if consumed is not None:
@@ -95,18 +113,20 @@ class ShardedSampler(Sampler[int]):
         self._epoch = epoch
 
     def __len__(self) -> int:
-        return len(self._places())
+        return len(self._positions())
 
     def __iter__(self) -> Iterator[int]:
         order = SeededPermutation(self._length, self._seed, self._epoch) if self._shuffle else None
-        return self._indices(self._places(), order)
+        return self._indices(self._positions(), order)
 
-    def _indices(self, places: range, order: SeededPermutation | None) -> Iterator[int]:
-        for first in range(0, len(places), _CHUNK):
-            positions = np.fromiter(places[first : first + _CHUNK], np.uint64) % np.uint64(self._length)
+    def _indices(self, own_positions: range, order: SeededPermutation | None) -> Iterator[int]:
+        for first in range(0, len(own_positions), _CHUNK):
+            positions = np.fromiter(own_positions[first : first + _CHUNK], np.uint64) % np.uint64(
+                self._length
+            )
             yield from (positions if order is None else order.at(positions)).tolist()
 
-    def _places(self) -> range:
+    def _positions(self) -> range:
         # Looked up late, as the process group may be made after the sampler.
         rank, world_size = self._rank, self._world_size
         if rank is None or world_size is None:
