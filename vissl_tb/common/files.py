@@ -1,4 +1,4 @@
-"""Replacing a file so that a kill leaves either the old one or the new one."""
+"""Writes files so that a kill leaves either the whole old content or the whole new one."""
 
 import glob
 import os
@@ -23,7 +23,7 @@ _ABANDONED_AFTER_SEC = 3600
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Open a draft that takes the place of `path` if the block ends without an error.
 
-    Unless it is `durable`, it is a cache with a checksum, and processes may share a draft.
+    Turn `durable` off only for a cache with a checksum. Then nothing is synced, and processes share a draft.
     """
     draft = _own_draft(path) if durable else path.with_name(DRAFT.format(path.name))
     try:
@@ -42,7 +42,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 def _own_draft(path: Path) -> Path:
-    """Also deletes what killed processes left behind."""
+    """Name a draft that no other thread uses, and delete the drafts that killed processes left behind."""
     host, name = short_hash(socket.gethostname()), hide_from_tensorboard(path.name)
     for other in path.parent.glob(f".{glob.escape(name)}.*draft"):
         owner = re.fullmatch(r"(?:(\w{10})-(\d+)-\d+\.)?draft", other.name[len(name) + 2 :])
@@ -64,6 +64,7 @@ def sync_directory(directory: Path) -> None:
 
 
 def write_all(descriptor: int, data: bytes) -> None:
+    """Write all of the data. One `os.write` may write only a part."""
     view = memoryview(data)
     while view:
         view = view[os.write(descriptor, view) :]

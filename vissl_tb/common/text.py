@@ -1,4 +1,4 @@
-"""Keeping users' text as text: in a path, a CSV cell, a Markdown table or a message."""
+"""Formats text for a path, a CSV cell, a Markdown table or a message, so that users' text stays text."""
 
 import difflib
 import hashlib
@@ -17,7 +17,7 @@ def short_hash(text: str) -> str:
 
 
 def path_component(text: str) -> str:
-    """An ASCII file name that no other text maps to: `12[3].srv` gives `12%5B3%5D.srv`."""
+    """Turn text into an ASCII file name that no other text gives: `12[3].srv` becomes `12%5B3%5D.srv`."""
     name = hide_from_tensorboard(quote(text, safe="=", errors="surrogatepass"))
     if name.startswith("."):
         name = "%2E" + name[1:]
@@ -27,7 +27,7 @@ def path_component(text: str) -> str:
 
 
 def hide_from_tensorboard(name: str) -> str:
-    """TensorBoard takes anything with `tfevents` in its name for an event file."""
+    """Escape `tfevents` in a name, because TensorBoard takes any such file for an event file."""
     return name.replace("tfevents", "tf%65vents")
 
 
@@ -42,16 +42,19 @@ def csv_cell(text: str) -> str:
 
 
 def markdown_cell(text: str) -> str:
+    """Escape text so that it is one line with no markup."""
     return re.sub(r"[^A-Za-z0-9 ,:.-]", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """Return the choice that is most like `word`, or None if none is as similar as `cutoff` (0 to 1)."""
     by_folded = {choice.casefold(): choice for choice in choices}
     matches = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
     return by_folded[matches[0]] if matches else None
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """Format ranks for a message, as in `ranks 0, 2`. At most eight are listed."""
     ordered = sorted(ranks)
     listed = ", ".join(map(str, ordered[:8]))
     more = f" and {len(ordered) - 8} more" if len(ordered) > 8 else ""
@@ -59,13 +62,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes in place of what a terminal would act on."""
+    """Escape the characters that a terminal would act on."""
     if text.isprintable():
         return text
     return "".join(it if it.isprintable() or it == "\n" else ascii(it)[1:-1] for it in text)
 
 
 def duration(seconds: float) -> str:
+    """Format a time in seconds, minutes or hours, whichever reads best."""
     if seconds < 100:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

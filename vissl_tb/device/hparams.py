@@ -1,4 +1,4 @@
-"""Hyperparameters, flattened into the three types that TensorBoard has."""
+"""Flattens hyperparameters into the three types that TensorBoard has: bool, float and text."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -14,17 +14,17 @@ _EXACT_INTEGERS = 1 << 53
 
 
 def read_hparams(mapping: Mapping[Any, Any]) -> dict[str, Hparam]:
+    """Flatten a nested mapping into names like `optimizer/lr`, with values that TensorBoard can store."""
     if not isinstance(mapping, Mapping):
         raise TypeError(f"hyperparameters must be a mapping, not a {type(mapping).__name__}")
     return dict(_leaves(mapping, ""))
 
 
 def _leaves(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Hparam]]:
-    """Any key will do: these come from a model's arguments, and must not end its training."""
+    """Yield names and values. Any key is accepted, since an odd argument of a model must not end its run."""
     for key, value in tree.items():
-        name = prefix + (
-            (key if isinstance(key, str) else str(key)).encode(errors="backslashreplace").decode() or "''"
-        )
+        text = key if isinstance(key, str) else str(key)
+        name = prefix + (text.encode(errors="backslashreplace").decode() or "''")
         if isinstance(value, Mapping):
             yield from _leaves(value, f"{name}/")
         else:

@@ -1,4 +1,8 @@
-"""Pinned memory through which a GPU's values reach other threads as plain bytes."""
+"""Copies tensors from a device to the host without making the training thread wait.
+
+For a CUDA tensor, the training thread enqueues two copies into a ring of pinned memory: the values, and then
+a flag. Another thread later sees the flag set, and reads the values as plain bytes, with no call to CUDA.
+"""
 
 import threading
 from collections import deque
@@ -18,7 +22,10 @@ _MOST_SLOTS = 4096  # beyond these, the sender reads old ones itself: nobody els
 
 
 class Slot:
-    """A word that the device sets once it has filled the bytes after it. Any thread may ask."""
+    """One tensor's room in the ring: a flag word that the device sets last, and the bytes after it.
+
+    Any thread may read it. The first to find the flag set copies the bytes out, which frees the room.
+    """
 
     __slots__ = ("_copy", "_dtype", "_memory", "_size", "end", "start")
 
@@ -32,6 +39,7 @@ class Slot:
         return self._copy is not None
 
     def read(self) -> bool:
+        """Copy the bytes out if they have arrived, and return whether they have."""
         if self._copy is None and self._memory[self.start]:
             first = self.start + _WORD
             copy = bytearray(self._memory[first : first + self._size].data)
@@ -44,7 +52,10 @@ class Slot:
 
 
 class Ring:
-    """Invariant: a slot's room is used again only after its bytes have been copied out."""
+    """Hands out slots of pinned memory in a circle. A slot's room is reused only after it has been read.
+
+    Any thread that logs may `send`. The lock guards the list of slots.
+    """
 
     def __init__(self) -> None:
         with torch.inference_mode(False):
@@ -56,7 +67,7 @@ class Ring:
         self._lock = threading.Lock()
 
     def send(self, flat: torch.Tensor) -> Slot | None:
-        """Enqueue two copies on the current stream. None if the device is a whole ring behind."""
+        """Enqueue a tensor's copy on the current stream. Return None if the device is a whole ring behind."""
         if not self._lock.acquire(blocking=False):  # a signal handler must not wait for its own thread
             return None
         try:
@@ -75,6 +86,7 @@ class Ring:
             self._lock.release()
 
     def _room_for(self, span: int) -> int | None:
+        """Return the offset of `span` free bytes, or None if unfinished copies fill the ring."""
         slots, size = self._slots, len(self._memory)
         while slots and (slots[0].is_read or (len(slots) > _MOST_SLOTS and slots[0].read())):
             slots.popleft()
@@ -91,6 +103,7 @@ class Ring:
 
 
 def _span_of(size: int) -> int:
+    """Return how many bytes a slot takes, with its flag and rounded up to the alignment."""
     return -(-(_WORD + size) // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -98,12 +111,14 @@ _MARKS_OF_A_SHARD = frozenset({"_fsdp_flattened", "_is_flat_param", "ds_id"})
 
 
 class Transfer(Protocol):
+    """A copy of a tensor that may still be on its way to the host."""
+
     def result(self) -> torch.Tensor | None:
-        """The values on the host, flat, or None until they have arrived. Any thread may ask."""
+        """Return the values as a flat CPU tensor, or None until they have arrived. Any thread may ask."""
 
 
 class _PlainTransfer(NamedTuple):
-    """The thread that asks does the copy, and waits for it."""
+    """A copy that is made by whichever thread asks for the result. That thread waits for the device."""
 
     flat: torch.Tensor
 
@@ -115,7 +130,7 @@ _the_ring = cache(Ring)
 
 
 def start_transfer(tensor: torch.Tensor) -> Transfer:
-    """Of a contiguous tensor that is not empty, and that nobody else will change."""
+    """Begin to copy a tensor to the host. It must be contiguous and not empty, and nobody may change it."""
     flat = tensor if tensor.dim() == 1 else tensor.view(-1)
     if flat.device.type != gpu.device_type:
         return _PlainTransfer(flat)
@@ -123,7 +138,7 @@ def start_transfer(tensor: torch.Tensor) -> Transfer:
 
 
 def whole_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor itself, a replicated DTensor's local copy, or None if this rank holds only a share."""
+    """Return the tensor, or a replicated DTensor's local copy. Return None if this rank has only a shard."""
     placements = getattr(tensor, "placements", None)
     if placements is None:
         return tensor
@@ -133,5 +148,5 @@ def whole_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def is_flattened_shard(tensor: object) -> bool:
-    """As a parameter is under FSDP1 and DeepSpeed's ZeRO-3."""
+    """Return whether this is a parameter that FSDP1 or DeepSpeed's ZeRO-3 has flattened and sharded."""
     return not _MARKS_OF_A_SHARD.isdisjoint(getattr(tensor, "__dict__", ()))

@@ -1,4 +1,7 @@
-"""Reading users' metrics, as they are at the call, into tags and floats."""
+"""Checks the steps, tags and numbers that a program logs, and copies them as they are at the call.
+
+This runs between training steps, when the CPU's caches are cold, so the common cases call very little.
+"""
 
 import math
 import operator
@@ -21,7 +24,7 @@ _known_tags: Cache[tuple[Any, ...], Tags] = Cache()
 
 
 def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Sequence[float]]:
-    """Nested mappings become `a/b` tags."""
+    """Check a mapping of metrics, and return its tags and values. Nested mappings give tags like `a/b`."""
     tags = _known_tags.get(tuple(metrics)) if type(metrics) is dict else None
     if tags is not None:  # a flat dict, with keys that have been checked before
         try:
@@ -46,22 +49,22 @@ def _as_mapping(metrics: Any) -> Mapping[Any, Any]:
 
 
 def read_values(tags: Tags, given: tuple[Any, ...]) -> Sequence[float]:
-    """This runs between training steps, with cold caches, so it calls little."""
+    """Convert values to floats. If some are on a GPU, the result is a `PendingValues`."""
     for value in given:
         if type(value) is not float:
             break
     else:
         return given
-    values, on_host, place = [*given], True, 0
-    for value in given:
+    values, on_host = [*given], True
+    for index, value in enumerate(given):
         if type(value) is not float:
-            values[place] = value = read_number(tags[place], value)
-            on_host = on_host and type(value) is float
-        place += 1  # noqa: SIM113
-    return tuple(values) if on_host else _snapshot(values)
+            values[index] = number = read_number(tags[index], value)
+            on_host = on_host and type(number) is float
+    return tuple(values) if on_host else _start_copying(values)
 
 
 def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of a nested mapping, with its tag."""
     for key, value in tree.items():
         tag = prefix + read_tag(key)
         if isinstance(value, Mapping):
@@ -71,6 +74,7 @@ def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def read_tag(key: Any) -> str:
+    """Check that a key can be a tag, and return it as a plain string."""
     if isinstance(key, int | np.integer):  # as in a mapping from class to accuracy
         return str(key)
     if not isinstance(key, str):
@@ -84,6 +88,7 @@ def read_tag(key: Any) -> str:
 
 
 def read_step(step: Any) -> int:
+    """Check that a step is a whole number in range, and return it as an int."""
     if type(step) is not int:
         if isinstance(step, float) and step.is_integer():
             step = int(step)
@@ -97,6 +102,7 @@ def read_step(step: Any) -> int:
 
 
 def read_number(name: str, value: Any) -> Number:
+    """Return a value as a float, or as a tensor with no dimensions if it is on a device."""
     if type(value) is torch.Tensor:
         if value.is_cpu:
             try:
@@ -129,7 +135,7 @@ def read_number(name: str, value: Any) -> Number:
 
 
 def read_amount(name: str, value: Any) -> Number:
-    """A weight or a count. One that is on a device cannot be checked without waiting for it."""
+    """Read a weight or a count. One on a device is not checked for its sign, as that would mean a wait."""
     if type(value) is int and 0 <= value < _INT64_LIMIT:
         return float(value)
     amount = read_number(name, value)
@@ -141,25 +147,28 @@ def read_amount(name: str, value: Any) -> Number:
 
 
 def read_weight(amount: Number) -> Sequence[float]:
-    return (amount,) if type(amount) is float else _snapshot([amount])
+    """Wrap an amount as a sequence of one float, which is pending if the amount is on a device."""
+    return (amount,) if type(amount) is float else _start_copying([amount])
 
 
-def _snapshot(numbers: list[Any]) -> "PendingTensors":
+def _start_copying(numbers: list[Any]) -> "PendingTensors":
     # One copy for each device and dtype: stacking across dtypes would round.
     groups = defaultdict(list)
-    for place, number in enumerate(numbers):
+    for index, number in enumerate(numbers):
         if type(number) is not float:
-            groups[number.device, number.dtype].append(place)
+            groups[number.device, number.dtype].append(index)
     return PendingTensors(
         [number if type(number) is float else math.nan for number in numbers],
-        [(places, [numbers[place] for place in places]) for places in groups.values()],
+        [(indices, [numbers[index] for index in indices]) for indices in groups.values()],
     )
 
 
 class PendingTensors(PendingValues[float]):
-    """Floats, with places that groups of tensors fill. Those of a group are alike and have no dimensions.
+    """A list of floats, some of which are still being copied from a device.
 
-    It keeps no tensor, as a view would keep the whole of a large one alive.
+    Each of the `groups` has indices into the list, and the tensors that will fill them. A group's tensors
+    have one device and dtype, and no dimensions. None of them is kept, as a view would keep a large tensor
+    alive.
     """
 
     __slots__ = ("_transfers",)
@@ -168,13 +177,13 @@ class PendingTensors(PendingValues[float]):
         self, floats: list[float], groups: Sequence[tuple[list[int], Sequence[torch.Tensor]]]
     ) -> None:
         super().__init__(floats)
-        self._transfers = [(places, start_transfer(torch.stack([*it]).detach())) for places, it in groups]
+        self._transfers = [(indices, start_transfer(torch.stack([*it]).detach())) for indices, it in groups]
 
     def poll(self) -> bool:
-        for places, pending in self._transfers:  # two threads may be here at once
+        for indices, pending in self._transfers:  # two threads may be here at once
             if (copy := pending.result()) is None:
                 return False
-            for place, number in zip(places, copy.tolist(), strict=True):
-                self[place] = float(number)
+            for index, number in zip(indices, copy.tolist(), strict=True):
+                self[index] = float(number)
         self._transfers = []
         return True

@@ -1,4 +1,4 @@
-"""Counting tensors' values into tallies, on their own devices, without copying or sorting them."""
+"""Counts the values of tensors into histogram buckets, on their own devices and without sorting."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,45 +14,48 @@ from vissl_tb.device.histograms.on_device import PendingCount, start_counting
 
 
 class _PendingCounts(PendingValues[BucketCounts]):
+    """The bucket counts of several tensors, some of which are still being counted on a device."""
+
     __slots__ = ("countings", "zeros")
 
     def __init__(self) -> None:
-        self.countings: list[tuple[list[int], PendingCount]] = []  # with the places that each fills
-        self.zeros: dict[int, int] = {}  # those that sparse tensors leave out
+        self.countings: list[tuple[list[int], PendingCount]] = []  # with the indices that each fills
+        self.zeros: dict[int, int] = {}  # by index: how many zeros a sparse tensor does not store
 
     def poll(self) -> bool:
         while self.countings:
-            places, counting = self.countings[-1]
+            indices, counting = self.countings[-1]
             if (counted := counting.result()) is None:
                 return False
-            for place, bucket_counts in zip(places, counted, strict=True):
-                self[place] = bucket_counts
+            for index, bucket_counts in zip(indices, counted, strict=True):
+                self[index] = bucket_counts
             self.countings.pop()
         while self.zeros:
-            place, count = self.zeros.popitem()
-            self[place] = self[place].with_zeros(count)
+            index, count = self.zeros.popitem()
+            self[index] = self[index].with_zeros(count)
         return True
 
 
 def count_values(tensors: Iterable[Any]) -> Sequence[BucketCounts]:
+    """Count each tensor's or array's values. For tensors on a device, the result is a `PendingValues`."""
     counted, dense = _PendingCounts(), []
     groups: defaultdict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-    for place, values in enumerate(tensors):
+    for index, values in enumerate(tensors):
         tensor, zeros = real_values(values)
         dense.append(tensor)
         if zeros:
-            counted.zeros[place] = zeros
+            counted.zeros[index] = zeros
         counted.append(count_on_host(tensor) if tensor.is_cpu else NO_VALUES)
         if not tensor.is_cpu and tensor.numel():
-            groups[tensor.device, tensor.dtype].append(place)
-    for places in groups.values():
-        for own, counting in start_counting([dense[place] for place in places]):
-            counted.countings.append(([places[index] for index in own], counting))
+            groups[tensor.device, tensor.dtype].append(index)
+    for indices in groups.values():
+        for own, counting in start_counting([dense[index] for index in indices]):
+            counted.countings.append(([indices[member] for member in own], counting))
     return counted
 
 
 def real_values(values: Any) -> tuple[torch.Tensor, int]:
-    """A dense tensor of real numbers, and how many zeros it leaves out."""
+    """Return the values as a dense tensor of real numbers, and how many zeros a sparse one has left out."""
     if not isinstance(values, torch.Tensor):
         array = np.asarray(values)
         if array.dtype.kind not in "biuf":

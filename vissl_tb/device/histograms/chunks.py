@@ -1,4 +1,4 @@
-"""Seeing a tensor as flat pieces of floats, whose top bits are their buckets."""
+"""Cuts a tensor into flat chunks, and picks the float format whose top bits are its buckets."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,6 +7,8 @@ import torch
 
 
 class FloatFormat(NamedTuple):
+    """A float type, the integer type of the same `width` in bits, and how many `top_bits` name a bucket."""
+
     dtype: torch.dtype
     integer: torch.dtype
     width: int
@@ -23,17 +25,18 @@ def format_of(tensor: torch.Tensor) -> FloatFormat:
 
 
 def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """Contiguous, unless the tensor's memory has gaps."""
+    """Permute the dimensions to match the memory. The result is contiguous unless the memory has gaps."""
     if tensor.is_contiguous():
         return tensor
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def chunks(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
-    """Flat pieces, in any order. They are views, unless the tensor's memory has gaps."""
+    """Yield flat pieces of at most `size` values, in any order. They are views unless the memory has gaps."""
     tensor = in_memory_order(tensor)
     if tensor.numel() <= size:
-        yield from [tensor.reshape(-1)] if tensor.numel() else ()
+        if tensor.numel():
+            yield tensor.reshape(-1)
     elif tensor.is_contiguous():
         yield from tensor.view(-1).split(size)
     else:

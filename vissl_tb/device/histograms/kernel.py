@@ -1,4 +1,8 @@
-"""A Triton kernel that counts any number of tensors in one launch."""
+"""A Triton kernel that counts the values of any number of tensors into buckets, in one launch.
+
+Each program instance takes one piece of a tensor. A table gives it the piece's address and length, and the
+row of counters to add to.
+"""
 
 from contextlib import nullcontext
 from typing import Any
@@ -40,20 +44,20 @@ def _count(pieces, rows, moments, KIND: tl.constexpr, BLOCK: tl.constexpr, LOOPS
 
 
 def count(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
-    """A row of counts for each tensor, a row of moments for each piece, and how many pieces each has.
+    """Return a row of counts for each tensor, a row of moments for each piece, and each tensor's piece count.
 
-    The tensors are contiguous, not empty, and of one device and dtype.
+    The tensors must be contiguous, not empty, and of one device and dtype.
     """
     device, span = tensors[0].device, _BLOCK * _LOOPS
     address, length = np.array([[it.data_ptr() for it in tensors], [it.numel() for it in tensors]])
     pieces = -(-length // span)
     rows = -(-pieces // max(_PIECES_PER_ROW, -(-pieces.sum() // MOST_SHARED_ROWS)))
     owner = np.arange(len(tensors)).repeat(pieces)
-    place = np.arange(len(owner)) - (pieces.cumsum() - pieces)[owner]
+    index = np.arange(len(owner)) - (pieces.cumsum() - pieces)[owner]
     table = [
-        address[owner] + place * span * tensors[0].element_size(),
-        np.minimum(length[owner] - place * span, span),
-        (rows.cumsum() - rows)[owner] + place % rows[owner],
+        address[owner] + index * span * tensors[0].element_size(),
+        np.minimum(length[owner] - index * span, span),
+        (rows.cumsum() - rows)[owner] + index % rows[owner],
     ]
     counters = torch.zeros(rows.sum(), 4096, dtype=torch.int32, device=device)
     moments = torch.empty(len(owner), 4, dtype=torch.float32, device=device)
@@ -66,6 +70,9 @@ def count(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, list
 
 
 def _sent(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """A copy from pageable memory would wait for the device."""
+    """Copy an array to the device through pinned memory.
+
+    A copy from ordinary memory would wait for the device.
+    """
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

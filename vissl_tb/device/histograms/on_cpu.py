@@ -1,4 +1,4 @@
-"""Counting on the CPU."""
+"""Counts a CPU tensor's values into buckets, in chunks that fit the CPU's cache."""
 
 import math
 import threading
@@ -16,7 +16,10 @@ _ONES = torch.from_numpy(np.ones(_CPU_CHUNK, np.int32))  # expanding one would d
 
 
 class _Scratch(threading.local):
-    """Kept between calls, as fresh memory costs more in page faults than the counting does."""
+    """Each thread's working memory.
+
+    It is kept, as fresh memory costs more in page faults than the counting.
+    """
 
     def __init__(self) -> None:
         self.buckets = np.empty(_CPU_CHUNK, np.int64)
@@ -26,6 +29,7 @@ _scratch = _Scratch()
 
 
 def count_on_host(tensor: torch.Tensor) -> BucketCounts:
+    """Count a CPU tensor's values, and take the moments of the finite ones."""
     form = format_of(tensor)
     counts = np.zeros(1 << form.top_bits, np.int64)
     room = _scratch.buckets
@@ -57,7 +61,10 @@ def _count_buckets(buckets: NDArray[np.int64], width: int) -> NDArray[Any]:
 
 
 def _as_array(piece: torch.Tensor, dtype: torch.dtype) -> NDArray[Any]:
-    """`numpy()` makes a storage fixed in size for good, and FSDP frees its parameters by resizing theirs."""
+    """View a chunk as a NumPy array, or copy it if its type must change.
+
+    This avoids `numpy()`, which fixes a storage's size for good. FSDP frees parameters by resizing theirs.
+    """
     if type(piece) is torch.Tensor and piece.dtype is dtype and not piece.is_neg():
         return np.from_dlpack(piece)
     return piece.to(dtype, copy=True).numpy(force=True)

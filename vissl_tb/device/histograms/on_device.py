@@ -1,4 +1,7 @@
-"""Counting on a device, with no `bincount` and no boolean index: both wait for it, to learn a size."""
+"""Counts tensors on a GPU or another device: with our Triton kernel if possible, and otherwise with torch.
+
+It uses no `bincount` and no boolean index, because both wait for the device to learn a size.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,18 +22,20 @@ _MOST_ROW_BYTES = 8 << 20
 _KERNEL_TENSORS = 2048  # in one launch; each has 16 KB of counters
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-# Whether the kernel's first result for a dtype was torch's. It is not used again if any was not.
+# For each dtype: whether the kernel's first result equalled torch's. After any False, it is not used again.
 kernel_verified: dict[torch.dtype, bool] = {}
 
 
 class PendingCount(Protocol):
+    """A count of some tensors that may still be running on the device."""
+
     def result(self) -> list[BucketCounts] | None:
-        """None until it has arrived. Any thread may ask."""
+        """Return each tensor's counts, or None until they have arrived. Any thread may ask."""
 
 
 @dataclass
 class _Rows:
-    """Each tensor has one row of counts, and the next so many rows of moments."""
+    """Counts on their way to the host: for tensor `i`, one row of counts and `moment_rows[i]` of moments."""
 
     counts: Transfer
     moments: Transfer
@@ -50,7 +55,7 @@ class _Rows:
 
 @dataclass
 class _KernelTrial:
-    """The kernel's result beside torch's, which is the one that counts."""
+    """Checks the kernel's first result for a dtype against torch's, and returns torch's."""
 
     dtype: torch.dtype
     by_kernel: PendingCount
@@ -69,17 +74,20 @@ class _KernelTrial:
 
 
 def start_counting(tensors: list[torch.Tensor]) -> Iterator[tuple[Sequence[int], PendingCount]]:
-    """Of one device and dtype, and none empty. Each counting comes with the places of its tensors."""
+    """Start to count tensors that have one device and dtype and are not empty.
+
+    Yields each count that was started, with the indices of the tensors that it covers.
+    """
     dtype, others = tensors[0].dtype, dict(enumerate(tensors))
     if tensors[0].device.type == gpu.device_type and dtype in _KERNEL_DTYPES:
-        ordered = {place: in_memory_order(tensor) for place, tensor in others.items()}
-        fitting = [place for place, it in ordered.items() if it.is_contiguous() and it.numel() < 1 << 31]
+        ordered = {index: in_memory_order(tensor) for index, tensor in others.items()}
+        fitting = [index for index, it in ordered.items() if it.is_contiguous() and it.numel() < 1 << 31]
         for first in range(0, len(fitting), _KERNEL_TENSORS):
-            places = fitting[first : first + _KERNEL_TENSORS]
-            if (counting := _by_kernel([ordered[place] for place in places])) is not None:
-                yield places, counting
-                for place in places:
-                    del others[place]
+            indices = fitting[first : first + _KERNEL_TENSORS]
+            if (counting := _by_kernel([ordered[index] for index in indices])) is not None:
+                yield indices, counting
+                for index in indices:
+                    del others[index]
     left = list(others)
     for rows in _by_torch(list(others.values())):
         yield left[: len(rows.moment_rows)], rows
@@ -87,6 +95,7 @@ def start_counting(tensors: list[torch.Tensor]) -> Iterator[tuple[Sequence[int],
 
 
 def _by_kernel(tensors: list[torch.Tensor]) -> PendingCount | None:
+    """Launch the Triton kernel, or return None if it cannot be used."""
     dtype = tensors[0].dtype
     if not all(kernel_verified.values()):
         return None
@@ -117,10 +126,11 @@ def _agree(first: BucketCounts, second: BucketCounts) -> bool:
 
 
 def _by_torch(tensors: list[torch.Tensor]) -> Iterator[_Rows]:
+    """Count with torch's own operations, in chunks that limit the extra memory."""
     counts: list[torch.Tensor] = []
     moments: list[torch.Tensor] = []
     rows: list[int] = []
-    for place, tensor in enumerate(tensors, start=1):
+    for index, tensor in enumerate(tensors, start=1):
         form, pieces = format_of(tensor), 0
         for piece in chunks(tensor, CHUNK_BYTES * 8 // form.width):
             chunk = piece.to(form.dtype)
@@ -132,7 +142,7 @@ def _by_torch(tensors: list[torch.Tensor]) -> Iterator[_Rows]:
             chunk = chunk.nan_to_num(0, 0, 0)
             moments += [chunk.sum(), chunk.square_().sum()]
         rows.append(pieces)
-        if place == len(tensors) or len(counts) * 8 << form.top_bits > _MOST_ROW_BYTES:
+        if index == len(tensors) or len(counts) * 8 << form.top_bits > _MOST_ROW_BYTES:
             ordered = torch.stack(counts).roll(1 << form.top_bits - 1, 1)  # the negative ones go last
             yield _Rows(start_transfer(ordered), start_transfer(torch.stack(moments)), rows)
             counts, moments, rows = [], [], []
