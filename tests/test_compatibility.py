@@ -57,7 +57,7 @@ def test_a_version_2_log_resumes_with_its_alerts_branch_rerun_and_scores(tmp_pat
 
 
 def test_a_version_1_index_spares_the_scan(tmp_path, monkeypatch):
-    monkeypatch.delattr("vissl_tb.log.read.index.caught_up")
+    monkeypatch.delattr("vissl_tb.log.read.index.read_new_records")
     assert len(load_index(ROOT / "tests" / "data" / "format_1" / "tb_logs" / "7").overview.attempts) == 2
 
 

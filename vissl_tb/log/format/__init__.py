@@ -1,1 +1,1 @@
-"""Bytes: records, events and summaries. Nothing here touches a file."""
+"""Encodes and decodes the records of an event file. Nothing here touches a file."""

@@ -1,4 +1,7 @@
-"""What a record means: `Points`, a `Note` about an attempt, or the start of a foreign file."""
+"""Decodes each record into an entry: some points, a note, the start of another writer's file, or the rest.
+
+It also builds the events that mark a file's start and a rewind.
+"""
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +22,10 @@ ALERTS_TAG = "Job/alerts"
 
 
 class Points(NamedTuple):
-    """One step of some tags. Where `scalar` is false, the values are checksums of the content."""
+    """The values of some tags at one step.
+
+    If `scalar` is false, they are checksums of images, texts and such.
+    """
 
     step: int
     wall_time: float
@@ -29,13 +35,16 @@ class Points(NamedTuple):
 
 
 class ForeignFile(NamedTuple):
-    """The first record of a file that another writer began."""
+    """The first record of a file that another writer began, such as torch's."""
 
     wall_time: float
 
 
 class Stepless(NamedTuple):
-    """A record with no points: a graph and the like, or else a version or a placeholder."""
+    """A record with no points.
+
+    It `is_content` if it is a graph or the like, and not a version or placeholder.
+    """
 
     is_content: bool
 
@@ -48,16 +57,19 @@ _float64_at = struct.Struct("<d").unpack_from
 
 
 def new_points(step: int, wall_time: float, tags: tuple[str, ...], values: Sequence[float]) -> Points:
+    """Make `Points` of scalars. This is for hot loops: it takes half the time of the constructor."""
     return _new_tuple(Points, (step, wall_time, tags, values, True))
 
 
 def version_event(wall_time: float) -> Event:
+    """Make the event that every event file begins with."""
     return Event(
         wall_time=wall_time, file_version="brain.Event:2", source_metadata=SourceMetadata(writer=WRITER_NAME)
     )
 
 
 def framed(event: Event) -> bytes:
+    """Return an event as the bytes of a whole record."""
     return frame(event.SerializeToString())
 
 
@@ -68,10 +80,10 @@ def note_event(note: Note) -> Event:
 
 
 def placeholder_event(step: int, wall_time: float, tags: Sequence[str]) -> Event:
-    """Rewinds `tags` in TensorBoard's Rust server, which ignores notes.
+    """Make an event that rewinds `tags` in TensorBoard's Rust server, which ignores notes.
 
-    It drops a tag's tail when the tag is written again, and then discards this value as unreadable.
-    The Python readers never show it. It also fixes a tag's type by its first record, so a
+    That server drops a tag's tail when the tag is written again, and then discards this value as unreadable.
+    The Python readers never show it. The server also fixes a tag's type by its first record, so a
     placeholder for a tag with no earlier record would hide that tag for good.
     """
     values = [Summary.Value(tag=tag, obsolete_old_style_histogram=b"x") for tag in tags]
@@ -79,21 +91,27 @@ def placeholder_event(step: int, wall_time: float, tags: Sequence[str]) -> Event
 
 
 def checksum_of(value: Summary.Value) -> float:
+    """Return a number that stands for a value which is not a scalar, to tell repeats of it."""
     return float(crc32c(value.SerializeToString(deterministic=True)))
 
 
 class Decoder:
-    """Turns one log's payloads, in order, into entries. `unreadable` counts those that are no event.
+    """Turns one log's payloads, in order, into entries. `unreadable` counts the payloads that are no event.
 
-    Other writers give each scalar an event. With `joins_scalars`, those of one step that follow each
-    other become one `Points` with the first one's time, which is much faster to read.
+    Parsing with protobuf is slow, so it is done once for each set of tags. Later events with the same bytes
+    around their numbers are unpacked directly.
+
+    Other writers give each scalar an event. With `joins_scalars`, those of one step that follow each other
+    become one `Points` with the first one's time, which is much faster to read.
     """
 
     def __init__(self, *, joins_scalars: bool = False) -> None:
         self.unreadable = 0
         self._joins_scalars = joins_scalars
-        self._lone_tags: Cache[bytes, str] = Cache()  # a lone scalar is known by all but its value
-        self._layouts: Cache[int, ScalarLayout] = Cache()  # for several, the length is the first guess
+        self._lone_tags: Cache[bytes, str] = (
+            Cache()
+        )  # for events of one scalar: the tag, by the bytes around it
+        self._layouts: Cache[int, ScalarLayout] = Cache()  # for events of several: by their length
         self._scalar_tags: set[str] = set()  # writers may give a tag's metadata only once
 
     def decode(self, payloads: Iterable[bytes]) -> Iterator[Entry]:
@@ -123,12 +141,14 @@ class Decoder:
             yield _joined(step, wall_time, tags, values)
 
     def _several(self, payload: bytes, step: int, start: int) -> list[Entry]:
+        """Decode an event that is not a known lone scalar. `start` is the offset after its step."""
         layout = self._layouts.get(len(payload) - start)
         if layout is not None and (values := layout.decode(payload[start:])):
             return [new_points(step, _float64_at(payload, 1)[0], layout.tags, values)]
         return self._parse(payload, start)
 
     def _parse(self, payload: bytes, start: int) -> list[Entry]:
+        """Decode an event with protobuf, and remember its layout if it holds only scalars."""
         try:
             entries = list(self._interpret(Event.FromString(payload))) or [Stepless(is_content=False)]
         except (DecodeError, UnicodeDecodeError):
@@ -177,6 +197,7 @@ class Decoder:
                 )
 
     def _tensor_scalar(self, value: Summary.Value) -> float | None:
+        """Return the number in a scalar that was written as a tensor, or None if it is something else."""
         if value.metadata.plugin_data.plugin_name == "scalars":
             self._scalar_tags.add(value.tag)
         if value.tag not in self._scalar_tags or any(dim.size != 1 for dim in value.tensor.tensor_shape.dim):

@@ -1,4 +1,4 @@
-"""The framing of an event file, which is a sequence of records:
+"""Splits an event file into records, and frames new ones. Each record is:
 
     length          uint64, little-endian
     length's check  masked CRC-32C, uint32
@@ -37,11 +37,12 @@ def _header_of(length: int) -> bytes:
 
 
 def frame(payload: bytes) -> bytes:
+    """Wrap a payload in its length and checksums."""
     return _header_of(len(payload)) + payload + _check_of(payload)
 
 
 def last_boundary(records: bytes | bytearray, limit: int) -> int:
-    """The end of the last of these well-formed records that fits in `limit` bytes."""
+    """Return the end of the last record that fits in `limit` bytes. The records must be well formed."""
     offset = 0
     while offset < len(records):
         end: int = offset + _LENGTH.unpack_from(records, offset)[0] + _FRAME_BYTES
@@ -52,7 +53,10 @@ def last_boundary(records: bytes | bytearray, limit: int) -> int:
 
 
 class Split(NamedTuple):
-    """Whole records up to `end`. There, either a record is bad, or `needed` more bytes may complete one."""
+    """The whole records up to `end`.
+
+    There, either a record has a `fault`, or `needed` more bytes are missing.
+    """
 
     payloads: list[bytes]
     end: int
@@ -61,6 +65,7 @@ class Split(NamedTuple):
 
 
 def split(data: bytes, offset: int = 0) -> Split:
+    """Check and extract the records in `data`, up to its end or the first bad one."""
     payloads: list[bytes] = []
     lengths: dict[bytes, int] = {}  # of headers that have been checked
     size, keep, check_at = len(data), payloads.append, _CHECK.unpack_from
@@ -87,7 +92,7 @@ def split(data: bytes, offset: int = 0) -> Split:
 
 
 def next_header(data: bytes, offset: int) -> int | None:
-    """Where a record may begin again, after damage."""
+    """Return the first offset from `offset` on at which a record may begin. This skips over damage."""
     for match in _LIKE_A_HEADER.finditer(data, offset):
         if match[1] == _header_of(_LENGTH.unpack_from(match[1])[0]):
             return match.start()

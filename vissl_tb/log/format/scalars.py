@@ -1,4 +1,4 @@
-"""Events that hold nothing but scalars, encoded and decoded without the protobuf library:
+"""Encodes and decodes events that hold only scalars, without the protobuf library. Their bytes are:
 
     09 <wall time, float64>  10 <step, varint>  2a <length>      the Event
     0a <length>  0a <length> <tag>  15 <value, float32>          each Summary.Value
@@ -21,6 +21,7 @@ _FLOAT32 = struct.Struct("<f")
 
 
 def varint(number: int) -> bytes:
+    """Encode a 64-bit integer as protobuf does."""
     number &= 0xFFFFFFFFFFFFFFFF
     digits = []
     while number > 0x7F:
@@ -31,6 +32,7 @@ def varint(number: int) -> bytes:
 
 
 def to_float32(value: float) -> float:
+    """Round a value as an event file does. One that is too large becomes infinite."""
     try:
         return float(_FLOAT32.unpack(_FLOAT32.pack(value))[0])
     except OverflowError:
@@ -38,7 +40,7 @@ def to_float32(value: float) -> float:
 
 
 class ScalarLayout:
-    """The summary field of an event that holds these tags, in this order."""
+    """Packs and unpacks the events that hold these tags, in this order."""
 
     def __init__(self, tags: tuple[str, ...]) -> None:
         self.tags = tags
@@ -54,6 +56,7 @@ class ScalarLayout:
         self._fields: list[Any] = [field for prefix in prefixes for field in (prefix, 0.0)]
 
     def encode(self, step: int, wall_time: float, values: Sequence[float]) -> bytes:
+        """Return a serialized `Event`."""
         fields = self._fields.copy()
         fields[1::2] = values
         try:
@@ -64,7 +67,7 @@ class ScalarLayout:
         return _HEAD.pack(0x09, wall_time, 0x10) + varint(step) + summary
 
     def decode(self, summary: bytes) -> tuple[float, ...] | None:
-        """The values, or None if `summary` has another layout."""
+        """Return the values in an event's summary field, or None if it has another layout."""
         if len(summary) != self._struct.size:
             return None
         fields = self._struct.unpack(summary)
@@ -75,11 +78,15 @@ _layouts: Cache[tuple[str, ...], ScalarLayout] = Cache()
 
 
 def layout_of(tags: tuple[str, ...]) -> ScalarLayout:
+    """Return the layout for these tags, from a cache."""
     return _layouts.get(tags) or _layouts.keep(tags, ScalarLayout(tags), 3 * size_of_tags(tags))
 
 
 def read_step(payload: bytes) -> tuple[int, int] | None:
-    """The step of an event that starts as drawn above, if it is not negative, and the offset after it."""
+    """Return an event's step and the offset after it. Return None if the event does not start as shown above.
+
+    A negative step also gives None.
+    """
     if len(payload) < 19 or payload[0] != 0x09:
         return None
     if payload[STEP_OFFSET] != 0x10:  # other writers leave step 0 out

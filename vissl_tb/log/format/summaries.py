@@ -1,4 +1,4 @@
-"""Building the `Summary` messages that are not scalars."""
+"""Builds TensorBoard's `Summary` messages for histograms, text and hyperparameters."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,7 +37,10 @@ def text_summary(tag: str, text: str) -> Summary:
 def hparams_summaries(
     hparams: Mapping[str, Hparam], metrics: Sequence[str], domains: Mapping[str, Sequence[Hparam]]
 ) -> list[Summary]:
-    """They hold no time and no random name, so equal hyperparameters give equal bytes."""
+    """Build the summaries that the HParams tab reads.
+
+    They hold no time and no random name, so equal hyperparameters give equal bytes.
+    """
     session = plugin_data_pb2.SessionStartInfo()
     experiment = api_pb2.Experiment()
     for name, value in sorted(hparams.items()):

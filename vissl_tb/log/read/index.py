@@ -1,4 +1,4 @@
-"""The index: a ledger saved beside the event files, so that only their tail has to be read.
+"""Loads and saves the index: a `LogOverview` kept beside the event files, so that only their tail is read.
 
 It is a cache. If it is missing, damaged, of a later version, or does not match the event files,
 they are scanned instead.
@@ -27,7 +27,10 @@ _FINGERPRINT_BYTES = 64
 
 
 class Extent(NamedTuple):
-    """How much of an event file a ledger covers: records up to `offset`, out of `size` bytes."""
+    """How much of an event file the index covers: the records up to `offset`, out of `size` bytes.
+
+    The `fingerprint` is a checksum of the last bytes before `offset`. It shows if the file was replaced.
+    """
 
     name: str
     size: int
@@ -38,6 +41,8 @@ class Extent(NamedTuple):
 
 @dataclass
 class Index:
+    """An overview of a log, and which bytes of which event files it covers."""
+
     overview: LogOverview = stored_as("ledger", default_factory=LogOverview)
     extents: list[Extent] = field(default_factory=list)
 
@@ -53,17 +58,20 @@ def extent_of(path: Path, size: int, offset: int) -> Extent:
 
 
 def load_index(directory: Path, on_damage: Callable[[Damage], None] = lambda _: None) -> Index:
-    """The log as it is now: the saved index, if it can be trusted, and whatever was written after it."""
+    """Return the log as it is now: the saved index if it can be trusted, plus all later records."""
     paths = event_files(directory)
     index = _read(directory / INDEX_NAME)
     if index is None or not _matches(index.extents, paths):
         index = Index()
     elif len(index.extents) == len(paths) and paths[-1].stat().st_size == index.extents[-1].offset:
         return index
-    return caught_up(directory, index, on_damage)
+    return read_new_records(directory, index, on_damage)
 
 
-def caught_up(directory: Path, index: Index, on_damage: Callable[[Damage], None] = lambda _: None) -> Index:
+def read_new_records(
+    directory: Path, index: Index, on_damage: Callable[[Damage], None] = lambda _: None
+) -> Index:
+    """Add to `index` the records that it does not cover yet, and return it."""
     ends: dict[str, int] = {}
     tails: dict[str, int] = {}
     damaged = {extent.name for extent in index.extents if not extent.is_undamaged}
@@ -105,7 +113,10 @@ def _read(path: Path) -> Index | None:
 
 
 def _upgraded(index: Index | None) -> Index | None:
-    """Version 1 has no ceilings and no spans, so they become as wide as they might be."""
+    """Upgrade an index of version 1.
+
+    It has no ceilings or step ranges, so they become as wide as they may be.
+    """
     if index is not None:
         overview = index.overview
         unknown = [*(tag for tag, latest in overview.latest.items() if latest is None), *overview.unordered]
@@ -117,7 +128,7 @@ def _upgraded(index: Index | None) -> Index | None:
 
 
 def _matches(extents: list[Extent], paths: list[Path]) -> bool:
-    """Whether these files begin with what was indexed. Only the last indexed one may have grown."""
+    """Return whether these files begin with what was indexed. Only the last indexed one may have grown."""
     if not extents or [extent.name for extent in extents] != [path.name for path in paths[: len(extents)]]:
         return False
     for extent, path in zip(extents, paths, strict=False):

@@ -1,4 +1,7 @@
-"""Telling from any host whether a log's writer lives, with no lock and no clock in common."""
+"""Tells whether a log's writer is still alive, from any host, with no lock and no clock in common.
+
+On the writer's own host, its process can be looked up. Other hosts go by the age of its heartbeat file.
+"""
 
 import fcntl
 import math
@@ -28,7 +31,10 @@ class Liveness(Enum):
 
 
 class HeartbeatFile:
-    """The log's path, rewritten now and then so that the file server stamps it with its own clock."""
+    """Rewrites a small file every few seconds, so that the file server stamps it with its own clock.
+
+    The file holds the log's path, which tells a live log from a copy of it.
+    """
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -42,13 +48,13 @@ class HeartbeatFile:
 
 
 class LivenessChecker:
-    """For one look at any number of logs."""
+    """Judges any number of logs at about one moment. It reads each file server's clock only once."""
 
     def __init__(self) -> None:
-        self._offsets: dict[int, float] = {}  # of each file system's clock from ours
+        self._offsets: dict[int, float] = {}  # by device: how far its clock is ahead of ours
 
     def liveness(self, writer: StartNote, newest_file: Path) -> Liveness:
-        """Of an attempt that has not closed."""
+        """Judge the writer of an attempt that has not closed."""
         log, on_this_host = newest_file.parent, is_alive(writer, newest_file)
         if on_this_host is False or writer.process_started_at is None:
             return Liveness.ALIVE if on_this_host else Liveness.DEAD
@@ -64,6 +70,7 @@ class LivenessChecker:
         return Liveness.FROZEN if on_this_host else Liveness.DEAD
 
     def _offset(self, log: Path, device: int) -> float:
+        """Return how far the file server's clock is ahead of ours, or 0 if the folder is read-only."""
         if device not in self._offsets:
             with suppress(OSError), tempfile.NamedTemporaryFile(dir=log, prefix=CLOCK_PREFIX) as stamp:
                 self._offsets[device] = os.fstat(stamp.fileno()).st_mtime - time.time()
@@ -71,6 +78,7 @@ class LivenessChecker:
 
 
 def this_process() -> StartNote:
+    """Make a start note that identifies this process."""
     process_started_at = psutil.Process().create_time()
     return StartNote(
         host=socket.gethostname(), pid=os.getpid(), machine=_machine(), process_started_at=process_started_at
@@ -78,7 +86,7 @@ def this_process() -> StartNote:
 
 
 def is_alive(writer: StartNote, newest_file: Path) -> bool | None:
-    """None if it ran where this process cannot look."""
+    """Return whether the writer's process exists, or None if it ran where this process cannot look."""
     if writer.process_started_at is None:  # format 1 has no process, but locks the file
         return _is_locked(newest_file)
     if (writer.host, writer.machine) != (socket.gethostname(), _machine()):
@@ -97,7 +105,7 @@ def is_alive(writer: StartNote, newest_file: Path) -> bool | None:
 
 @cache
 def _machine() -> str:
-    """Equal where process ids mean the same: containers share a boot, and may share a host name."""
+    """Return a value that is equal wherever process ids mean the same. Containers may share a host name."""
     with suppress(OSError):
         return short_hash(
             Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")

@@ -1,4 +1,4 @@
-"""Reading a log's records in batches, from any position, and past any damage."""
+"""Reads a log's records in batches, from any position, and goes on past any damage."""
 
 import os
 from collections.abc import Iterator
@@ -13,19 +13,21 @@ _BLOCK = 1 << 20
 
 
 class Position(NamedTuple):
-    """Between two records of a log. Positions sort as they are read."""
+    """A place between two records of a log. Positions sort in the order in which they are read."""
 
     file: str = ""
     offset: int = 0
 
 
 class RecordBatch(NamedTuple):
+    """The payloads of about a megabyte of records, and the position after them."""
+
     payloads: list[bytes]
     end: Position
 
 
 class Damage(NamedTuple):
-    """`length` unreadable bytes. TensorBoard also loses what follows them in that file."""
+    """A stretch of `length` unreadable bytes. TensorBoard also loses what follows it in that file."""
 
     path: Path
     offset: int
@@ -40,6 +42,7 @@ BEGINNING = Position()
 def read_log(
     directory: Path, start: Position = BEGINNING, stop: Position | None = None
 ) -> Iterator[RecordBatch | Damage]:
+    """Read all of a log's event files, from `start` to `stop`."""
     for path in event_files(directory):
         if path.name >= start.file and (stop is None or path.name <= stop.file):
             offset = start.offset if path.name == start.file else 0
@@ -47,7 +50,7 @@ def read_log(
 
 
 def read_file(path: Path, offset: int = 0, stop: int | None = None) -> Iterator[RecordBatch | Damage]:
-    """Up to `stop`, or the size that the file had when it was opened. It gives at least one batch."""
+    """Read a file up to `stop`, or up to the size that it had when it was opened. There is always a batch."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         size, wanted = size if stop is None else min(size, stop), _BLOCK
@@ -71,7 +74,7 @@ def read_file(path: Path, offset: int = 0, stop: int | None = None) -> Iterator[
 
 
 def first_damage(path: Path, last_bytes: int, size: int) -> Damage | None:
-    """Among the last bytes of the first `size`."""
+    """Return the first damage in the `last_bytes` before offset `size`, or None."""
     offset = max(0, size - last_bytes)
     if offset:
         with open(path, "rb") as file:
@@ -80,6 +83,7 @@ def first_damage(path: Path, last_bytes: int, size: int) -> Damage | None:
 
 
 def _next_record(file: BinaryIO, offset: int, size: int) -> int:
+    """Return the offset of the next record header, or `size` if there is none."""
     for start in range(offset, size, _BLOCK):
         file.seek(start)
         found = next_header(file.read(min(_BLOCK + HEADER_BYTES, size - start)), 0)

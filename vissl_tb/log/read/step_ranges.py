@@ -1,4 +1,4 @@
-"""Which part of a log holds which steps, so that one step can be read without a scan."""
+"""Remembers which bytes of a log hold which steps, so that one step can be read without a scan."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,27 +11,30 @@ from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.timeline import Timeline
 
 LOWEST, HIGHEST = -(1 << 63), 1 << 63
-_MOST_SPANS = 48
+_MOST_RANGES = 48
 _KEPT_SMALL = 8  # the latest ones, where a resume looks
 
 
 class StepRange(NamedTuple):
-    """From the span before up to `end`. Its surviving points are within the steps `low` to `high`."""
+    """The records from the previous range's end up to `end`. Their surviving steps are `low` to `high`."""
 
     end: Position
     low: int
     high: int
-    tags: int  # how many the log has by its end
-    weight: int = 1  # how many spans were joined into it
+    tags: int  # how many tags the log has by this range's end
+    weight: int = 1  # how many ranges were joined into this one
 
 
 @dataclass
 class StepRanges:
+    """A short list of ranges that covers the whole log. When it gets too long, old ranges are joined."""
+
     closed: list[StepRange] = field(default_factory=list)
-    low: int = HIGHEST  # of the points since the last one
+    low: int = HIGHEST  # the steps of the open range, which follows the closed ones
     high: int = LOWEST
 
     def cover(self, step: int) -> None:
+        """Widen the open range to include this step."""
         if step < self.low:
             self.low = step
         if step > self.high:
@@ -49,22 +52,28 @@ class StepRanges:
             self.cover(highest)
 
     def close(self, end: Position, tags: int) -> None:
-        spans = self.closed
-        if spans and end <= spans[-1].end:
+        """End the open range at this position, and begin a new one."""
+        ranges = self.closed
+        if ranges and end <= ranges[-1].end:
             return
-        spans.append(StepRange(end, self.low, self.high, tags))
+        ranges.append(StepRange(end, self.low, self.high, tags))
         self.low, self.high = HIGHEST, LOWEST
-        if len(spans) > _MOST_SPANS:
-            at = min(range(len(spans) - _KEPT_SMALL), key=lambda at: spans[at].weight + spans[at + 1].weight)
-            first, second = spans[at : at + 2]
+        if len(ranges) > _MOST_RANGES:
+            at = min(
+                range(len(ranges) - _KEPT_SMALL), key=lambda at: ranges[at].weight + ranges[at + 1].weight
+            )
+            first, second = ranges[at : at + 2]
             low, high = min(first.low, second.low), max(first.high, second.high)
-            spans[at : at + 2] = [StepRange(second.end, low, high, second.tags, first.weight + second.weight)]
+            ranges[at : at + 2] = [
+                StepRange(second.end, low, high, second.tags, first.weight + second.weight)
+            ]
 
     def tags_before(self, position: Position) -> int:
-        return max((span.tags for span in self.closed if span.end <= position), default=0)
+        """Return how many tags had certainly appeared before this position."""
+        return max((step_range.tags for step_range in self.closed if step_range.end <= position), default=0)
 
     def points_at(self, directory: Path, step: int) -> dict[str, float]:
-        """The value of each tag that has a surviving point at `step`, in the closed spans."""
+        """Read the value of each tag that has a surviving point at `step`, in the closed ranges."""
         found: dict[str, float] = {}
         for start, stop in self._holding(step):
             for change in Timeline().read(directory, start, stop):
@@ -76,7 +85,7 @@ class StepRanges:
 
     def _holding(self, step: int) -> Iterator[tuple[Position, Position]]:
         start = BEGINNING
-        for span in self.closed:
-            if span.low <= step <= span.high:
-                yield start, span.end
-            start = span.end
+        for step_range in self.closed:
+            if step_range.low <= step <= step_range.high:
+                yield start, step_range.end
+            start = step_range.end

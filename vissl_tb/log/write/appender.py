@@ -1,4 +1,4 @@
-"""Getting records into an event file exactly once, whatever the storage does."""
+"""Gets each record into an event file exactly once, whatever errors the storage reports."""
 
 import errno
 import os
@@ -23,16 +23,16 @@ class ConcurrentWriteError(Exception):
 
 
 class Appender:
-    """Appends whole records to the newest event file of a folder.
+    """Appends whole records to the newest event file of a folder. Add to `unsynced`, and then call `write`.
 
-    Invariant: the file is durable up to `synced`, and `unsynced` holds every record after that, since
-    a network file system may report a failed write only at fsync. After any error, the file is read
-    back and compared with `unsynced`. If it is a prefix, writing goes on from there. If not, the first
-    record that differs begins a new file.
+    The file is durable up to `synced`, and `unsynced` holds every record after that, because a network file
+    system may report a failed write only at fsync. After any error, the file is read back and compared with
+    `unsynced`. If it is a prefix, writing goes on from there. If not, the first record that differs begins a
+    new file.
 
-    The file is open only during a write. A forked child would inherit an open one, and closing that
-    waits for the mount. But mounts of object stores write a file once, and publish it when it is closed.
-    If `is_write_once`, which an append that fails also shows, the file stays open until it is sealed.
+    The file is open only during a write. A forked child would inherit an open one, and closing that waits
+    for the mount. The exception is `is_write_once`, for mounts of object stores, which cannot append to a
+    closed file. There the file stays open until it is sealed, and the next write begins a new one.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Appender:
         may_start_over: bool = True,
         suffix: str = "",
     ) -> None:
-        """Go on at the end of a file, or with the log's beginning in a new one."""
+        """Go on at the position `at`, which is a file's end. The log's beginning stands for a new file."""
         self.directory = directory
         self.is_write_once = is_write_once
         self.unsynced = bytearray()
@@ -53,7 +53,8 @@ class Appender:
         self._name = at.file
         self._is_made = bool(at.file)
         self._size = at.offset
-        self._written = 0
+        self._written = 0  # how much of `unsynced` the OS has
+        # Where this attempt's records begin in the file, or -1 if they are not all in this file.
         self._own_from = at.offset if may_start_over else -1
         self._error: OSError | None = None
         self._descriptor: int | None = None
@@ -87,7 +88,7 @@ class Appender:
         self._error = None
 
     def start_over(self, opening: bytes, in_place_of: int) -> None:
-        """Write this attempt's records again in a new file, with a new `opening` for its first bytes."""
+        """Move this attempt's records to a new file. `opening` replaces their first `in_place_of` bytes."""
         with suppress(OSError):
             self.close()
         if self._own_from < 0 or self._size - self._own_from > _MOST_REPEATED_BYTES:
@@ -96,8 +97,9 @@ class Appender:
         with open(self._path, "rb") as file:
             file.seek(self._own_from)
             self.unsynced[:0] = file.read(self._size - self._own_from)
-        has_version = not self._own_from
-        self.unsynced[: in_place_of + has_version * len(_version())] = opening
+        if self._own_from == 0:  # this attempt began the file, so its version record is there too
+            in_place_of += len(_version())
+        self.unsynced[:in_place_of] = opening
         self._leave_file(intact=0)
         self._own_from = 0
 
@@ -140,6 +142,7 @@ class Appender:
             self.unsynced, self._written = bytearray(), 0
 
     def _opened(self) -> int:
+        """Open the file for appending, or make a new one, and return its descriptor."""
         if not self._is_made:
             self.directory.mkdir(parents=True, exist_ok=True)
         while not self._is_made:
@@ -158,6 +161,7 @@ class Appender:
         return self._descriptor
 
     def _recover(self, error: OSError) -> None:
+        """After an error, find out how much of `unsynced` the file has, or give the file up."""
         try:
             size, found = self._read_back()
         except FileNotFoundError:
@@ -176,6 +180,7 @@ class Appender:
             return os.fstat(file.fileno()).st_size, file.read(len(self.unsynced) + 1)
 
     def _leave_file(self, intact: int) -> None:
+        """Go on in a new file. The first `intact` bytes of `unsynced` are safe in the old one."""
         del self.unsynced[:intact]
         self._insert_version()
         self._is_made, self._is_sealed, self._own_from = False, False, -1
@@ -195,6 +200,7 @@ def _shared_length(found: bytes, expected: bytearray) -> int:
 
 
 def publish(path: Path, payloads: Iterable[bytes]) -> None:
+    """Write a whole event file, so that it appears complete or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(framed(version_event(time.time())))

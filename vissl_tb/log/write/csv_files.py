@@ -1,4 +1,7 @@
-"""The CSV files of one run. One file is open at a time, however many tags there are."""
+"""The CSV files of one run: their names, appending rows, and removing superseded and torn rows.
+
+Only one file is open at a time, however many tags there are.
+"""
 
 import json
 import os
@@ -20,7 +23,11 @@ _LONGEST_STEM = 200
 
 
 class CsvFolder:
-    """`tags` claim their files' names in the ledger's order, so every attempt agrees."""
+    """One run's `csv/` folder. Add lines to `rows`, and then call `write_rows`.
+
+    Two tags may want the same file name, and the first gets it. So `tags` must be in the log's order, which
+    every attempt sees alike.
+    """
 
     def __init__(self, run: Path, tags: Iterable[str], unordered: Iterable[str]) -> None:
         self.rows: defaultdict[str, list[str]] = defaultdict(list)
@@ -51,7 +58,7 @@ class CsvFolder:
         return last_step(self._path / self._name_of(tag))
 
     def write_rows(self) -> None:
-        """Called again after an error, it repeats nothing."""
+        """Append the waiting rows to their files. Called again after an error, it repeats nothing."""
         errors: list[OSError] = []
         for tag in list(self.rows):
             try:
@@ -70,7 +77,7 @@ class CsvFolder:
                 sync_directory(self._path)
 
     def saved_position(self) -> Position | None:
-        """The files hold every point of the event log up to here."""
+        """Return the position in the event log up to which the files are known to be complete."""
         with suppress(FileNotFoundError, RecursionError, ValueError):
             return from_json(json.loads(self._position_path.read_bytes()), Position)
         return None
@@ -151,7 +158,7 @@ def _cut_file(path: Path, below: int, *, ordered: bool) -> bool:
 
 
 def last_step(path: Path) -> int | None:
-    """Of a file that has no torn row."""
+    """Return the step in a file's last row, or None. The file must have no torn row."""
     with suppress(FileNotFoundError), open(path, "rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - 200))
         if row := _ROW.fullmatch(b"".join(file.readlines()[-1:])):
@@ -169,7 +176,7 @@ def _surviving(file: BinaryIO, below: int) -> Iterator[bytes]:
 
 
 def _tail_start(file: BinaryIO, first_row: int, size: int, below: int) -> int:
-    """The offset of a surviving row near the end, or of the first row."""
+    """Return the offset of a surviving row near the file's end, or else of its first row."""
     distance = _BLOCK
     while size - distance > first_row:
         file.seek(size - distance)

@@ -1,4 +1,4 @@
-"""The CSV mirror: one file per tag, at full precision, on a thread of its own."""
+"""The CSV mirror, which copies scalars to one file for each tag, on a thread of its own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ from vissl_tb.log.write.storage_worker import StorageWorker
 
 @dataclass
 class _Mirror(Record):
-    """Of one run. As a record, it tells the thread that the run was opened."""
+    """The state of one run's mirror. It is also the record that tells the thread that the run was opened."""
 
     run: Path
     folder: CsvFolder
     began_at: Position
     rewind: Rewind
-    was_on: bool  # before
+    was_on: bool  # in the attempt before, so rows may be missing
     is_caught_up: bool = False
     reached: Position | None = None
     saved: Position | None = None
@@ -41,16 +41,18 @@ class _Rows(Record):
 
 @dataclass(slots=True)
 class _Reached(Record):
-    """All of a run's points up to here have been put."""
+    """Says that all of a run's points up to this position in its event log have been queued."""
 
     run: Path
     position: Position
 
 
 class CsvMirror(StorageWorker):
-    """The event log's thread holds records here, and releases them once its own file has them.
+    """Writes the CSV files of a log and its sub-runs.
 
-    So a writer that was superseded mirrors nothing, and the next attempt can refill what a kill cut off.
+    The event log's thread first holds points here, and releases them once its own file has them. So a writer
+    that was taken over mirrors nothing, and the next attempt can refill from the event file what a kill cut
+    off. That thread calls `hold_*` and `release`, and owns what they use. `_mirrors` is this worker's.
     """
 
     def __init__(self, directory: Path, settings: RunSettings, reporter: WarningReporter) -> None:
@@ -62,6 +64,7 @@ class CsvMirror(StorageWorker):
         self._mirrors: dict[Path, _Mirror] = {}
 
     def hold_opening(self, run: RunWriter) -> None:
+        """Note that a run was opened, so that its files are rewound before its first rows."""
         folder = CsvFolder(run.directory, run.overview.latest, run.overview.unordered)
         was_on = bool(run.history_copies) or any(attempt.csv for attempt in run.overview.attempts[-2:-1])
         rewind = Rewind() if run.history_copies else run.settings.rewind
@@ -72,6 +75,7 @@ class CsvMirror(StorageWorker):
         self._held.append(_Rows(run, points))
 
     def release(self, stored: Sequence[RunWriter]) -> None:
+        """Queue what is held, now that the event files of the `stored` runs have it."""
         for run in stored:
             if (
                 run.history_copies > self._history_copies[run.directory]
@@ -122,6 +126,7 @@ class CsvMirror(StorageWorker):
                 mirror.saved = mirror.reached
 
     def _catch_up(self, mirror: _Mirror) -> None:
+        """Rewind a run's files to this attempt's start, and add the rows that a kill has cost them."""
         folder = mirror.folder
         new_rows = dict(folder.rows)
         try:
@@ -136,7 +141,7 @@ class CsvMirror(StorageWorker):
             folder.rows.update(new_rows)
 
     def _refill(self, mirror: _Mirror, position: Position | None) -> None:
-        """Replay what earlier attempts logged after `position`, where the files lack it."""
+        """Replay what earlier attempts logged after `position`, and add the rows that the files lack."""
         folder, last_steps = mirror.folder, dict[str, int | None]()
         has_begun = is_on = position is not None
         for change in Timeline(attempt=1).read(mirror.run, position or BEGINNING, mirror.began_at):
@@ -159,4 +164,4 @@ class CsvMirror(StorageWorker):
                 folder.write_rows()
 
     def _release(self) -> None:
-        """No file stays open between writes."""
+        """Do nothing, because no file stays open between writes."""

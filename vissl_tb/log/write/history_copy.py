@@ -1,7 +1,9 @@
-"""Giving a branch its parent's history, while the branch is being written.
+"""Copies a log's history in the background: into a new branch, or into `earlier-N` when a run starts over.
 
-A running TensorBoard never goes back to an earlier file. So the history comes in a new last one, which
-rewinds everything, and then has the history and the branch's own points so far.
+A running TensorBoard never goes back to an earlier file. So a branch gets its history in a new last file,
+which rewinds everything, and then has the parent's points followed by the branch's own so far.
+
+If a kill interrupts a copy, the next attempt makes it.
 """
 
 import itertools
@@ -38,14 +40,14 @@ from vissl_tb.log.write.appender import publish
 
 @dataclass
 class HistoryDraft:
-    """A draft of that file, and its ledger."""
+    """A branch's history file before it is published, and an overview of the points in it."""
 
     draft: Path
     overview: LogOverview
 
 
 def draft_history(branch: Path, attempts: list[AttemptInfo]) -> HistoryDraft | None:
-    """None if the parent has no log. A resume from an older checkpoint lowers the limit."""
+    """Copy the parent's points below the branch's lowest start step. Return None if the parent has no log."""
     parent = Path(os.path.normpath(branch / attempts[0].parent))
     if not (parent.is_dir() and event_files(parent)):
         return None
@@ -67,7 +69,7 @@ def draft_history(branch: Path, attempts: list[AttemptInfo]) -> HistoryDraft | N
 
 
 def adopt_history(branch: Path, history: HistoryDraft, index: Index) -> Position:
-    """Complete and publish the file, and bring the `index`, which covers all else, up to its end."""
+    """Add the branch's own points to the draft and publish it. Update `index`, and return its new end."""
     with history.draft.open("ab") as file:
         file.writelines(map(frame, CurrentEvents([branch])))
         file.write(framed(note_event(make_note(CopiedHistoryNote(begins=False)))))
@@ -92,10 +94,12 @@ def _is_inherited(tag: str, step: int) -> bool:
     return not tag.startswith((HPARAMS_PREFIX, "Job/"))
 
 
-def folders_to_fill(log: Path, overview: LogOverview, start_step: int | None) -> tuple[list[str], str | None]:
-    """All that a new attempt must fill, and the one of them that is for the run that it supersedes.
+def archives_to_make(
+    log: Path, overview: LogOverview, start_step: int | None
+) -> tuple[list[str], str | None]:
+    """Return the archives that a new attempt must make, and the one for the run that it starts over, if any.
 
-    A run that closed with no error and no signal counts, even short of `max_steps`: it may stop early.
+    A run is archived if it closed with no error and no signal, even short of `max_steps`: it may stop early.
     """
     owed = [
         name
@@ -105,7 +109,7 @@ def folders_to_fill(log: Path, overview: LogOverview, start_step: int | None) ->
     ]
     owed = [name for name in owed if name.removeprefix(ARCHIVE_PREFIX).isdecimal()]  # they come from disk
     last = overview.training
-    if start_step != 0 or last is None or last.ended != "closed" or last.cause:
+    if start_step != 0 or last is None or not last.closed_cleanly:
         return owed, None
     if overview.end is None or overview.end < 0:
         return owed, None
@@ -114,8 +118,11 @@ def folders_to_fill(log: Path, overview: LogOverview, start_step: int | None) ->
     return [*owed, name], name
 
 
-def keep(log: Path, name: str, sub_runs: list[str]) -> None:
-    """Event files only grow, so what came before the attempt that named the folder is still all there."""
+def archive_run(log: Path, name: str, sub_runs: list[str]) -> None:
+    """Copy what came before the attempt that named this archive.
+
+    Event files only grow, so it is all there.
+    """
 
     def is_the_rerun(start: AttemptStart) -> bool:
         return start.note is not None and name in start.note.pending_archives
@@ -132,7 +139,7 @@ _T = TypeVar("_T")
 
 
 class _Copier:
-    """One daemon for all copies. An executor's thread would keep the process from exiting."""
+    """Runs all copies on one daemon thread. An executor's thread would keep the process from exiting."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
@@ -159,14 +166,16 @@ in_background = _Copier().submit
 
 
 class HistoryCopier:
+    """Starts the copies that an attempt has to make, and hands their results to the writer thread."""
+
     def __init__(
         self, log: Path, overview: LogOverview, pending_archives: list[str], reporter: WarningReporter
     ) -> None:
         self._log, self._reporter = log, reporter
-        # With the note that says that each is done, if it leaves no history to adopt.
+        # Each copy, with the note that records its end unless it returns a draft to adopt.
         self._under_way: dict[Future[HistoryDraft | None], ArchivedRunNote | CopiedHistoryNote] = {}
         for name in pending_archives:
-            self._under_way[in_background(partial(keep, log, name, safe_names(overview.sub_runs)))] = (
+            self._under_way[in_background(partial(archive_run, log, name, safe_names(overview.sub_runs)))] = (
                 ArchivedRunNote(name)
             )
         if overview.attempts[0].parent and not overview.has_copied_history:
@@ -175,6 +184,7 @@ class HistoryCopier:
             )
 
     def results(self) -> Iterator[HistoryDraft | ArchivedRunNote | CopiedHistoryNote]:
+        """Yield for each copy that has ended either a draft to adopt or a note to write."""
         for copy in [copy for copy in self._under_way if copy.done()]:
             note = self._under_way.pop(copy)
             if isinstance(error := copy.exception(), OSError | sqlite3.Error):

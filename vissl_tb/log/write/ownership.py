@@ -1,4 +1,7 @@
-"""Who may write to a log. It takes no lock: hosts may share none, and a lock needs an open file."""
+"""Hands a log from one attempt to the next: stops the earlier writer, and decides which file to go on in.
+
+It takes no lock, because hosts may share none, and a lock needs an open file.
+"""
 
 import time
 import uuid
@@ -9,7 +12,7 @@ from pathlib import Path
 from vissl_tb.common.file_names import OWNER_NAME, SORTED_VIEW
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.layout import event_files, format_1_fence
-from vissl_tb.log.read.index import Index, caught_up, load_index
+from vissl_tb.log.read.index import Index, load_index, read_new_records
 from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.records import BEGINNING, Position, first_damage
 
@@ -21,9 +24,9 @@ class TakenOverError(Exception):
 
 
 class OwnerToken:
-    """An attempt that rewinds writes a new token into one file. Any attempt stops when the token changes.
+    """Shows whether this attempt may still write. An attempt that rewinds puts a new token into one file.
 
-    The file is opened afresh for each look, which is when network file systems ask their server.
+    The file is opened afresh for each check, since that is when network file systems ask their server.
     """
 
     def __init__(self, directory: Path, *, takes_over: bool) -> None:
@@ -34,6 +37,7 @@ class OwnerToken:
         self._token = self._read()
 
     def check(self) -> None:
+        """Raise `TakenOverError` if a later attempt has replaced the token."""
         if self._read() not in (None, self._token):
             raise TakenOverError
 
@@ -50,12 +54,18 @@ _WRITE_IN_FLIGHT_SEC = 1.0
 
 @dataclass
 class Takeover:
+    """What a new attempt has found in the log, and where it appends."""
+
     index: Index
     append_at: Position = BEGINNING  # the beginning stands for a new file
 
 
 def take_over(directory: Path, reporter: WarningReporter, *, fenced: bool, patient: bool) -> Takeover:
-    """`fenced` says that any earlier writer has been told to stop, and `patient` to give it time to."""
+    """Load the log's index, and decide whether its newest event file is safe to append to.
+
+    `fenced` says that the owner token was replaced, so any earlier writer will stop. With `patient`, a writer
+    on another host gets a moment to finish the write that it may be in.
+    """
     if not event_files(directory):
         return Takeover(Index())
     index = load_index(directory)
@@ -76,7 +86,9 @@ def take_over(directory: Path, reporter: WarningReporter, *, fenced: bool, patie
     extent = index.extents[-1]
     is_small = extent.size <= CHECKED_AT_ONCE_BYTES
     if extent.is_undamaged and is_small and first_damage(directory / extent.name, extent.size, extent.size):
-        return Takeover(caught_up(directory, Index()))  # the index knows tags that TensorBoard cannot read
+        return Takeover(
+            read_new_records(directory, Index())
+        )  # the index knows tags that TensorBoard cannot read
     is_vacant = (alive is False or (alive is None and fenced)) and not SORTED_VIEW.fullmatch(extent.name)
     reusable = is_vacant and extent.is_undamaged and extent.size and not format_1_fence(newest).exists()
     return Takeover(index, index.end if reusable else BEGINNING)

@@ -1,4 +1,4 @@
-"""Embeddings, which TensorBoard keeps in files of their own and lists in one config file."""
+"""Stores embeddings for TensorBoard's projector, which reads them from files that one config file lists."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from vissl_tb.log.write.ownership import OwnerToken
 
 
 class Projector:
-    """Keeps the list across attempts, less the embeddings that `cut` supersedes."""
+    """Keeps the list of embeddings across attempts, without those that `rewind` supersedes."""
 
     def __init__(self, directory: Path, rewind: Rewind) -> None:
         self.directory = directory
@@ -62,7 +62,7 @@ class Projector:
 
 
 def copy_embeddings(log: Path, target: Path) -> None:
-    """The list, and those of its files that are inside the log."""
+    """Copy the list of embeddings, and those of its files that are inside the log."""
     listed = _config_in(log).embeddings
     names = [name for it in listed for name in (it.tensor_path, it.metadata_path, it.sprite.image_path)]
     for name in [*names, PROJECTOR_CONFIG_NAME] if listed else ():

@@ -1,4 +1,4 @@
-"""Keeping each tag to one point for a step, and warning of what a resume cannot keep exact."""
+"""Drops points that repeat a tag's step, and warns of steps that a resume cannot keep exact."""
 
 import math
 from contextlib import suppress
@@ -14,7 +14,7 @@ _OWN_AXIS = "A second axis, such as epochs, needs a writer with a run_name of it
 
 
 class RepeatFilter:
-    """Made once the ledger has this attempt's rewind."""
+    """Checks points at or below the log's highest step. Make it after the attempt's rewind is applied."""
 
     def __init__(
         self, directory: Path, overview: LogOverview, start_step: int | None, reporter: WarningReporter
@@ -30,10 +30,10 @@ class RepeatFilter:
         self.top: float = max([*steps, -math.inf if start_step is None else start_step - 1])
 
     def fresh(self, points: Points, overview: LogOverview, on_repeat: OnRepeat) -> list[dict[str, float]]:
-        """Those of the points that are to be written, in as many events as a tag comes often.
+        """Return the points to write, as one dict for each event. A tag that comes twice needs two events.
 
-        An equal value at a tag's latest step is always dropped, and so is any repeat of what an earlier
-        attempt logged below the start. Otherwise another value is written only if it is `verbatim`.
+        An equal value at a tag's latest step is always dropped. So is any repeat of what an earlier attempt
+        logged below the start. Otherwise `on_repeat` decides.
         """
         step, is_early = points.step, self._start_step is not None and points.step < self._start_step
         events: list[dict[str, float]] = [{}]
@@ -49,7 +49,8 @@ class RepeatFilter:
             if tag in events[-1]:
                 events.append({})
             newest[tag] = events[-1][tag] = value
-            self._early_tags.update([tag] * is_early)
+            if is_early:
+                self._early_tags.add(tag)
         self.top = max(self.top, step)
         if is_early and newest:
             if points.scalar or step != 0:  # text and layouts with no step of their own land on 0
@@ -59,6 +60,7 @@ class RepeatFilter:
         return events if newest else []
 
     def _value_if_latest(self, tag: str, step: int, overview: LogOverview) -> float | None:
+        """Return the tag's value at `step` if that is its latest point, and otherwise None."""
         if tag not in overview.latest:
             return None
         latest = overview.latest[tag]

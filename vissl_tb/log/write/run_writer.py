@@ -1,4 +1,4 @@
-"""One folder of event files as one attempt writes it: taking it over, rewinding, adding points."""
+"""Writes one run, which is one folder of event files: takes it over, rewinds it, and adds points to it."""
 
 import math
 import time
@@ -29,7 +29,7 @@ from vissl_tb.log.read.records import BEGINNING, Position, first_damage
 from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.step_ranges import StepRanges
 from vissl_tb.log.write.appender import Appender, ConcurrentWriteError
-from vissl_tb.log.write.history_copy import HistoryCopier, HistoryDraft, adopt_history, folders_to_fill
+from vissl_tb.log.write.history_copy import HistoryCopier, HistoryDraft, adopt_history, archives_to_make
 from vissl_tb.log.write.ownership import CHECKED_AT_ONCE_BYTES, OwnerToken, take_over
 from vissl_tb.log.write.repeats import RepeatFilter
 
@@ -42,6 +42,8 @@ _DAMAGE_CHECK_AFTER_SEC = 0.5  # so that the first points do not wait for it
 
 @dataclass(frozen=True)
 class RunSettings:
+    """How an attempt writes its runs. `start` is the note that it begins each with."""
+
     start_step: int | None
     start: StartNote
     append: bool = True
@@ -56,9 +58,9 @@ class RunSettings:
 
 
 class RunWriter:
-    """Used by the writer thread alone. Adding only encodes; `store` writes.
+    """One attempt's access to one run. The `add_*` methods only encode, and `store` writes.
 
-    A sub-run is given its parent's `claim`.
+    Only the event log's thread uses it. A sub-run is given the `owner` token of the main run.
     """
 
     def __init__(
@@ -98,16 +100,15 @@ class RunWriter:
         if settings.start.parent and any(not it.parent for it in self.overview.attempts[:1]):
             reporter.warn("branch", f"{directory} holds a run that is no branch; give BRANCH another name")
         if owner is None:
-            pending_archives, self.archived_as = folders_to_fill(
+            pending_archives, self.archived_as = archives_to_make(
                 directory, self.overview, settings.start_step
             )
             self.settings = replace(
                 settings, start=replace(settings.start, pending_archives=pending_archives)
             )
         self._opening_bytes = self._begin()
-        self._copier = HistoryCopier(
-            directory, self.overview, self.settings.start.pending_archives * (owner is None), reporter
-        )
+        archives = self.settings.start.pending_archives if owner is None else []  # these cover the sub-runs
+        self._copier = HistoryCopier(directory, self.overview, archives, reporter)
         self.history_copies = 0
         self._repeats = RepeatFilter(directory, self.overview, settings.start_step, reporter)
 
@@ -120,7 +121,7 @@ class RunWriter:
         return self._repeats.has_other_hparams
 
     def add_scalars(self, points: Points, on_repeat: OnRepeat) -> list[Points]:
-        """Returns those of the points that were not repeats."""
+        """Encode the points that are not repeats, and return them."""
         layout, added = layout_of(points.tags), [points]
         if points.step > self._repeats.top and not layout.has_repeats:
             self._repeats.top = points.step
@@ -134,7 +135,7 @@ class RunWriter:
         return added
 
     def add_event(self, event: Event, on_repeat: OnRepeat) -> None:
-        """Add anything but scalars."""
+        """Encode an event that holds no scalars, unless it is a repeat."""
         values = event.summary.value
         if values:
             tags = tuple(value.tag for value in values)
@@ -148,19 +149,24 @@ class RunWriter:
         self._appender.unsynced += self._noted(make_note(body))
 
     def store(self, *, sync: bool = False) -> None:
+        """Write what was added, and take in the results of background work."""
         self._write(sync=sync)
         for result in self._copier.results():
-            self._adopt(result) if isinstance(result, HistoryDraft) else self.add_note(result)
+            if isinstance(result, HistoryDraft):
+                self._adopt(result)
+            else:
+                self.add_note(result)
             self._write(sync=sync)
         if self._unchecked is not None and time.monotonic() > self._check_at:
             self._check_for_damage()
 
     def finish(self, seconds: float) -> None:
-        """Do what may not be left to the background any longer."""
+        """Do the work that cannot be left for later, waiting at most `seconds` for copies."""
         self._check_for_damage()
         self._copier.wait(seconds)
 
     def _adopt(self, history: HistoryDraft) -> None:
+        """Publish a branch's history as the newest event file, and go on in that file."""
         self._write(sync=True)
         self.owner.check()
         self.began_at = adopt_history(self.directory, history, self._index)
@@ -196,7 +202,7 @@ class RunWriter:
                 self._save_index()
 
     def _check_for_damage(self) -> None:
-        """TensorBoard reads nothing that was appended behind damage. This looks once."""
+        """Look once for damage before this attempt's records, since TensorBoard reads nothing behind it."""
         end, self._unchecked = self._unchecked, None
         if end is None or end.file != self.written.file:
             return
@@ -212,6 +218,7 @@ class RunWriter:
             self._appender.close()
 
     def _begin(self) -> int:
+        """Add the records that rewind the run and start the attempt, and return their length."""
         step, overview = self.settings.start_step, self.overview
         # Scripts that walk the records read a placeholder as 0.0, so only tags that need one get one.
         rewind, highest = self.settings.rewind, {tag: overview.highest(tag) for tag in overview.latest}
@@ -225,6 +232,7 @@ class RunWriter:
         return len(opening)
 
     def _start_over(self, reason: str) -> None:
+        """Write this attempt's records again in a new file, because the present one cannot be trusted."""
         self.reporter.warn("start over", f"{reason}, so this attempt goes on in a new event file")
         step = self.settings.start_step
         start = replace(
@@ -238,12 +246,14 @@ class RunWriter:
         self._opening_bytes = len(opening)
 
     def _placeholders(self, needed: Container[str]) -> bytes:
+        """Encode the record that rewinds these tags in TensorBoard's Rust server."""
         step = self.settings.start_step
         known = list(self.overview.latest)[: self.overview.readable_tag_count]
         tags = [tag for tag in known if tag in needed and not tag.startswith(HPARAMS_PREFIX)]
         return framed(placeholder_event(step, self._began, tags)) if step is not None and tags else b""
 
     def _noted(self, note: Note) -> bytes:
+        """Apply a note to the overview, and return it encoded."""
         for change in self.overview.timeline().interpret([note]):
             self.overview.apply(change)
         return framed(note_event(note))
@@ -263,10 +273,14 @@ class RunWriter:
 
 
 def _likely_start(first_step: int | None, overview: LogOverview) -> int | None:
-    """A run that begins where the log does starts over. One inside a finished run only adds to it."""
+    """Guess `start_step` from the first step logged, for frameworks that do not say where they resume.
+
+    Return 0 if it is at or before the log's first step, which is a fresh start. Return None if the last
+    attempt closed cleanly, so that nothing is superseded. Otherwise it is a resume from that step.
+    """
     beginning = next((it.start_step for it in overview.attempts if it.start_step is not None), None)
     if first_step is None or beginning is None:
         return first_step
     if first_step <= max(beginning, overview.attempts[0].first_step or 0):
         return 0
-    return None if overview.attempts[-1].ended == "closed" and not overview.attempts[-1].cause else first_step
+    return None if overview.attempts[-1].closed_cleanly else first_step

@@ -1,4 +1,7 @@
-"""What a log keeps beside its own event files: sub-runs and embeddings. A fault in one stays there."""
+"""Writes what a log keeps beside its own event files: sub-runs, as from `add_scalars`, and embeddings.
+
+If one of them cannot be written, the others and the main run go on.
+"""
 
 import time
 from contextlib import suppress
@@ -30,7 +33,7 @@ class _SideOutput(Protocol):
 
 
 class _SubRun:
-    """Holds its records until its folder can be opened."""
+    """One sub-run. Its records wait in memory until its folder can be opened."""
 
     def __init__(
         self, directory: Path, settings: RunSettings, csv: CsvMirror | None, reporter: WarningReporter
@@ -77,6 +80,8 @@ class _SubRun:
 
 
 class SideOutputs:
+    """All sub-runs and embeddings of one attempt. Only the event log's thread uses it."""
+
     def __init__(
         self, directory: Path, settings: RunSettings, csv: CsvMirror | None, reporter: WarningReporter
     ) -> None:
@@ -92,7 +97,7 @@ class SideOutputs:
         self._held: dict[_SideOutput, int] = {}  # bytes that each has been given since it failed
 
     def follow(self, main: RunWriter) -> None:
-        """Sub-runs are rewound with the main one, and a new branch has those of its parent."""
+        """Rewind the side outputs as the main run was rewound. A new branch gets its parent's sub-runs."""
         self._settings, self._claim, overview = (
             replace(main.settings, is_guess=False),
             main.owner,
@@ -103,8 +108,9 @@ class SideOutputs:
             with suppress(OSError):
                 for name in load_index(self._directory / overview.attempts[0].parent).overview.sub_runs:
                     main.add_note(SubRunNote(name))
-        for name in safe_names(overview.sub_runs) if main.settings.start_step is not None else ():
-            self._sub_run(name)
+        if main.settings.start_step is not None:
+            for name in safe_names(overview.sub_runs):
+                self._sub_run(name)
 
     def add(self, record: Scalars | Encoded) -> None:
         """Queue a record for the sub-run that it names."""
@@ -157,6 +163,7 @@ class SideOutputs:
         return self._sub_runs[name]
 
     def _has_room(self, side: _SideOutput, size: int) -> bool:
+        """Return whether a record may be queued. Only outputs that are failing have a limit."""
         if side not in self._failed_at:
             return True
         if sum(self._held.values()) > _ROOM_BYTES:

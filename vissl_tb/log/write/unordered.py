@@ -1,8 +1,8 @@
-"""A folder whose steps come in any order, from any number of processes, with no lock.
+"""Writes a log whose steps come in any order, from any number of processes, with no lock.
 
-What was logged is kept in parts, which never change. An event file is a sorted view of them: it rewinds,
-and says everything again from there. Its name has how many parts it shows, so a fuller view sorts later.
-A process writes its part before it lists the others, so of any two, at least one sees both.
+Each write is kept as a part file, which never changes. An event file is a sorted view of the parts: it
+rewinds, and repeats all points from there. Its name says how many parts it shows, so a fuller view sorts
+later. A process writes its part before it lists the others, so of any two, at least one sees both.
 """
 
 import math
@@ -35,7 +35,10 @@ _MOST_TRIES = 5
 
 
 class UnorderedRunWriter:
-    """In place of a `RunWriter`. It has no attempts, and supersedes nothing."""
+    """Takes the place of a `RunWriter` when `ordered` is false.
+
+    It has no attempts, and supersedes nothing.
+    """
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -94,6 +97,7 @@ class UnorderedRunWriter:
             publish(published, self._view(names, first_step))
 
     def _view(self, names: list[str], first_step: float) -> list[bytes]:
+        """Return the events of a view that shows these parts from `first_step` on."""
         points: dict[tuple[int, str], bytes] = {}
         for name in names:
             for place, payload in self._part(name).items():
@@ -108,14 +112,20 @@ class UnorderedRunWriter:
         return [*rewinds, *(payload for _, payload in sorted(points.items())), end]
 
     def _part_names(self) -> list[str]:
-        """A part's number is how many its writer had seen, so one that came after another sorts after it."""
+        """List the parts in order.
+
+        A part's number is how many its writer had seen, so a later one sorts later.
+        """
         return sorted(filter(PART.fullmatch, os.listdir(self._folder)))
 
     def _part(self, name: str) -> dict[tuple[int, str], bytes]:
+        """Read a part as one event for each step and tag."""
         if name not in self._parts:
             points = {}
             for batch in read_file(self._folder / name):
-                for payload in batch.payloads if isinstance(batch, RecordBatch) else ():
+                if not isinstance(batch, RecordBatch):
+                    continue
+                for payload in batch.payloads:
                     event = Event.FromString(payload)
                     for value in event.summary.value:
                         alone = Event(wall_time=event.wall_time, step=event.step, summary={"value": [value]})
