@@ -35,9 +35,9 @@ def _round(world_size, steps=15):
             )
             channel._address = channel._address._replace(rank=rank)
             channel.send(
-                packers[rank].pack(message, attempt=1, rank=rank, seat=1, serial=step + 1, again=False)
+                packers[rank].pack(message, attempt=1, rank=rank, sender=1, serial=step + 1, again=False)
             )
-        channel.board()  # returns once the store has taken them all
+        channel.read_status()  # returns once the store has taken them all
         collector.put(RankScalars(step, 0.0, tags, values[0]))
         collector.stepped(step, step)
         took.append(seconds_of(collector.run_once))

@@ -1,1 +1,4 @@
-"""From every rank's share to the whole job's number."""
+"""Merges every rank's values into the whole job's, on background threads and with no collective.
+
+`docs/architecture.md` goes through the protocol in time order.
+"""

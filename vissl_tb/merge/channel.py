@@ -1,7 +1,7 @@
-"""Packets to rank 0 and boards from it, through the job's c10d store.
+"""Carries packets to rank 0 and its status back, through the job's c10d store.
 
-Each group of ranks appends to one inbox and reads one board, so rank 0 reads few keys, and the store
-holds the same few however long the run is. Emptying an inbox may lose a packet; its rank sends it again.
+Each group of 128 ranks appends to one inbox key and reads one status key. So rank 0 reads few keys, and the
+store holds the same few however long the run is. Emptying an inbox may lose a packet; its rank resends it.
 """
 
 import socket
@@ -19,6 +19,8 @@ _CONNECT_SEC = 10
 
 
 class StoreAddress(NamedTuple):
+    """Where a rank meets the others: the store, and the name that its keys begin with."""
+
     store: Any
     name: str  # the same on all ranks, and different for hooks that run side by side
     rank: int
@@ -26,7 +28,10 @@ class StoreAddress(NamedTuple):
 
 
 class Channel:
-    """Use it on a background thread: any call may block. After an error, the next call reconnects."""
+    """One rank's connection to the store. Any call may block, so use it only on the exchange's thread.
+
+    After an error, the next call connects again.
+    """
 
     def __init__(self, address: StoreAddress) -> None:
         self._address = address
@@ -36,16 +41,16 @@ class Channel:
         groups = range(-(-address.world_size // GROUP_RANKS))
         self._counter = f"{prefix}/attempts"
         self._inboxes = [f"{prefix}/inbox/{group}" for group in groups]
-        self._boards = [f"{prefix}/board/{group}" for group in groups]
+        self._status_keys = [f"{prefix}/board/{group}" for group in groups]
 
-    def name_attempt(self) -> int:
-        """A number above that of any attempt whose keys the store still has."""
+    def draw_attempt_id(self) -> int:
+        """Empty the inboxes, and return an attempt id that is higher than any that the store has seen."""
         with self._connected() as store:
             store.multi_set(self._inboxes, [_EMPTY] * len(self._inboxes))
             return int(store.add(self._counter, 1))
 
     def collect(self, attempt: int) -> list[bytes] | None:
-        """Empties the inboxes, unless a later attempt has them."""
+        """Take the packets out of all inboxes. Return None if a later attempt now owns them."""
         with self._connected() as store:
             latest, *inboxes = store.multi_get([self._counter, *self._inboxes])
             if int(latest) != attempt:
@@ -61,13 +66,15 @@ class Channel:
                 found.append(inbox[len(_EMPTY) :])
             return found
 
-    def show(self, boards: list[bytes]) -> None:
+    def publish_status(self, statuses: list[bytes]) -> None:
+        """Publish rank 0's status, with one message for each group of ranks."""
         with self._connected() as store:
-            store.multi_set(self._boards, boards)
+            store.multi_set(self._status_keys, statuses)
 
-    def board(self) -> bytes | None:
+    def read_status(self) -> bytes | None:
+        """Read the status for this rank's group, or return None if there is none yet."""
         with self._connected() as store:  # `get` would wait for the key
-            found = store.compare_set(self._boards[self._address.rank // GROUP_RANKS], _EMPTY, _EMPTY)
+            found = store.compare_set(self._status_keys[self._address.rank // GROUP_RANKS], _EMPTY, _EMPTY)
         return None if found in (_EMPTY, b"") else bytes(found)
 
     def send(self, packet: bytes) -> None:
@@ -75,7 +82,7 @@ class Channel:
             store.append(self._inboxes[self._address.rank // GROUP_RANKS], packet)
 
     def close(self) -> None:
-        """Lets the store go, so that its port is free once the process group is destroyed."""
+        """Let go of the store, so that its port is free once the process group is destroyed."""
         self._connection, self._address = None, self._address._replace(store=None)
 
     @contextmanager
@@ -89,7 +96,7 @@ class Channel:
             raise
 
     def _connect(self) -> Any:
-        """A connection of its own never waits behind the training thread's."""
+        """Open a connection of our own, which never waits behind the training thread's."""
         dist: Any = torch.distributed  # its stubs lack half of a store's methods
         store = self._address.store
         while isinstance(store, dist.PrefixStore):

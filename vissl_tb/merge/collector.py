@@ -1,4 +1,4 @@
-"""The exchange on rank 0: it feeds all ranks' messages to the merger, and answers their flushes."""
+"""Rank 0's end of the merge. It feeds all ranks' messages to the merger, and answers their flushes."""
 
 import math
 import time
@@ -28,34 +28,45 @@ from vissl_tb.merge.protocol import (
 )
 from vissl_tb.merge.reductions import RankValues
 
-_SHARE_FOR_WAITING = 0.8  # of a flush's time; the rest is for the disk and the reply
+_FRACTION_FOR_WAITING = 0.8  # of a flush's time; the rest is for the disk and the reply
 _PATIENCE_SEC = 1.0  # for ranks that are unlikely to add anything
 _ROUNDS_AFTER_NEWS = 4  # enough for a rank to see that its packet was lost
 _OWN_RANK = np.zeros(1, np.intp)
 
 
 class Log(Sink, Protocol):
+    """What the collector needs of the event log."""
+
     def flush(self, level: FlushLevel, timeout: float) -> bool: ...
 
 
 @dataclass(eq=False)
 class _Request:
-    """A flush or a close: rank 0's own, with `tickets`, or other ranks', by their messages' `serials`."""
+    """A flush or a close that waits for its answer.
+
+    Rank 0's own has `own_requests` to complete. Other ranks' are known by the `serials` of their messages.
+    """
 
     ranks: NDArray[np.intp]
     at: RankUpdate
     seconds: float
     serials: NDArray[Any]
-    tickets: list[FlushRequest] = field(default_factory=list)
+    own_requests: list[FlushRequest] = field(default_factory=list)
     since: float = field(default_factory=time.monotonic)
     age: float = 0.0  # set once a cycle, so that none is answered as overdue before it was merged as such
 
     @property
     def overdue(self) -> bool:
-        return self.age > _SHARE_FOR_WAITING * self.seconds
+        return self.age > _FRACTION_FOR_WAITING * self.seconds
 
 
 class Collector(Exchange):
+    """Receives, merges, answers flushes and publishes its status, once in each cycle of its thread.
+
+    That thread writes all of its state, but for `question`, which the health monitor sets. The monitor also
+    reads `hosts` and `ranks_in`.
+    """
+
     def __init__(
         self,
         address: StoreAddress,
@@ -72,13 +83,13 @@ class Collector(Exchange):
         self._log = log
         self._timeout = timeout
         self._unpacker = Unpacker()
-        self._board = CollectorStatus(0, start_step)
-        self._seats = np.zeros(address.world_size, ACK)
-        self._troubles: dict[int, FlushResult] = {}
-        self._rounds_to_show = 0
+        self._status = CollectorStatus(0, start_step)
+        self._acks = np.zeros(address.world_size, ACK)
+        self._flush_results: dict[int, FlushResult] = {}
+        self._rounds_to_publish = 0  # for how many more cycles to publish the status
         self._requests: list[_Request] = []
-        self._resting = np.zeros(address.world_size, bool)
-        self._gone = np.zeros(address.world_size, bool)
+        self._resting = np.zeros(address.world_size, bool)  # by rank: it has flushed, and been idle since
+        self._gone = np.zeros(address.world_size, bool)  # by rank: it has read the answer to its close
         self._answered_at = -math.inf
         self._first_pending: float | None = None
         self._slowest, self._slowest_since = -math.inf, 0.0
@@ -100,35 +111,35 @@ class Collector(Exchange):
             self._fail(error)
         self._merge()
         self._answer_requests()
-        self._show_board()
+        self._publish_status()
 
     def _receive_own(self) -> None:
         while not self._must_wait(_OWN_RANK) and (composed := self._next_message()) is not None:
-            message, tickets = composed
+            message, own_requests = composed
             self._accept(MessageBatch(_OWN_RANK, message, np.frombuffer(message.numbers)[None]))
             if message.flush_sec is not None:
-                seconds = min(ticket.seconds_left for ticket in tickets)
-                self._requests.append(_Request(_OWN_RANK, message.progress, seconds, _OWN_RANK, tickets))
+                seconds = min(own_request.seconds_left for own_request in own_requests)
+                self._requests.append(_Request(_OWN_RANK, message.progress, seconds, _OWN_RANK, own_requests))
             if not self._unsent:
                 break
 
     def _receive_others(self) -> None:
         if self.is_retired:
             return
-        if not self._board.attempt:
-            self._board.attempt, self._rounds_to_show = self._channel.name_attempt(), 1
-        inboxes = self._channel.collect(self._board.attempt)
+        if not self._status.attempt:
+            self._status.attempt, self._rounds_to_publish = self._channel.draw_attempt_id(), 1
+        inboxes = self._channel.collect(self._status.attempt)
         self._failing_since = None
         self.is_retired |= inboxes is None
         if inboxes:
-            self._rounds_to_show = _ROUNDS_AFTER_NEWS
+            self._rounds_to_publish = _ROUNDS_AFTER_NEWS
         for headers, batch in self._unpacker.unpack(inboxes or ()):
             rows = self._next_in_line(headers, batch)
             if not len(rows):
                 continue
             ranks, serials, message = batch.ranks[rows], headers["serial"][rows], batch.message
-            self._seats["answered"][ranks[serials == 1]] = 0
-            self._seats["holder"][ranks], self._seats["taken"][ranks] = headers["seat"][rows], serials
+            self._acks["answered"][ranks[serials == 1]] = 0
+            self._acks["sender"][ranks], self._acks["taken"][ranks] = headers["sender"][rows], serials
             self._gone[ranks] = message.is_goodbye
             if not message.is_goodbye:
                 self._accept(MessageBatch(ranks, message, batch.numbers[rows]))
@@ -136,19 +147,21 @@ class Collector(Exchange):
                 self._requests.append(_Request(ranks, message.progress, message.flush_sec, serials))
 
     def _next_in_line(self, headers: NDArray[Any], batch: MessageBatch) -> NDArray[np.intp]:
-        """The rows that are neither repeats nor strays from another attempt."""
-        rows = ((headers["attempt"] == self._board.attempt) & (batch.ranks < self.world_size)).nonzero()[0]
+        """Return the rows of the packets to accept, leaving out repeats and strays from other attempts."""
+        rows = ((headers["attempt"] == self._status.attempt) & (batch.ranks < self.world_size)).nonzero()[0]
         ranks, headers = batch.ranks[rows], headers[rows]
-        seats = self._seats[ranks]
-        is_free = (seats["holder"] == 0) | ((self._merger.states[ranks] == RankState.LEFT) & self.is_open)
-        is_seated = seats["holder"] == headers["seat"]
-        due = np.where(is_seated, headers["serial"] == seats["taken"] + 1, is_free & (headers["serial"] == 1))
+        acks = self._acks[ranks]
+        is_free = (acks["sender"] == 0) | ((self._merger.states[ranks] == RankState.LEFT) & self.is_open)
+        is_known_sender = acks["sender"] == headers["sender"]
+        due = np.where(
+            is_known_sender, headers["serial"] == acks["taken"] + 1, is_free & (headers["serial"] == 1)
+        )
         rows = rows[due & ~self._must_wait(ranks)] if batch.message.entries else rows[due]
         first: NDArray[np.intp] = rows[np.unique(batch.ranks[rows], return_index=True)[1]]
         return first
 
     def _must_wait(self, ranks: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """While the merger is full, ranks that are ahead keep their messages."""
+        """Return which ranks' messages to refuse for now: while the merger is full, those that are ahead."""
         merger = self._merger
         return (merger.reach[0, ranks] > merger.slowest) if merger.is_full else np.zeros(len(ranks), bool)
 
@@ -162,6 +175,10 @@ class Collector(Exchange):
         self._resting[batch.ranks] = batch.message.progress.is_resting
 
     def _merge(self) -> None:
+        """Write what is complete.
+
+        After the timeout, stop waiting for ranks that have no hook or are stuck.
+        """
         merger, now = self._merger, time.monotonic()
         for request in self._requests:
             request.age = now - request.since
@@ -182,34 +199,34 @@ class Collector(Exchange):
     def _answer_requests(self) -> None:
         answers = {it: awaited for it in self._requests if (awaited := self._outcome(it)) is not None}
         self._requests = [request for request in self._requests if request not in answers]
-        if remote := [request for request in answers if not request.tickets]:
+        if remote := [request for request in answers if not request.own_requests]:
             is_synced = self._log.flush(
                 FlushLevel.SYNCED, max(0.01, min(it.seconds - it.age for it in remote))
             )
-            self._rounds_to_show, self._answered_at = max(self._rounds_to_show, 1), time.monotonic()
+            self._rounds_to_publish, self._answered_at = max(self._rounds_to_publish, 1), time.monotonic()
             for request in remote:
-                self._seats["answered"][request.ranks] = np.maximum(
-                    self._seats["answered"][request.ranks], request.serials
+                self._acks["answered"][request.ranks] = np.maximum(
+                    self._acks["answered"][request.ranks], request.serials
                 )
                 awaited = answers.pop(request)._replace(is_synced=is_synced)
                 for rank in request.ranks.tolist():
-                    self._troubles.pop(rank, None)
+                    self._flush_results.pop(rank, None)
                     if awaited != FlushResult():
-                        self._troubles[rank] = awaited
+                        self._flush_results[rank] = awaited
         for request, awaited in answers.items():
             self._warn_of(awaited)
             if request.at.state is not RankState.OPEN:
                 self._end()
-            for ticket in request.tickets:
-                ticket.complete()
+            for own_request in request.own_requests:
+                own_request.complete()
 
     def _outcome(self, request: _Request) -> FlushResult | None:
-        """What is still awaited when the request should be answered, or None if it should wait on."""
+        """Return the answer to a request, or None if it should wait longer."""
         merger, is_alone = self._merger, self._is_cut_off or self.is_retired
         if request.at.state is not RankState.OPEN:
-            stays = request.tickets and not is_alone and not request.overdue and self._is_needed()
+            stays = request.own_requests and not is_alone and not request.overdue and self._is_needed()
             return None if stays else FlushResult()
-        ranks, tags = merger.wait_of(request.ranks, request.at.reach)
+        ranks, tags = merger.flush_blockers(request.ranks, request.at.reach)
         if not ranks.any():
             return FlushResult()
         # A flush does not end the step, so a tag that some ranks never log would cost a timeout each time.
@@ -220,34 +237,36 @@ class Collector(Exchange):
         return None
 
     def _is_needed(self) -> bool:
-        """Rank 0 stays for the others' last values, and while they read its answer: it may host the store."""
+        """Return whether rank 0 must stay: for the others' last values, or since it may host the store."""
         states = self._merger.states[1:]
-        if (states <= RankState.OPEN).any() or any(not it.tickets for it in self._requests):
+        if (states <= RankState.OPEN).any() or any(not it.own_requests for it in self._requests):
             return True
         all_gone = (self._gone[1:] | (states == RankState.ABSENT)).all()
         return not all_gone and time.monotonic() - self._answered_at < _PATIENCE_SEC + 2 * self._period
 
     def _end(self) -> None:
         self._merger.drop_until(math.inf, "rank 0 is closing")
-        self._board.is_closed, self._rounds_to_show = True, 1
+        self._status.is_closed, self._rounds_to_publish = True, 1
         with suppress(OSError, RuntimeError):
-            self._show_board()
+            self._publish_status()
 
-    def _show_board(self) -> None:
-        board = self._board
-        if board.question != self.question:
-            board.question, self._rounds_to_show = self.question, max(self._rounds_to_show, 1)
-        if not self._rounds_to_show or not board.attempt or self.is_retired or self._failing_since:
+    def _publish_status(self) -> None:
+        status = self._status
+        if status.question != self.question:
+            status.question, self._rounds_to_publish = self.question, max(self._rounds_to_publish, 1)
+        if not self._rounds_to_publish or not status.attempt or self.is_retired or self._failing_since:
             return
-        board.round, board.position = board.round + 1, int(self._merger.reach[0, 0])
-        board.model, boards = self.model_of_rank_0, []
+        status.round, status.position = status.round + 1, int(self._merger.reach[0, 0])
+        status.model, statuses = self.model_of_rank_0, []
         for first in range(0, self.world_size, GROUP_RANKS):
-            group = range(first, first + GROUP_RANKS) if self._troubles else ()
-            board.troubles = {str(rank): self._troubles[rank] for rank in group if rank in self._troubles}
-            boards.append(board.encode(self._seats[first : first + GROUP_RANKS]))
-        self._channel.show(boards)
-        self._rounds_to_show -= 1
+            group = range(first, first + GROUP_RANKS) if self._flush_results else ()
+            status.flush_results = {
+                str(rank): self._flush_results[rank] for rank in group if rank in self._flush_results
+            }
+            statuses.append(status.encode(self._acks[first : first + GROUP_RANKS]))
+        self._channel.publish_status(statuses)
+        self._rounds_to_publish -= 1
 
     def _fail(self, error: Exception) -> None:
         super()._fail(error)
-        self._rounds_to_show = _ROUNDS_AFTER_NEWS  # packets may have been lost
+        self._rounds_to_publish = _ROUNDS_AFTER_NEWS  # packets may have been lost

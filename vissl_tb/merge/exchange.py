@@ -1,4 +1,4 @@
-"""A rank's end of the merge: its training thread puts shares here, and never waits."""
+"""The base of each rank's end of the merge. The training thread puts its values here, and never waits."""
 
 import time
 from collections import deque
@@ -14,7 +14,7 @@ from vissl_tb.merge.channel import Channel, StoreAddress
 from vissl_tb.merge.protocol import FlushResult, Message, MetricEntry, RankState, RankUpdate, StepSpan
 
 MESSAGE_BYTES = 1 << 20  # a TCPStore drops the connection at 8 MiB
-IDLE_PERIODS = 4  # between a rank's looks at the board, while it has nothing to send
+IDLE_PERIODS = 4  # between a rank's looks at rank 0's status, while it has nothing to send
 _TAKEN_AT_ONCE = 64
 _MOST_LOST_SPANS = 8
 _CUT_OFF_AFTER_SEC = 1.0
@@ -22,26 +22,30 @@ _new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Pytho
 
 
 class Exchange(Worker):
-    """The thread that takes a rank's shares: a `Sender`, or on rank 0 the `Collector`."""
+    """The thread that packs a rank's values into messages. It is a `Sender`, or on rank 0 the `Collector`.
+
+    The training thread writes `_reach`, `_last_state` and `is_retired`, and the health monitor appends to
+    `reports`. Both the training thread and this one may add to `_lost`. All else is this thread's.
+    """
 
     def __init__(self, address: StoreAddress, reporter: WarningReporter) -> None:
         # The period grows with the job, so that the store sees about 4,000 requests a second at most.
         super().__init__("exchange", max(0.05, address.world_size / 2000), reporter)
         self._hurried_period = self._period / 10
         self.rank, self.world_size = address.rank, address.world_size
-        self.is_retired = False  # a later hook of this process has its place
+        self.is_retired = False  # a later hook of this process has replaced it
         self.model_of_rank_0 = ""  # a hash, by which a rank learns that its model is a replica
-        self.question = (0, "")  # rank 0's latest
+        self.question = (0, "")  # the number and kind of rank 0's latest health query
         self.on_question: Callable[[], None] = lambda: None
-        self.reports: deque[dict[str, Any]] = deque(maxlen=32)  # they pass shares that wait for a device
+        self.reports: deque[dict[str, Any]] = deque(maxlen=32)  # they overtake values that wait for a GPU
         self._channel = Channel(address)
         self._reach = RankProgress()
         self._lost: tuple[StepSpan, ...] = ()
         self._offered_at_last_loss = -1
         self._last_state = RankState.CLOSED
         self._unsent: deque[RankScalars] = deque()
-        self._asked: set[FlushRequest] = set()
-        self._told = RankUpdate(state=RankState.UNHEARD)
+        self._asked: set[FlushRequest] = set()  # the requests that a message has carried already
+        self._told = RankUpdate(state=RankState.UNHEARD)  # what the last message said
         self._failing_since: float | None = None
 
     @property
@@ -57,13 +61,18 @@ class Exchange(Worker):
         return False
 
     def stepped(self, step: int, probed: int) -> None:
-        """Call this or `logged` after putting."""
+        """Note that `on_step` has put all its values.
+
+        `probed` is the last step that the probes are done with.
+        """
         self._reach = _new_tuple(RankProgress, (step, step, probed))
 
     def probed(self, step: int) -> None:
+        """Note that no probe will add to this step or an earlier one."""
         self._reach = self._reach._replace(probed=step)
 
     def logged(self, step: int) -> None:
+        """Note that `log` has put its values for this step."""
         position, stepped, probed = self._reach
         if step > position:
             self._reach = _new_tuple(RankProgress, (step, stepped, probed))
@@ -73,6 +82,7 @@ class Exchange(Worker):
         self._await(FlushLevel.SYNCED, timeout)
 
     def close(self, timeout: float, *, failed: bool) -> None:
+        """Send the last values, and wait for rank 0's answer. `failed` says that an error ended this rank."""
         self._last_state = RankState.FAILED if failed else RankState.CLOSED
         self._await(FlushLevel.CLOSED, timeout)
         if not self.forked:
@@ -86,20 +96,23 @@ class Exchange(Worker):
             )
 
     def _next_message(self) -> tuple[Message, list[FlushRequest]] | None:
-        """As many shares as fit, and the tickets that it asks for. None if there is no news."""
+        """Pack as many values as fit into a message, and return it with the flush requests that it carries.
+
+        Return None if there is nothing new to say.
+        """
         message, size, spelt = Message(self._told), 0, set[Tags]()
         while size < MESSAGE_BYTES and (self._unsent or self._refill()):
-            share = self._unsent.popleft()
+            record = self._unsent.popleft()
             horizon = (
-                max(share.step, share.before.position) if share.rule is CompletionRule.LOG else share.step
+                max(record.step, record.before.position) if record.rule is CompletionRule.LOG else record.step
             )
-            width = 2 + len(share.values)
+            width = 2 + len(record.values)
             message.entries.append(
-                MetricEntry(share.step, horizon, share.rule, share.reduction, share.tags, width)
+                MetricEntry(record.step, horizon, record.rule, record.reduction, record.tags, width)
             )
-            message.numbers.extend((share.wall_time, share.weight[0], *share.values))
-            size += 60 + 8 * width + (0 if share.tags in spelt else size_of_tags(share.tags))
-            spelt.add(share.tags)
+            message.numbers.extend((record.wall_time, record.weight[0], *record.values))
+            size += 60 + 8 * width + (0 if record.tags in spelt else size_of_tags(record.tags))
+            spelt.add(record.tags)
         reach = self._reach  # read before the inbox, which may get more
         for waiting in (self._inbox, self._unsent):
             if waiting and isinstance(first := waiting[0], RankScalars):
@@ -122,21 +135,23 @@ class Exchange(Worker):
         return (message, requests) if has_news else None
 
     def _refill(self) -> bool:
+        """Move some records from the inbox to `_unsent`, and return whether there are any."""
         for record in self._take(min(len(self._inbox), _TAKEN_AT_ONCE)):
             assert isinstance(record, RankScalars)
             self._unsent.extend(self._in_parts(record))
         return bool(self._unsent)
 
-    def _in_parts(self, share: RankScalars) -> Iterator[RankScalars]:
-        count = len(share.tags)
-        if 8 * len(share.values) + size_of_tags(share.tags) < MESSAGE_BYTES // (4 if count > 1 else 1):
-            yield share
+    def _in_parts(self, record: RankScalars) -> Iterator[RankScalars]:
+        """Split a record until each part fits into a message."""
+        count = len(record.tags)
+        if 8 * len(record.values) + size_of_tags(record.tags) < MESSAGE_BYTES // (4 if count > 1 else 1):
+            yield record
         elif count > 1:
-            tags, values = count // 2, count // 2 * (len(share.values) // count)
-            yield from self._in_parts(replace(share, tags=share.tags[:tags], values=share.values[:values]))
-            yield from self._in_parts(replace(share, tags=share.tags[tags:], values=share.values[values:]))
+            tags, values = count // 2, count // 2 * (len(record.values) // count)
+            yield from self._in_parts(replace(record, tags=record.tags[:tags], values=record.values[:values]))
+            yield from self._in_parts(replace(record, tags=record.tags[tags:], values=record.values[values:]))
         else:
-            self._reporter.warn("long tag", f"the tag {share.tags[0][:40]!r}... is too long to be merged")
+            self._reporter.warn("long tag", f"the tag {record.tags[0][:40]!r}... is too long to be merged")
 
     def _lose(self, record: Record) -> None:
         """Note a dropped record's step, so that rank 0 does not merge that step without this rank."""
@@ -149,6 +164,7 @@ class Exchange(Worker):
         self._lost, self._offered_at_last_loss = tuple(spans), self._offered
 
     def _warn_of(self, awaited: FlushResult) -> None:
+        """Warn if a flush was answered without covering everything."""
         if awaited.ranks:
             what = f"{awaited.tag!r} at the latest step" if awaited.tag else "the latest step"
             self._reporter.warn(
@@ -165,7 +181,7 @@ class Exchange(Worker):
         return self._failing_since is not None and time.monotonic() - self._failing_since > _CUT_OFF_AFTER_SEC
 
     def _fail(self, error: Exception) -> None:
-        """One failed call costs nothing: the next cycle reconnects."""
+        """Warn only if the store stays unreachable. One failed call costs nothing, as the next reconnects."""
         self._failing_since = self._failing_since or time.monotonic()
         if self._is_cut_off:
             reason = str(error).partition("\n")[0]

@@ -1,4 +1,4 @@
-"""Deciding when a tag at a step is complete, and merging it. No thread, clock or store is in here."""
+"""Decides when a tag at a step is complete, and merges it. It has no thread, clock or store."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ Mask = NDArray[np.bool_]
 
 
 class FlushBlockers(NamedTuple):
-    """What keeps a flush waiting."""
+    """The ranks and the tags that a flush is still waiting for."""
 
     ranks: Mask
     tags: set[str]
@@ -57,19 +57,21 @@ class Merger:
 
     @property
     def is_full(self) -> bool:
-        return sum(table.size for table in self._pending.values()) > self._room
+        return sum(pending.size for pending in self._pending.values()) > self._room
 
     @property
-    def owing(self) -> Mask:
-        """The ranks that are waited for."""
+    def awaited_ranks(self) -> Mask:
+        """Return a mask of the ranks whose values are waited for."""
         return self.states <= _FAILED
 
     @property
     def slowest(self) -> float:
-        positions = self.reach[_LOG][self.owing]
+        """Return the position of the rank that is furthest behind."""
+        positions = self.reach[_LOG][self.awaited_ranks]
         return int(positions.min()) if len(positions) else math.inf
 
     def receive(self, batch: MessageBatch) -> None:
+        """Take in one message from some ranks: their progress, and their values."""
         ranks, progress = batch.ranks, batch.message.progress
         if len(late := ranks[self.states[ranks] >= _LEFT]) and self._written:
             first, last = self._written
@@ -96,43 +98,46 @@ class Merger:
             self._pending[entry.step].add(entry, Block(ranks, numbers[:, 1], numbers[:, 2:]))
 
     def leave_out_unheard(self) -> None:
+        """Stop waiting for the ranks that have never sent anything."""
         if len(unheard := (self.states == RankState.UNHEARD).nonzero()[0]):
             message = f"{name_ranks(unheard)} started no hook; metrics are merged over the other ranks"
             self._reporter.warn("unheard", message)
             self.states[unheard] = RankState.ABSENT
 
     def write_complete(self) -> None:
-        slowest, owing = self.slowest, self.owing
-        passed = int(self.reach[:, owing].min(initial=1 << 62))  # by all ranks, in all lanes
+        """Merge and write every pending tag to which no rank can still add."""
+        slowest, awaited_ranks = self.slowest, self.awaited_ranks
+        passed = int(self.reach[:, awaited_ranks].min(initial=1 << 62))  # by all ranks, in all lanes
         for step in sorted(self._pending):
-            table = self._pending[step]
+            pending = self._pending[step]
             if step > slowest and not (self.states == _FAILED).any():
                 break
             is_incomplete = step <= self._given_up_until or any(
                 first <= step <= last for spans in self._lost_steps.values() for first, last in spans
             )
-            if is_incomplete or table.horizon < passed:
-                complete = list(table.groups.values())
+            if is_incomplete or pending.horizon < passed:
+                complete = list(pending.groups.values())
             else:
                 complete = [group for group, awaited in self._awaited(step) if not awaited.any()]
             for group in complete:
-                table.remove(group)
+                pending.remove(group)
                 if not is_incomplete:
-                    self._write(step, table, group)
-            if not table.groups:
+                    self._write(step, pending, group)
+            if not pending.groups:
                 del self._pending[step]
 
     def shed(self) -> None:
-        """Make room, when the rank that everything waits for has stopped."""
+        """Drop the oldest steps to make room. This is for when the slowest rank has stopped."""
         while self.is_full:
             steps = sorted(self._pending)
             self.drop_until(steps[len(steps) // 4], "the buffer is full")
 
     def drop_until(self, last_step: float, reason: str) -> None:
+        """Drop the pending steps up to `last_step`, with a warning that names the missing ranks."""
         steps = [step for step in self._pending if step <= last_step]
         if steps:
             late = np.logical_or.reduce([awaited for _, awaited in self._awaited(min(steps))])
-            late = late if late.any() else self.owing & (self.reach[_LOG] < min(steps))
+            late = late if late.any() else self.awaited_ranks & (self.reach[_LOG] < min(steps))
             self._reporter.warn(
                 reason,
                 f"dropping the metrics of steps {min(steps)} to {max(steps)}: "
@@ -142,10 +147,10 @@ class Merger:
         for step in steps:
             del self._pending[step]
 
-    def wait_of(self, ranks: NDArray[np.intp], at: RankProgress) -> FlushBlockers:
-        """What must still arrive before all that these ranks had logged by `at` is written."""
+    def flush_blockers(self, ranks: NDArray[np.intp], at: RankProgress) -> FlushBlockers:
+        """Return what must still arrive before all that these ranks had logged by `at` is written."""
         positions, stepped, _ = self.reach
-        behind, tags = self.owing & (stepped < at.stepped) & (positions <= at.stepped), set[str]()
+        behind, tags = self.awaited_ranks & (stepped < at.stepped) & (positions <= at.stepped), set[str]()
         for step in sorted(self._pending):
             if step > at.position or len(tags) > 100:
                 break
@@ -156,31 +161,36 @@ class Merger:
         return FlushBlockers(behind, tags)
 
     def _awaited(self, step: int) -> Iterator[tuple[TagGroup, Mask]]:
-        table, owing = self._pending[step], self.owing
-        may_log = owing & (self.reach[_LOG] <= table.horizon)
-        may_step = may_log | (owing & (self.reach[CompletionRule.STEP] >= 0))  # or it never calls `on_step`
-        for group in table.groups.values():
+        """Yield each pending group of a step, with a mask of the ranks that may still add to it."""
+        pending, awaited_ranks = self._pending[step], self.awaited_ranks
+        may_log = awaited_ranks & (self.reach[_LOG] <= pending.horizon)
+        may_step = may_log | (
+            awaited_ranks & (self.reach[CompletionRule.STEP] >= 0)
+        )  # or it never calls `on_step`
+        for group in pending.groups.values():
             awaited = (
                 may_log.copy()
                 if group.rule is CompletionRule.LOG
                 else may_step & (self.reach[group.rule] < step)
             )
-            if not group.piece_tags:
+            if not group.shard_tags:
                 awaited[group.ranks()] = False
             yield group, awaited
 
-    def _write(self, step: int, table: PendingStep, group: TagGroup) -> None:
+    def _write(self, step: int, pending: PendingStep, group: TagGroup) -> None:
         if group.reduction is None:
             message = f"the ranks reduce {group.tags[0]!r} in different ways, so it is left out"
             self._reporter.warn("reduce", message)
             return
-        if group.piece_tags:
-            pieces = [
+        if group.shard_tags:
+            shard_stats = [
                 RankShardStats(rank, tags, row)
-                for tags, block in zip(group.piece_tags, group.blocks, strict=True)
+                for tags, block in zip(group.shard_tags, group.blocks, strict=True)
                 for rank, row in zip(block.ranks.tolist(), block.values, strict=True)
             ]
-            self._sink.put(combine_shards(group.reduction, step, table.wall_time, pieces, self._reporter))
+            self._sink.put(
+                combine_shards(group.reduction, step, pending.wall_time, shard_stats, self._reporter)
+            )
             return
         ranks, weights, values = map(np.concatenate, zip(*group.blocks, strict=True))
         order = np.argsort(ranks, kind="stable")
@@ -192,7 +202,9 @@ class Merger:
         order = order[weights[order] > 0]
         if len(order):
             self._written = (min([step, *self._written]), max([step, *self._written]))
-            given = RankValues(step, table.wall_time, group.tags, ranks[order], weights[order], values[order])
+            given = RankValues(
+                step, pending.wall_time, group.tags, ranks[order], weights[order], values[order]
+            )
             self._sink.put(reduce_across_ranks(group.reduction, given))
             if group.reduction is Reduction.SECTION:
                 self.on_section(given)

@@ -1,4 +1,4 @@
-"""What the ranks have given for one step, kept as they sent it: in matrices."""
+"""Holds what the ranks have sent for one step until it is complete, in matrices with a row for each rank."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,39 +16,43 @@ _BYTES_PER_TAG, _BYTES_PER_BLOCK = 60, 500
 
 
 class Block(NamedTuple):
-    """A weight and a row of values for each of some ranks."""
+    """What some ranks sent in one message: a weight and a row of values for each."""
 
     ranks: NDArray[np.intp]
     weights: NDArray[np.float64]
     values: NDArray[np.float64]
 
-    def columns(self, places: Sequence[int]) -> "Block":
-        return Block(self.ranks, self.weights, self.values[:, places])
+    def columns(self, indices: Sequence[int]) -> "Block":
+        return Block(self.ranks, self.weights, self.values[:, indices])
 
 
 @dataclass(eq=False, slots=True)
 class TagGroup:
-    """Tags that have all come together, from the same ranks."""
+    """Tags that have always come together, from the same ranks, so they are complete at the same time."""
 
     tags: Tags
     rule: CompletionRule
     reduction: Reduction | None  # None if the ranks disagree
     blocks: list[Block] = field(default_factory=list)
-    piece_tags: list[Tags] = field(default_factory=list)  # of each block, where the blocks are pieces
+    shard_tags: list[Tags] = field(default_factory=list)  # for shard statistics: the tags of each block
 
     def ranks(self) -> NDArray[np.intp]:
         return np.concatenate([block.ranks for block in self.blocks])
 
 
 class PendingStep:
-    """Invariant: each tag is in one group. `{a, b}` from rank 0 and `{a, c}` from rank 1 make three."""
+    """The groups of one step. Each tag is in exactly one group.
+
+    So `{a, b}` from rank 0 and `{a, c}` from rank 1 make three groups. The step is over for a rank once it
+    has passed `horizon`.
+    """
 
     def __init__(self, horizon: int, wall_time: float) -> None:
         self.horizon = horizon
         self.wall_time = wall_time
         self.groups: dict[Tags, TagGroup] = {}
         self.size = 0
-        self._homes: dict[str, TagGroup] = {}
+        self._group_of: dict[str, TagGroup] = {}
 
     def add(self, entry: MetricEntry, block: Block) -> None:
         self.horizon = max(self.horizon, entry.horizon)
@@ -57,25 +61,25 @@ class PendingStep:
             entry.reduction in SHARD_REDUCTIONS
         ):  # all of a step's go together, as nobody knows whose are to come
             name = (f"the model's {entry.reduction.value}", entry.rule.name)
-            pieces = self.groups.setdefault(name, TagGroup(name, entry.rule, entry.reduction))
-            pieces.blocks.append(block)
-            pieces.piece_tags.append(entry.tags)
+            shard_stats = self.groups.setdefault(name, TagGroup(name, entry.rule, entry.reduction))
+            shard_stats.blocks.append(block)
+            shard_stats.shard_tags.append(entry.tags)
             return
-        if entry.tags in self.groups or self._homes.keys().isdisjoint(entry.tags):
+        if entry.tags in self.groups or self._group_of.keys().isdisjoint(entry.tags):
             self._extend(self.groups.get(entry.tags), entry.tags, entry, block)
             return
-        places: defaultdict[TagGroup | None, list[int]] = defaultdict(list)
-        for place, tag in enumerate(entry.tags):
-            places[self._homes.get(tag)].append(place)
-        for home, own in places.items():
-            tags = tuple([entry.tags[place] for place in own])
-            self._extend(home and self._split_off(home, tags), tags, entry, block.columns(own))
+        indices: defaultdict[TagGroup | None, list[int]] = defaultdict(list)
+        for index, tag in enumerate(entry.tags):
+            indices[self._group_of.get(tag)].append(index)
+        for group, own in indices.items():
+            tags = tuple([entry.tags[index] for index in own])
+            self._extend(group and self._split_off(group, tags), tags, entry, block.columns(own))
 
     def remove(self, group: TagGroup) -> None:
         del self.groups[group.tags]
-        if self.groups and not group.piece_tags:
+        if self.groups and not group.shard_tags:
             for tag in group.tags:
-                del self._homes[tag]
+                del self._group_of[tag]
 
     def _extend(self, group: TagGroup | None, tags: Tags, entry: MetricEntry, block: Block) -> None:
         if group is None:
@@ -87,18 +91,19 @@ class PendingStep:
 
     def _enter(self, group: TagGroup) -> TagGroup:
         self.groups[group.tags] = group
-        self._homes.update(dict.fromkeys(group.tags, group))
+        self._group_of.update(dict.fromkeys(group.tags, group))
         return group
 
     def _split_off(self, group: TagGroup, tags: Tags) -> TagGroup:
+        """Move these tags out of a group into a new one, and return that."""
         if tags == group.tags:
             return group
         del self.groups[group.tags]
-        places = {tag: place for place, tag in enumerate(group.tags)}
-        taken = [places.pop(tag) for tag in tags]
+        indices = {tag: index for index, tag in enumerate(group.tags)}
+        taken = [indices.pop(tag) for tag in tags]
         part = TagGroup(tags, group.rule, group.reduction, [block.columns(taken) for block in group.blocks])
-        if places:
-            left = list(places.values())
-            group.tags, group.blocks = tuple(places), [block.columns(left) for block in group.blocks]
+        if indices:
+            left = list(indices.values())
+            group.tags, group.blocks = tuple(indices), [block.columns(left) for block in group.blocks]
             self.groups[group.tags] = group
         return self._enter(part)

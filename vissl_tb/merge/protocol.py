@@ -1,4 +1,4 @@
-"""What ranks tell each other, and its bytes. Nothing is pickled.
+"""The messages that ranks and rank 0 send each other, and their bytes. Nothing is pickled.
 
 A packet is a `HEADER`, float64 numbers, and a description of those in JSON. Ranks that run the same
 program send the same description, so rank 0 parses it once and reads their numbers as one matrix.
@@ -20,8 +20,11 @@ from numpy.typing import NDArray
 from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.common.records import CompletionRule, RankProgress, Reduction, Tags
 
-HEADER = np.dtype([(name, "<u4") for name in ("size", "numbers_end", "attempt", "rank", "seat", "serial")])
-ACK = np.dtype([(name, "<u4") for name in ("holder", "taken", "answered")])
+# `sender` is a random id that tells a rank's hooks apart, and `serial` counts that hook's messages from 1.
+HEADER = np.dtype([(name, "<u4") for name in ("size", "numbers_end", "attempt", "rank", "sender", "serial")])
+# For each rank: the sender that rank 0 listens to, its last message that was taken, and its last flush
+# that was answered.
+ACK = np.dtype([(name, "<u4") for name in ("sender", "taken", "answered")])
 _SIZES = struct.Struct("<II")
 
 
@@ -29,16 +32,18 @@ StepSpan = tuple[int, int]  # a first and a last step
 
 
 class RankState(IntEnum):
+    """What rank 0 knows of a rank's hook. The order matters: ranks up to `FAILED` are waited for."""
+
     UNHEARD = 0
     OPEN = 1
-    FAILED = 2  # it closed because of an error, so it owes what it never reported
+    FAILED = 2  # it closed because of an error, so steps that it never reported stay incomplete
     CLOSED = 3
     LEFT = 4  # it closed, but may have been meant for another attempt: the rank's next hook may join
     ABSENT = 5  # it started no hook
 
 
 class RankUpdate(NamedTuple):
-    """All that a rank posted on the way to `reach` has been delivered, or is in `lost`."""
+    """How far a rank has come. All its values up to `reach` have been delivered, or are in `lost`."""
 
     reach: RankProgress = RankProgress()
     state: RankState = RankState.OPEN
@@ -47,9 +52,9 @@ class RankUpdate(NamedTuple):
 
 
 class MetricEntry(NamedTuple):
-    """Describes `width` numbers: a wall time, a weight and the values.
+    """Describes `width` numbers of a message: a wall time, a weight, and the values of `tags`.
 
-    `horizon` is the rank's position then, which is above `step` if it logged backwards.
+    `horizon` is the rank's position at the time, which is above `step` if it logged an earlier step.
     """
 
     step: int
@@ -62,18 +67,20 @@ class MetricEntry(NamedTuple):
 
 @dataclass
 class Message:
+    """What a rank sends to rank 0. The `entries` describe the `numbers`, in order."""
+
     progress: RankUpdate
     entries: list[MetricEntry] = field(default_factory=list)
     numbers: "array[float]" = field(default_factory=lambda: array("d"))
     flush_sec: float | None = None  # asks for a sync, and says how long the rank will wait
-    is_goodbye: bool = False
+    is_goodbye: bool = False  # the rank has read the answer to its close
     reports: list[dict[str, Any]] = field(default_factory=list)  # about the rank's health
     host: str = ""  # in a rank's first message
 
 
 @dataclass
 class MessageBatch:
-    """One message from several ranks, with a row of `numbers` for each."""
+    """The same message from several ranks, with a row of `numbers` for each."""
 
     ranks: NDArray[np.intp]
     message: Message
@@ -81,7 +88,7 @@ class MessageBatch:
 
 
 class FlushResult(NamedTuple):
-    """Why a flush was answered without covering everything."""
+    """Rank 0's answer to a flush. `ranks` and `tag` name what it does not cover, if anything."""
 
     ranks: str = ""
     tag: str = ""
@@ -90,7 +97,7 @@ class FlushResult(NamedTuple):
 
 @dataclass
 class CollectorStatus:
-    """What rank 0 shows to a group of ranks. Each has a `ACK`: who holds it, and two serial numbers."""
+    """What rank 0 publishes for a group of ranks. An `ACK` for each of them follows it."""
 
     attempt: int
     start_step: int | None
@@ -99,27 +106,30 @@ class CollectorStatus:
     is_closed: bool = False
     model: str = ""  # a hash of its parameters' names and shapes
     question: tuple[int, str] = (0, "")  # its number and kind
-    troubles: dict[str, FlushResult] = field(default_factory=dict)  # by rank
+    flush_results: dict[str, FlushResult] = field(default_factory=dict)  # by rank
 
-    def encode(self, seats: NDArray[Any]) -> bytes:
-        return json.dumps(vars(self)).encode() + b"\n" + seats.tobytes()
+    def encode(self, acks: NDArray[Any]) -> bytes:
+        return json.dumps(vars(self)).encode() + b"\n" + acks.tobytes()
 
     @classmethod
     def decode(cls, data: bytes) -> tuple["CollectorStatus", NDArray[Any]]:
-        fields, _, seats = data.partition(b"\n")
-        return cls(**json.loads(fields)), np.frombuffer(seats, ACK)
+        fields, _, acks = data.partition(b"\n")
+        return cls(**json.loads(fields)), np.frombuffer(acks, ACK)
 
 
 class Packer:
-    """A sender's half. A tag set is spelt out once, and after that goes by its hash."""
+    """Turns a sender's messages into packets. A set of tags is spelt out once, and then goes by its hash."""
 
     def __init__(self) -> None:
         self._keys: Cache[Tags, str] = Cache(4 << 20)
 
     def pack(
-        self, message: Message, *, attempt: int, rank: int, seat: int, serial: int, again: bool
+        self, message: Message, *, attempt: int, rank: int, sender: int, serial: int, again: bool
     ) -> bytes:
-        """A packet that is sent `again` spells out all its tag sets, as rank 0 may have forgotten one."""
+        """Return a packet.
+
+        One that is sent `again` spells out all its tags, as rank 0 may have forgotten some.
+        """
         entries, spelt = [], {}
         for entry in message.entries:
             key = known = self._keys.get(entry.tags)
@@ -143,18 +153,21 @@ class Packer:
         )
         numbers = np.frombuffer(message.numbers).astype("<f8", copy=False).tobytes()
         end = HEADER.itemsize + len(numbers)
-        header = np.array((end + len(description), end, attempt, rank, seat, serial), HEADER)
+        header = np.array((end + len(description), end, attempt, rank, sender, serial), HEADER)
         return header.tobytes() + numbers + description
 
 
 class Unpacker:
-    """Rank 0's half."""
+    """Turns packets back into messages, on rank 0."""
 
     def __init__(self) -> None:
         self._tag_sets: Cache[str, Tags] = Cache(64 << 20)
 
     def unpack(self, inboxes: Iterable[bytes]) -> Iterator[tuple[NDArray[Any], MessageBatch]]:
-        """With their headers. Packets with an unknown tag set are left out, and so will be sent again."""
+        """Yield the packets' headers and messages, with equal messages in one batch.
+
+        Packets with an unknown set of tags are left out, so they will be sent again.
+        """
         alike: defaultdict[bytes, list[bytes]] = defaultdict(list)
         for inbox in inboxes:
             offset, end = 0, len(inbox)

@@ -1,4 +1,4 @@
-"""How the ranks' shares become the whole job's numbers."""
+"""Combines the ranks' values for a step into the whole job's numbers: their mean, sum, minimum and so on."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _Floats = NDArray[np.float64]
 
 
 class RankValues(NamedTuple):
-    """Who gave what at one step: a row of `values` and a weight above 0 for each rank, in rank order."""
+    """The ranks' values for some tags at one step. Each rank has a row, and a weight above 0."""
 
     step: int
     wall_time: float
@@ -28,7 +28,10 @@ def reduce_across_ranks(reduction: Reduction, given: RankValues) -> Record:
 
 
 def _in_order(rows: _Floats) -> _Floats:
-    """Unlike `sum`, this rounds alike however many columns there are, so a resumed run is bit-identical."""
+    """Add up the rows in rank order.
+
+    Unlike `sum`, this rounds alike however many columns there are, so a resumed run is bit-identical.
+    """
     return np.add.accumulate(rows)[-1]  # type: ignore[no-any-return]
 
 
@@ -43,6 +46,7 @@ def lower_median(values: _Floats) -> float:
 
 
 def _section(given: RankValues) -> _Floats:
+    """Return a section's median time, its longest time, and the rank that took the longest."""
     times = given.values[:, 0]
     return np.array([lower_median(times), times.max(), given.ranks[times.argmax()]])
 

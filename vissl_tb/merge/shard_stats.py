@@ -1,11 +1,12 @@
-"""Statistics of whole tensors, put together from those of their shards.
+"""Puts the histograms and norms of whole tensors together from those of their shards.
 
-Each shard's numbers begin with its `ShardExtent`. Replicas of a shard have the same key, and count once.
+A rank sends one row of numbers for each shard. The row begins with the shard's `ShardExtent`, and goes on
+with its norm or its bucket counts. Replicas of a shard have the same key, and count once.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ TOTAL_OF = {"Gradient_norms": "Training/Gradient_norm", "Parameter_norms": "Trai
 
 
 class ShardExtent(NamedTuple):
-    """`elements` of a tensor that has `size`."""
+    """Says that a shard has `elements` of its tensor's `size`. `key` tells it from the other shards."""
 
     key: int
     elements: int
@@ -28,16 +29,20 @@ class ShardExtent(NamedTuple):
 
 
 class RankShardStats(NamedTuple):
-    """One rank's numbers for some tags. None at all say that rank 0 has written those tags by itself."""
+    """One rank's shard statistics, with a row for each tag.
+
+    An empty `numbers` means that rank 0 holds these tensors whole and has written them, so other ranks' rows
+    are ignored.
+    """
 
     rank: int
     tags: Tags
     numbers: NDArray[np.float64]
 
 
-def pack_bucket_counts(part: ShardExtent, counted: Sequence[BucketCounts], place: int) -> list[float]:
-    """A bucket and its count share a float, which is exact up to counts of 2**38."""
-    bucket_counts = counted[place]
+def pack_bucket_counts(part: ShardExtent, counted: Sequence[BucketCounts], index: int) -> list[float]:
+    """Make a shard's row for a histogram. A bucket and its count go into one float, exact up to 2**38."""
+    bucket_counts = counted[index]
     return [
         *part,
         bucket_counts.width,
@@ -47,14 +52,17 @@ def pack_bucket_counts(part: ShardExtent, counted: Sequence[BucketCounts], place
 
 
 def pack_norms(parts: Sequence[ShardExtent], norms: Sequence[float]) -> list[float]:
+    """Make the rows for the norms of some shards."""
     return [number for part, norm in zip(parts, norms, strict=True) for number in (*part, norm)]
 
 
 def total_tags(tags: Iterable[str]) -> Tags:
+    """Return the tags of the totals that these tensors' norms belong to."""
     return tuple(dict.fromkeys(TOTAL_OF[tag.partition("/")[0]] for tag in tags))
 
 
 def with_totals(tags: Tags, totals: Tags, norms: Sequence[float]) -> list[float]:
+    """Return the norms, followed by the total norm for each of `totals`."""
     by_total = defaultdict(list)
     for tag, norm in zip(tags, norms, strict=True):
         by_total[TOTAL_OF[tag.partition("/")[0]]].append(norm)
@@ -68,6 +76,7 @@ def combine_shards(
     given: Iterable[RankShardStats],
     reporter: WarningReporter,
 ) -> Record:
+    """Make the record for all tensors whose shards are complete. A total needs all of its tensors."""
     shards: defaultdict[str, dict[float, NDArray[np.float64]]] = defaultdict(dict)
     written: set[str] = set()
     for _, tags, numbers in sorted(given, key=lambda it: it.rank):
@@ -76,12 +85,8 @@ def combine_shards(
             continue
         for tag, row in zip(tags, numbers.reshape(len(tags), -1), strict=True):
             shards[tag].setdefault(row[0], row)
-    whole = {
-        tag: rows
-        for tag, found in shards.items()
-        if tag not in written
-        for rows in _if_whole(tag, found, reporter)
-    }
+    unwritten = {tag: list(found.values()) for tag, found in shards.items() if tag not in written}
+    whole = {tag: rows for tag, rows in unwritten.items() if _is_whole(tag, rows, reporter)}
     tags = tuple(whole)
     if reduction is Reduction.COUNTS:
         return Histograms(
@@ -95,14 +100,15 @@ def combine_shards(
     return Scalars(step, wall_time, tags + totals, with_totals(tags, totals, norms))
 
 
-def _if_whole(
-    tag: str, shards: dict[float, NDArray[np.float64]], reporter: WarningReporter
-) -> Iterator[list[NDArray[np.float64]]]:
-    rows = list(shards.values())
+def _is_whole(tag: str, rows: list[NDArray[np.float64]], reporter: WarningReporter) -> bool:
+    """Return whether these shards add up to their tensor, and warn if they do not."""
     if sum(row[1] for row in rows) == rows[0][2]:
-        yield rows
-    else:
-        reporter.warn("missing shard", f"skipping {tag} and its like, as not every rank has given its shard")
+        return True
+    reporter.warn(
+        "missing shard",
+        f"skipping {tag} and others like it, as some shards are missing; pass the model on every rank",
+    )
+    return False
 
 
 def _unpack_bucket_counts(row: NDArray[np.float64]) -> BucketCounts:
@@ -111,5 +117,5 @@ def _unpack_bucket_counts(row: NDArray[np.float64]) -> BucketCounts:
 
 
 def _hypot(norms: Sequence[float]) -> float:
-    """Unlike `math.hypot`, it never hides a NaN behind an infinity. The order does not matter."""
+    """Return the L2 norm of norms, the same in any order. Unlike `math.hypot`, it never hides a NaN."""
     return math.nan if any(map(math.isnan, norms)) else math.hypot(*sorted(norms))
