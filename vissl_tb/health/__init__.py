@@ -1,1 +1,1 @@
-"""What rank 0 makes of a job while it runs: warnings, the `Job/` tags and alerts."""
+"""Watches a job while it runs, and writes warnings, alerts and the `Job/` and `System/` tags."""

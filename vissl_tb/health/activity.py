@@ -1,4 +1,4 @@
-"""Whether the training thread shows life, as its monitor sees it."""
+"""Tells whether the training thread is still doing something, by watching it from the monitor's thread."""
 
 import sys
 import time
@@ -9,7 +9,10 @@ _PLACES_OF_WORK = 4  # a thread that is seen in this many is not waiting in a lo
 
 
 class ActivityTracker:
-    """Life is a call to the hook, or a Python stack that keeps changing, as it does in an evaluation."""
+    """Measures for how long the training thread has shown no sign of life.
+
+    A sign of life is a call to the hook, or a Python stack that keeps changing, as it does in an evaluation.
+    """
 
     def __init__(self, thread_id: int) -> None:
         self.longest_gap_sec = 0.0
@@ -22,7 +25,8 @@ class ActivityTracker:
     def quiet_sec(self) -> float:
         return time.monotonic() - self._seen_at
 
-    def take(self, call_count: object) -> None:
+    def sample(self, call_count: object) -> None:
+        """Take one sample. `call_count` is any value that changes whenever the program logs."""
         if call_count == self._call_count:
             frames = () if (top := self._frame()) is None else traceback.walk_stack(top)
             self._places.add(hash(tuple((id(frame.f_code), line) for frame, line in frames)))
@@ -33,7 +37,7 @@ class ActivityTracker:
         self._places.clear()
 
     def stack(self) -> str:
-        """With no source lines, since their files may be on the mount that hangs."""
+        """Format the training thread's stack. It has no source lines, as their mount may be what hangs."""
         frames = [] if (top := self._frame()) is None else list(traceback.walk_stack(top))[:40]
         lines = [
             f'  File "{it.f_code.co_filename}", line {line}, in {it.f_code.co_name}' for it, line in frames

@@ -1,4 +1,4 @@
-"""What ranks report, and what a watch on rank 0 is given to judge that."""
+"""What the health checks on rank 0 work with: the ranks' reports, a way to query them, and alerts."""
 
 import socket
 import time
@@ -20,7 +20,10 @@ _MOST_NAMED = 256
 
 @dataclass
 class RankReport:
-    """Of a `failure` or a `non_finite` metric, or an answer about the `stack` or the `system`."""
+    """What a rank tells rank 0 about its health.
+
+    Its `kind` is `failure` or `non_finite`, or for an answer to a query, `stack` or `system`.
+    """
 
     kind: str
     step: int | None = None
@@ -32,7 +35,7 @@ class RankReport:
 
 @dataclass
 class RankQuery:
-    """One question to all ranks, which is over when they have answered or their time is up."""
+    """One question to all ranks. It is over when they have answered, or their time is up."""
 
     number: int
     expected: set[int]
@@ -41,7 +44,11 @@ class RankQuery:
 
 
 class HealthContext:
-    """Rank 0's means of asking the ranks and of raising alerts."""
+    """Lets rank 0's checks query the ranks and raise alerts.
+
+    The monitor's thread writes its fields. The exchange's thread adds answers and may start a query, and so
+    may the training thread as it closes. Checks run under the monitor's lock.
+    """
 
     def __init__(
         self,
@@ -57,41 +64,44 @@ class HealthContext:
         self.on_question: Callable[[], None] = lambda: None
         self.quiet_sec = self.longest_gap_sec = self.stalled_sec = 0.0
         self.is_stalled = False
+        # How long a living rank may take to answer a query.
         self.answer_sec = 0.0 if ranks is None else min(ranks.answer_sec, max(1.0, options.timeout_sec / 2))
         self._ranks = ranks
-        self._call: RankQuery | None = None
+        self._query: RankQuery | None = None
 
     def ask(self, kind: str) -> RankQuery:
-        """It replaces any other question, so those of one kind share a roll call while it lasts."""
-        if self._call is None or self.question[1] != kind or self.is_over(self._call):
+        """Ask all ranks for their `stack` or `system`. If that query is open already, return it."""
+        if self._query is None or self.question[1] != kind or self.is_over(self._query):
             self.question = (self.question[0] + 1, kind)
-            self._call = RankQuery(
+            self._query = RankQuery(
                 self.question[0], self._open_ranks(), time.monotonic() + self.answer_sec + 0.3
             )
             if self._ranks is not None:
                 self._ranks.question = self.question
             self.on_question()
-        return self._call
+        return self._query
 
     @property
     def is_asking(self) -> bool:
-        return self._call is not None and not self.is_over(self._call)
+        return self._query is not None and not self.is_over(self._query)
 
     def take_answer(self, rank: int, report: RankReport) -> None:
-        if self._call is not None and report.question == self._call.number:
-            self._call.answers[rank] = report
+        if self._query is not None and report.question == self._query.number:
+            self._query.answers[rank] = report
 
-    def silent(self, call: RankQuery) -> set[int]:
-        return (call.expected & self._open_ranks()) - call.answers.keys()
+    def silent(self, query: RankQuery) -> set[int]:
+        """Return the ranks that are still running and have not answered."""
+        return (query.expected & self._open_ranks()) - query.answers.keys()
 
     def closed_ranks(self) -> set[int]:
-        """Those that have left with no error."""
+        """Return the other ranks that have closed with no error."""
         return set(() if self._ranks is None else self._ranks.ranks_in(RankState.CLOSED)) - {self.rank}
 
-    def is_over(self, call: RankQuery) -> bool:
-        return time.monotonic() > call.deadline or not self.silent(call)
+    def is_over(self, query: RankQuery) -> bool:
+        return time.monotonic() > query.deadline or not self.silent(query)
 
     def name(self, ranks: Iterable[int]) -> str:
+        """Name ranks and their hosts for a message, as in `ranks 0, 2 on node0, node2`."""
         ranks = sorted(ranks)
         hosts = self._hosts(ranks)
         more = f" and {len(hosts) - 4} more" if len(hosts) > 4 else ""
@@ -100,6 +110,7 @@ class HealthContext:
     def alert(
         self, kind: str, step: int | None, ranks: Iterable[int], message: str, details: str = ""
     ) -> None:
+        """Warn, and write an alert that blames these ranks into the log."""
         named = sorted(ranks)[:_MOST_NAMED]
         self.reporter.warn((kind, step, message), printable(message))
         self.log.put_note(
@@ -115,20 +126,20 @@ class HealthContext:
 
 
 class HealthCheck:
-    """Looks out for one kind of trouble, on rank 0 and off the training thread."""
+    """The base of the checks. Each looks for one kind of trouble, on rank 0 and off the training thread."""
 
     def __init__(self, context: HealthContext) -> None:
         self.context = context
 
     def on_report(self, rank: int, report: RankReport) -> None:
-        pass
+        """Called with each report from any rank."""
 
     def on_tick(self) -> None:
-        pass
+        """Called about once a second, and more often while a query is open."""
 
     def is_busy(self) -> bool:
-        """Whether closing should wait for it."""
+        """Return whether closing should wait, because the check is about to raise an alert."""
         return False
 
     def on_close(self) -> None:
-        pass
+        """Called once, before the log closes."""

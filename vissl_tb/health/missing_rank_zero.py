@@ -1,4 +1,7 @@
-"""A warning for a process that has a rank only because of how it was started, and a folder of its own."""
+"""Warns a process that is not rank 0, and so writes nothing, when no rank 0 writes its log either.
+
+That happens when the tasks of one `srun` are separate runs, each with a folder of its own.
+"""
 
 import os
 import threading
@@ -11,11 +14,13 @@ _WAIT_SEC = 1
 
 
 class MissingRankZeroWarning:
-    """For a rank other than 0 with no process group. On a thread, as the folder may be on a hung mount."""
+    """Looks for the log's folder after a minute or at the close, on a thread, as its mount may hang."""
 
     def __init__(self, directory: Path, rank: int, reporter: WarningReporter) -> None:
         self._now = threading.Event()
-        self._thread = threading.Thread(target=self._look, args=(directory, rank, reporter), daemon=True)
+        self._thread = threading.Thread(
+            target=self._look, args=(directory, rank, reporter), name="vissl_tb rank check", daemon=True
+        )
         self._thread.start()
 
     def look_now(self) -> None:

@@ -1,4 +1,4 @@
-"""Each rank's thread for health. It reports and answers questions, and on rank 0 it runs the watches."""
+"""Each rank's health thread. It reports trouble and answers queries, and on rank 0 it runs the checks."""
 
 import itertools
 import math
@@ -29,7 +29,11 @@ _LOCK_WAIT_SEC = 1.0
 
 
 class HealthMonitor:
-    """It has a `desk` on rank 0, and otherwise reports through the `exchange`."""
+    """Runs the health thread. On rank 0 it has a `context`; other ranks report through the `exchange`.
+
+    The checks are called from this thread, from the exchange's (`receive`) and from the training thread
+    (`leave`, `close`), so they run under a lock. All other state is this thread's.
+    """
 
     def __init__(
         self,
@@ -45,8 +49,8 @@ class HealthMonitor:
         self._non_finite: set[str] = set()
         self._answered = 0
         self._pid = os.getpid()
-        self._lock = threading.RLock()  # for the watches, which the merge's thread feeds too
-        self._hurry: SimpleQueue[threading.Event | None] = SimpleQueue()  # None ends the thread
+        self._lock = threading.RLock()
+        self._hurry: SimpleQueue[threading.Event | None] = SimpleQueue()  # wakes the thread; None ends it
         periods = [(options.stall_after_sec or math.inf) / 20, (options.log_system_every_sec or math.inf) / 2]
         self._tick_sec = max(_HURRIED_TICK_SEC, min(_TICK_SEC, *periods))  # each wake-up costs training time
         if (asker := context or exchange) is not None:
@@ -54,23 +58,24 @@ class HealthMonitor:
         threading.Thread(target=self._run, name="vissl_tb monitor", daemon=True).start()
 
     def receive(self, rank: int, fields: dict[str, Any]) -> None:
+        """Pass a rank's report to the checks."""
         if (report := from_json(fields, RankReport)) is not None and self._context is not None:
             self._context.take_answer(rank, report)
             self._each(lambda check: check.on_report(rank, report))
 
     def leave(self, error: BaseException | None) -> None:
-        """Report what is left. After a failure, rank 0 stays until it knows whose it was."""
+        """Send the last reports. After a failure, rank 0 waits until it knows which rank was the cause."""
         if os.getpid() != self._pid:
             return
         self._status.call_count += 1
-        if self._status.unchecked:  # read on the monitor's thread, since some devices make the reader wait
+        if self._status.unchecked:  # read them on the monitor's thread, since some devices make a reader wait
             self._hurry.put(done := threading.Event())
             done.wait(_LOCK_WAIT_SEC)
         if error is not None:
             self._report(failure_report(error, self._status.step))
-        deadline = time.monotonic() + (
-            0 if self._context is None else self._context.answer_sec + _LOCK_WAIT_SEC / 2
-        )
+        if self._context is None:
+            return
+        deadline = time.monotonic() + self._context.answer_sec + _LOCK_WAIT_SEC / 2
         while any(check.is_busy() for check in self._checks) and time.monotonic() < deadline:
             time.sleep(_HURRIED_TICK_SEC)
             self._hurry.put(threading.Event())
@@ -85,9 +90,8 @@ class HealthMonitor:
         for ticks in itertools.count():
             is_asking = self._context is not None and self._context.is_asking
             with suppress(Empty):
-                if (
-                    done := self._hurry.get(timeout=_HURRIED_TICK_SEC if is_asking else self._tick_sec)
-                ) is None:
+                done = self._hurry.get(timeout=_HURRIED_TICK_SEC if is_asking else self._tick_sec)
+                if done is None:
                     return
                 self._report_non_finite()
                 done.set()
@@ -97,26 +101,26 @@ class HealthMonitor:
                 self._tick()
 
     def _tick(self) -> None:
-        context = self._context
-        self._activity.take((self._status.call_count, context and context.log.offered_bytes))
+        context, activity = self._context, self._activity
+        activity.sample((self._status.call_count, context and context.log.offered_bytes))
         self._report_non_finite()
         if context is not None:
-            context.quiet_sec, context.longest_gap_sec = (
-                self._activity.quiet_sec,
-                self._activity.longest_gap_sec,
-            )
+            context.quiet_sec, context.longest_gap_sec = activity.quiet_sec, activity.longest_gap_sec
             self._each(lambda check: check.on_tick())
-        number, kind = asker.question if (asker := context or self._exchange) is not None else (0, "")
-        if number != self._answered:
-            self._answered, answer = number, RankReport(kind, self._status.step, number)
-            if kind == "system":
-                answer.numbers = self._sampler.sample()
-            else:
-                answer.numbers, answer.details = (
-                    {"quiet_sec": self._activity.quiet_sec},
-                    self._activity.stack(),
-                )
-            self._report(answer)
+        if (asker := context or self._exchange) is not None:
+            self._answer(*asker.question)
+
+    def _answer(self, number: int, kind: str) -> None:
+        """Answer rank 0's latest query, unless that is done already."""
+        if number == self._answered:
+            return
+        self._answered = number
+        answer = RankReport(kind, self._status.step, number)
+        if kind == "system":
+            answer.numbers = self._sampler.sample()
+        else:
+            answer.numbers, answer.details = {"quiet_sec": self._activity.quiet_sec}, self._activity.stack()
+        self._report(answer)
 
     def _report_non_finite(self) -> None:
         with suppress(RuntimeError):  # the device has failed
@@ -133,7 +137,7 @@ class HealthMonitor:
         if self._lock.acquire(timeout=_LOCK_WAIT_SEC):
             try:
                 for check in self._checks:
-                    with self._reporter.warn_on_error(f"the watch {type(check).__name__}"):
+                    with self._reporter.warn_on_error(f"the health check {type(check).__name__}"):
                         call(check)
             finally:
                 self._lock.release()

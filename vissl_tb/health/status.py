@@ -1,4 +1,4 @@
-"""What the training thread leaves for the monitor to read. It takes no lock and starts nothing."""
+"""The state of training that the hook leaves for the health monitor to read."""
 
 import math
 import threading
@@ -11,7 +11,7 @@ from vissl_tb.common.records import Tags
 
 
 class UncheckedMetrics(NamedTuple):
-    """Metrics that are not all finite, or that have yet to arrive."""
+    """Metrics that the monitor must look at: some are not finite, or they are still on a GPU."""
 
     step: int
     tags: Tags
@@ -20,20 +20,27 @@ class UncheckedMetrics(NamedTuple):
 
 
 class TrainingStatus:
+    """Plain fields with no lock, so that updating them costs the training thread almost nothing.
+
+    Only the training thread writes them, through the hook and the probes. The monitor's thread and the event
+    log's read them, and the monitor also pops from `unchecked`.
+    """
+
     def __init__(self) -> None:
         self.thread_id = threading.get_ident()
-        self.call_count = 0  # of life
+        self.call_count = 0  # of calls to the hook, each of which is a sign of life
         self.step: int | None = None
         self.step_size = 1
         self.gpu_uuid: str | None = None
         self.unchecked: deque[UncheckedMetrics] = deque(maxlen=10_000)
-        self.first_logged: tuple[int, Tags] | None = None  # by `on_step`
+        self.first_logged: tuple[int, Tags] | None = None  # the first step and tags that `on_step` wrote
         self.checkpoint_sec = 0.0
         self.saving_since: float | None = None
         self._stepped_at = 0.0
         self._step_sec = 0.0
 
     def stepped(self, step: int, now: float) -> None:
+        """Note that `on_step` was called."""
         self.call_count += 1
         if self.saving_since is not None:  # the time since then holds one step too
             self.end_saving(now - self._step_sec)
@@ -42,10 +49,12 @@ class TrainingStatus:
         self.step, self._stepped_at = step, now
 
     def inspect(self, step: int, tags: Tags, values: Sequence[float], weight: Sequence[float]) -> None:
+        """Queue these metrics for the monitor if any of them may not be finite."""
         if not math.isfinite(sum(values)):  # those on their way are NaN until they arrive
             self.unchecked.append(UncheckedMetrics(step, tags, values, weight))
 
     def begin_saving(self) -> None:
+        """Note that a checkpoint begins. It lasts until the next section or step."""
         self.saving_since = self.saving_since or time.time()
 
     def end_saving(self, at: float) -> None:

@@ -1,1 +1,1 @@
-"""The built-in measurements, one in each file. `panel.py` lists them."""
+"""The probes, which measure the built-in tags. Each has a file, and `runner.py` lists them."""

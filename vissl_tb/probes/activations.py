@@ -1,4 +1,4 @@
-"""VISSL's activation statistics: the mean and the spread of each layer's output."""
+"""Writes VISSL's activation statistics: the mean and the spread of each layer's output."""
 
 from typing import Any
 
@@ -15,9 +15,9 @@ from vissl_tb.probes.shards import named_modules
 
 
 class Activations(Probe):
-    """Watches only during the steps that are logged, and keeps each layer's latest pass in training mode.
+    """Measures each layer's last forward pass in training mode, during the steps that are logged.
 
-    Its forward hook is global, since one on the model would be copied and pickled along with it.
+    Its forward hook is a global one, since a hook on the model would be copied and pickled along with it.
     """
 
     def __init__(self, context: ProbeContext) -> None:

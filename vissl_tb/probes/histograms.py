@@ -1,4 +1,4 @@
-"""Histograms of the model's parameters and gradients."""
+"""Writes histograms of the model's parameters and gradients."""
 
 import time
 from functools import partial
@@ -14,10 +14,12 @@ _AT_EPOCH_ENDS = -1
 
 
 class ParameterHistograms(ModelProbe):
+    """Counts whole tensors on rank 0, and shards on the ranks that hold them."""
+
     def __init__(self, context: ProbeContext) -> None:
         options = context.options
-        self._wanted = {False: options.log_params, True: options.log_params_gradients}
-        super().__init__(context, options.log_params_every_n_iters * any(self._wanted.values()))
+        self._wanted = {False: options.log_params, True: options.log_params_gradients}  # by `is_gradient`
+        super().__init__(context, options.log_params_every_n_iters if any(self._wanted.values()) else 0)
         self._counted_at: int | None = None
 
     def on_step(self, step: Step) -> None:
@@ -41,12 +43,12 @@ class ParameterHistograms(ModelProbe):
         if self.is_alone:
             return
         if own:
-            self._share(ShardStats(step, time.time(), tuple(map(_tag_of, own)), ()), rule)
+            self._put_for_merge(ShardStats(step, time.time(), tuple(map(_tag_of, own)), ()), rule)
         shards = [shard for shard in shards if not (shard.is_whole and self.context.is_primary)]
         counted = count_values([shard.tensor for shard in shards])
-        for place, shard in enumerate(shards):
-            values = MappedValues(counted, partial(pack_bucket_counts, shard.part, place=place))
-            self._share(ShardStats(step, time.time(), (_tag_of(shard),), values), rule)
+        for index, shard in enumerate(shards):
+            values = MappedValues(counted, partial(pack_bucket_counts, shard.part, index=index))
+            self._put_for_merge(ShardStats(step, time.time(), (_tag_of(shard),), values), rule)
 
     def _write(self, step: int, shards: list[Shard]) -> None:
         try:
@@ -56,14 +58,15 @@ class ParameterHistograms(ModelProbe):
                 self.context.reporter.warn(
                     ("histogram", type(error)), f"skipping {_tag_of(shards[0])}: {error}"
                 )
-            for shard in shards if len(shards) > 1 else ():
-                self._write(step, [shard])
+            else:  # find the tensor at fault, and write the others
+                for shard in shards:
+                    self._write(step, [shard])
         else:
             self.context.local_sink.put(Histograms(step, time.time(), tuple(map(_tag_of, shards)), counted))
 
-    def _share(self, piece: ShardStats, rule: CompletionRule) -> None:
-        piece.reduction, piece.rule = Reduction.COUNTS, rule
-        self.context.merge_sink.put(piece)
+    def _put_for_merge(self, stats: ShardStats, rule: CompletionRule) -> None:
+        stats.reduction, stats.rule = Reduction.COUNTS, rule
+        self.context.merge_sink.put(stats)
 
 
 def _tag_of(shard: Shard) -> str:

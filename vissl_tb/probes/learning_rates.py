@@ -1,4 +1,4 @@
-"""The learning rate of each of the optimizer's groups."""
+"""Writes the learning rate of each of the optimizer's parameter groups."""
 
 from vissl_tb.common.records import Scalars
 from vissl_tb.device.values import read_values
@@ -15,10 +15,9 @@ class LearningRates(Probe):
             self.every = context.options.log_frequency
 
     def on_step(self, step: Step) -> None:
-        index = 0
-        for group in self._optimizer.param_groups:
+        for index, group in enumerate(self._optimizer.param_groups):
             tags = (f"{_TAG}_{index}" if index else _TAG,)
-            index += 1  # noqa: SIM113, as `enumerate` is slow with cold caches
+
             if type(rate := group.get("lr")) is float:
                 step.tags += tags
                 step.values += (rate,)

@@ -1,11 +1,15 @@
-"""What the probes of a model's tensors share: which rank measures what."""
+"""The base of the probes that measure parameters and gradients. It decides which rank measures what."""
 
 from vissl_tb.probes.probe import Probe, ProbeContext
 from vissl_tb.probes.shards import Shard, fingerprint, is_replicated_everywhere, shards_of
 
 
 class ModelProbe(Probe):
-    """If `is_alone`, rank 0 has all there is. Otherwise each rank gives pieces of what it alone may have."""
+    """Finds the tensors that this rank has to measure.
+
+    With one process or plain DDP (`is_alone`), rank 0 holds the whole model and measures it. Otherwise each
+    rank measures its shards, and rank 0 combines the results.
+    """
 
     def __init__(self, context: ProbeContext, every: int) -> None:
         super().__init__(context)
@@ -21,13 +25,14 @@ class ModelProbe(Probe):
             self.every = every
 
     def shards(self) -> list[Shard]:
+        """Return this rank's shards, leaving out ordinary tensors if rank 0 has the same model."""
         context = self.context
         assert context.training.model is not None
         shards = list(shards_of(context.training.model, context.reporter))
         if self.is_alone or context.exchange is None:
             if partial := next((shard for shard in shards if not shard.is_whole), None):
                 context.reporter.warn(
-                    "shards", f"skipping {partial.name} and its like: this rank has only a shard"
+                    "shards", f"skipping {partial.name} and other shards, as no other rank is merged"
                 )
             return shards
         is_replica = not context.is_primary and context.exchange.model_of_rank_0 == self._fingerprint

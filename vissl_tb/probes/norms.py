@@ -1,4 +1,4 @@
-"""L2 norms of the model's parameters and gradients."""
+"""Writes the L2 norm of each parameter and gradient, and of all of them together."""
 
 import math
 from collections import defaultdict
@@ -41,18 +41,18 @@ class Norms(ModelProbe):
 
 
 def _norms_of(shards: list[Shard]) -> Sequence[float]:
-    """One fused read for each device and dtype."""
+    """Compute each shard's norm, in one fused call for each device and dtype."""
     tensors, groups = [shard.tensor for shard in shards], defaultdict(list)
-    for place, tensor in enumerate(tensors):
+    for index, tensor in enumerate(tensors):
         if tensor.layout is not torch.strided or tensor.dtype.is_complex:
-            tensors[place] = tensor = real_values(tensor)[0]
-        groups[tensor.device, tensor.dtype].append(place)
+            tensors[index] = tensor = real_values(tensor)[0]
+        groups[tensor.device, tensor.dtype].append(index)
     norms = []
-    for (device, dtype), places in groups.items():
+    for (device, dtype), indices in groups.items():
         # The CPU sums in a row, which in float32 would lose digits of a large tensor.
         wide = torch.float64 if device.type == "cpu" or dtype is torch.float64 else torch.float32
         with torch.no_grad():
-            norms.append((places, torch._foreach_norm([tensors[place] for place in places], 2, dtype=wide)))
+            norms.append((indices, torch._foreach_norm([tensors[index] for index in indices], 2, dtype=wide)))
     return PendingTensors([math.nan] * len(shards), norms)
 
 

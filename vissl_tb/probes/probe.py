@@ -1,4 +1,4 @@
-"""What a probe is, and what it is given."""
+"""Defines a probe, which measures some built-in tags at each step, and what a probe is given."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from vissl_tb.probes.device_clock import DeviceClock
 
 @dataclass(frozen=True)
 class TrainingSetup:
-    """What `on_start` was told."""
+    """The arguments of `on_start`."""
 
     start_step: int | None
     model: nn.Module | None = None
@@ -26,7 +26,10 @@ class TrainingSetup:
 
 @dataclass(frozen=True)
 class ProbeContext:
-    """`own` takes what the primary rank measures alone, and `merged` every rank's `RankScalars`."""
+    """What a probe works with.
+
+    `local_sink` takes what rank 0 measures by itself. `merge_sink` takes each rank's `RankScalars`.
+    """
 
     options: Options
     training: TrainingSetup
@@ -40,15 +43,15 @@ class ProbeContext:
 
     @property
     def is_reporting(self) -> bool:
-        """Whether this rank's shares go anywhere."""
+        """Return whether this rank's values reach the log, directly or through rank 0."""
         return self.is_primary or self.exchange is not None
 
 
 @dataclass(slots=True)
 class Step:
-    """One call of `on_step`. The amounts are this rank's.
+    """One call of `on_step`, with this rank's amounts.
 
-    On the primary rank, a probe may add floats to `tags` and `values`, which spares it a record.
+    On rank 0, a probe may append floats to `tags` and `values`. That is cheaper than a record of its own.
     """
 
     number: int
@@ -61,9 +64,9 @@ class Step:
 
 
 class Probe:
-    """Measures one thing, on the training thread. It must not wait for a device, a disk or a rank.
+    """The base of all probes. It runs on the training thread, and must not wait for a GPU, a disk or a rank.
 
-    `on_step` is called at the multiples of `every`, which is 0 for a probe that has nothing to do here.
+    Set `every` to have `on_step` called at its multiples. It stays 0 if the probe has nothing to do here.
     """
 
     every = 0
@@ -72,18 +75,21 @@ class Probe:
         self.context = context
 
     def on_step(self, step: Step) -> None:
-        pass
+        """Measure, and put the results into a sink."""
 
     def on_epoch_end(self, step: int) -> None:
-        """Only frameworks know about epochs."""
+        """Called after an epoch's last step, but only under a framework adapter."""
 
     def first_pending_step(self, step: int) -> int | None:
-        """After this step: the first one for which it may still put a share, in the lane `LATE`."""
+        """Return the earliest step whose measurement is not ready yet, or None.
+
+        GPU timings arrive a few steps late, and rank 0 must not finish such a step without them.
+        """
         return None
 
     def emit_ready(self) -> bool:
-        """Put what has become known since, and say whether that was all. A flush asks until it is."""
+        """Put the measurements that have become ready, and return whether none is left."""
         return True
 
     def close(self) -> None:
-        pass
+        """Let go of hooks and tensors."""

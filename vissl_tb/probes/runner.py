@@ -1,4 +1,4 @@
-"""All probes of one attempt. A fault in one stays there."""
+"""Runs all the probes of one attempt. If a probe raises, that costs a warning and the others go on."""
 
 import time
 from dataclasses import replace
@@ -19,6 +19,8 @@ _POLL_SEC = 0.001
 
 
 class ProbeRunner:
+    """Makes each of the `PROBES`, and calls them at the steps that they have asked for."""
+
     def __init__(self, context: ProbeContext) -> None:
         self._reporter, self._clock, self._local_sink = context.reporter, context.clock, context.local_sink
         self._context = context
@@ -45,7 +47,7 @@ class ProbeRunner:
     def on_step(self, step: Step) -> None:
         for probe in self._stepping:
             if step.number % probe.every == 0:
-                try:  # `shield` would double this loop's time
+                try:  # `warn_on_error` would double this loop's time
                     probe.on_step(step)
                 except Exception as error:
                     self._reporter.warn_of_error(_name_of(probe), error)
@@ -58,7 +60,7 @@ class ProbeRunner:
                 probe.on_epoch_end(step)
 
     def last_complete_step(self, step: int) -> int:
-        """After this step: the last one to which no probe will add."""
+        """Return the last step, up to this one, to which no probe will add anything."""
         done = step
         for probe in self._late:
             if (owed := probe.first_pending_step(step)) is not None and owed <= done:
@@ -66,7 +68,7 @@ class ProbeRunner:
         return done
 
     def emit_ready(self, seconds: float) -> None:
-        """It only ever asks whether the device has passed a mark, so a stuck one costs just the `seconds`."""
+        """Wait up to `seconds` for the probes' pending measurements. It only polls, so a GPU may be stuck."""
         deadline = time.monotonic() + seconds
         for probe in self._late:
             with self._reporter.warn_on_error(_name_of(probe)):
@@ -74,7 +76,7 @@ class ProbeRunner:
                     time.sleep(_POLL_SEC)
 
     def close(self) -> None:
-        """Lets the model go."""
+        """Close the probes, and drop all references to the model."""
         for probe in self._probes:
             with self._reporter.warn_on_error(_name_of(probe)):
                 probe.close()

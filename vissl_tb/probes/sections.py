@@ -1,4 +1,4 @@
-"""The times of the parts of a step that the program names."""
+"""Times the parts of a step that the program names with `hook.section`."""
 
 import time
 from collections import deque
@@ -16,27 +16,30 @@ _MOST_UNREAD = 256
 
 @dataclass(slots=True)
 class _Time:
-    """Of one section, from one logged step to the next."""
+    """One section's time from one logged step to the next."""
 
     seconds: float = 0.0
     steps: int = 0  # in which it ran
     last_run: int = -1
-    unread: deque[tuple[Mark, Mark]] = field(default_factory=deque)
+    unread: deque[tuple[Mark, Mark]] = field(default_factory=deque)  # begins and ends on a GPU
 
     def read(self) -> bool:
+        """Add the runs that the GPU has finished to `seconds`, and return whether that was all of them."""
         while self.unread and all(map(has_passed, self.unread[0])):
             self.seconds += seconds_between(*self.unread.popleft()) or 0.0
         return not self.unread
 
 
 class _Interval(NamedTuple):
+    """The sections' times between two logged steps, of which `last` is the later one."""
+
     last: Step
     step_ms: float
     times: dict[str, _Time]
 
 
 class Section:
-    """A context manager. One that is entered inside itself counts once."""
+    """The context manager that `hook.section` returns. If it is entered inside itself, it counts once."""
 
     __slots__ = ("_begin", "_depth", "_name", "_owner")
 
@@ -56,6 +59,8 @@ class Section:
 
 
 class Sections(Probe):
+    """Adds up each section's time, and reports its mean for each step in which it ran."""
+
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self.every = int(context.is_reporting)
@@ -73,6 +78,7 @@ class Sections(Probe):
         return self._sections[name]
 
     def mark(self) -> Mark:
+        """Return the present time as a mark, or None if the device cannot be asked."""
         status = self._status
         status.call_count += 1
         if status.saving_since is not None:
@@ -85,6 +91,7 @@ class Sections(Probe):
             return None
 
     def add(self, name: str, begin: Mark) -> None:
+        """Add the time since `begin` to a section."""
         self._status.call_count += 1
         end = time.perf_counter() if type(begin) is float else self.mark()
         if end is None or not self.every:

@@ -1,4 +1,7 @@
-"""This rank's part of each parameter and gradient, found with no collective."""
+"""Finds this rank's part of each parameter and gradient, with no collective.
+
+It knows ordinary tensors, DTensors (FSDP2 and tensor parallelism), FSDP1 and DeepSpeed's ZeRO-3.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +16,8 @@ from vissl_tb.merge.shard_stats import ShardExtent
 
 
 class Shard(NamedTuple):
+    """This rank's part of a parameter or of its gradient. It may be the whole tensor."""
+
     name: str
     tensor: torch.Tensor
     part: ShardExtent
@@ -25,7 +30,7 @@ class Shard(NamedTuple):
 
 
 def shards_of(model: nn.Module, reporter: WarningReporter) -> Iterator[Shard]:
-    """Empty ones are left out, and so are replicas that another rank is known to have."""
+    """Yield this rank's shards, except for empty ones and replicas that another rank is known to have."""
     modules = named_modules(model)
     prefixes = {id(module): prefix for prefix, module in reversed(modules)}
     seen: set[int] = set()
@@ -65,7 +70,7 @@ def _of_tensor(name: str, tensor: Any, reporter: WarningReporter, *, is_gradient
         key = key * length + coordinate
     local = tensor._local_tensor
     if any(placement.is_partial() for placement in placements):
-        reporter.warn("partial", f"skipping {name} and its like, whose ranks have not summed them yet")
+        reporter.warn("partial", f"skipping {name} and others that the ranks have not summed yet")
         yield Shard(
             name, local.new_zeros(1), ShardExtent(key, 0, size), is_gradient
         )  # so that no total omits it
@@ -74,7 +79,7 @@ def _of_tensor(name: str, tensor: Any, reporter: WarningReporter, *, is_gradient
 
 
 def _of_fsdp1(flat: Any, prefixes: dict[int, str]) -> Iterator[Shard]:
-    """A flat parameter is its modules' parameters end to end, and a rank has one stretch of that."""
+    """Yield the shards in a flat parameter, which holds a stretch of some parameters laid end to end."""
     local = flat._local_shard if hasattr(flat, "_local_shard") else flat.data  # before the first forward
     for index, (info, place) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
         if not place.in_shard:
@@ -94,9 +99,12 @@ def _of_fsdp1(flat: Any, prefixes: dict[int, str]) -> Iterator[Shard]:
 
 
 def _of_flattened(name: str, parameter: Any, reporter: WarningReporter) -> Iterator[Shard]:
-    """ZeRO-3's gradients are in the optimizer, which gives them only after a sync."""
+    """Yield a ZeRO-3 parameter's shard.
+
+    Its gradient is in the optimizer, and cannot be read without a sync.
+    """
     if not hasattr(parameter, "ds_id"):
-        reporter.warn("fsdp root", f"skipping {name} and its like: give on_start FSDP's outermost module")
+        reporter.warn("fsdp root", f"skipping {name} and other shards; give on_start FSDP's outermost module")
         return
     local = parameter.ds_tensor
     start = local.ds_numel * torch.distributed.get_rank(parameter.ds_process_group)
@@ -110,6 +118,7 @@ _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def named_modules(module: nn.Module, name: str = "") -> list[tuple[str, nn.Module]]:
+    """List all modules under the names that they have without wrappers such as DDP or `torch.compile`."""
     found = [(name, module)]
     for key, child in module.named_children() if module._modules else ():
         is_wrapper = key in _WRAPPED or (key == "module" and isinstance(module, _PARALLEL))
@@ -122,11 +131,12 @@ def joined(prefix: str, name: str) -> str:
 
 
 def is_replicated_everywhere(model: nn.Module, world_size: int) -> bool:
-    """Whether DDP, over all ranks, is the outermost wrapper or is under `torch.compile` alone."""
+    """Return whether the model is wrapped in DDP over all ranks, with at most `torch.compile` around it."""
     model = getattr(model, "_orig_mod", model)
     return isinstance(model, nn.parallel.DistributedDataParallel) and model.process_group.size() == world_size
 
 
 def fingerprint(model: nn.Module) -> str:
+    """Hash the parameters' names and shapes, so that ranks can tell whether they have the same model."""
     shapes = [(name, nn.parameter.is_lazy(it) or tuple(it.shape)) for name, it in model.named_parameters()]
     return short_hash(repr(shapes))

@@ -1,4 +1,4 @@
-"""The `Speed/` tags of whole steps."""
+"""Writes the `Speed/` tags of whole steps: their time, the throughput, the ETA and the MFU."""
 
 import re
 import time
@@ -13,12 +13,12 @@ from vissl_tb.device.values import Number, read_values
 from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
 from vissl_tb.probes.probe import Probe, ProbeContext, Step
 
-_JUMPS_OF_A_HABIT = 3
+_JUMPS_BEFORE_WARNING = 3
 
 
 @dataclass(slots=True)
 class _Interval:
-    """From one logged step to the next."""
+    """The steps from one logged step to the next, and the sums of their amounts."""
 
     begin: Mark
     end: Mark = None
@@ -30,7 +30,7 @@ class _Interval:
 
 
 class Speed(Probe):
-    """An interval's tags are put once the device has passed its end, which is mostly in a later call."""
+    """Times each interval on the device. On a GPU, its tags are put in a later call, once it has ended."""
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -44,26 +44,32 @@ class Speed(Probe):
         self._jumps = 0
 
     def on_step(self, step: Step) -> None:
-        it = self._open
-        it.steps += 1
+        interval = self._open
+        interval.steps += 1
         if self._previous is not None and step.number - self._previous > 1:
             self._note_jump(step.number - self._previous)
         self._previous = step.number
         # Adding to a float makes a new tensor, of floats, so the caller may change its own.
         if step.images is not None:
-            it.images = step.images + (0.0 if it.images is None else it.images)
+            interval.images = step.images + (0.0 if interval.images is None else interval.images)
         if step.tokens is not None:
-            it.tokens = step.tokens + (0.0 if it.tokens is None else it.tokens)
+            interval.tokens = step.tokens + (0.0 if interval.tokens is None else interval.tokens)
         if step.flops is not None:
-            it.flops = step.flops + (0.0 if it.flops is None else it.flops)
+            interval.flops = step.flops + (0.0 if interval.flops is None else interval.flops)
         if step.number % self._frequency == 0:
             end = self.context.clock.mark() if gpu.is_built else time.perf_counter()
-            if type(end) is type(it.begin) is float:  # the host's clock has passed already
-                self._put(it, step, end - it.begin or 1e-9, is_current=True)
-                it.begin, it.steps, it.images, it.tokens, it.flops = end, 0, None, None, None
+            if type(end) is type(interval.begin) is float:  # the host's clock has passed already
+                self._put(interval, step, end - interval.begin or 1e-9, is_current=True)
+                interval.begin, interval.steps, interval.images, interval.tokens, interval.flops = (
+                    end,
+                    0,
+                    None,
+                    None,
+                    None,
+                )
                 return
-            it.end, it.last = end, step
-            self._ended.append(it)
+            interval.end, interval.last = end, step
+            self._ended.append(interval)
             self._open = _Interval(end)
         if self._ended:
             self.emit_ready()
@@ -74,9 +80,11 @@ class Speed(Probe):
     def emit_ready(self) -> bool:
         ended = self._ended
         while ended and has_passed(ended[0].end) and has_passed(ended[0].begin):
-            it = ended.popleft()
-            if (seconds := seconds_between(it.begin, it.end)) is not None and it.last is not None:
-                self._put(it, it.last, seconds or 1e-9, is_current=False)
+            interval = ended.popleft()
+            if (
+                seconds := seconds_between(interval.begin, interval.end)
+            ) is not None and interval.last is not None:
+                self._put(interval, interval.last, seconds or 1e-9, is_current=False)
         return not ended
 
     def close(self) -> None:
@@ -84,48 +92,50 @@ class Speed(Probe):
 
     def _note_jump(self, size: int) -> None:
         self._jumps += 1
-        if self._jumps == _JUMPS_OF_A_HABIT and self._frequency != 1 and self.context.is_primary:
+        if self._jumps == _JUMPS_BEFORE_WARNING and self._frequency != 1 and self.context.is_primary:
             self.context.reporter.warn(
                 "jumps",
                 f"steps jump by {size}, and on_step writes only those that log_frequency={self._frequency} "
                 "divides. If they count tokens or samples, set it to 1.",
             )
 
-    def _put(self, it: _Interval, step: Step, seconds: float, *, is_current: bool) -> None:
+    def _put(self, interval: _Interval, step: Step, seconds: float, *, is_current: bool) -> None:
+        """Put an interval's tags. `is_current` says that `step` is the call that is running now."""
         if self.context.is_primary:
-            tags, values = self._own(it, step, seconds)
-            if is_current and (it.images is None or type(it.images) is float):
+            tags, values = self._primary_tags(interval, step, seconds)
+            if is_current and (interval.images is None or type(interval.images) is float):
                 step.tags += tags
                 step.values += values
             else:
                 self.context.local_sink.put(
                     Scalars(step.number, step.wall_time, tags, read_values(tags, values))
                 )
-        if it.tokens is not None:
-            self._share(step, {"Speed/tokens_per_sec": it.tokens / seconds}, Reduction.SUM)
-        if it.flops is not None:
-            rates = {"Speed/TFLOPS_per_gpu": (tflops := it.flops / seconds / 1e12)}
-            self._share(
+        if interval.tokens is not None:
+            self._put_for_merge(step, {"Speed/tokens_per_sec": interval.tokens / seconds}, Reduction.SUM)
+        if interval.flops is not None:
+            rates = {"Speed/TFLOPS_per_gpu": (tflops := interval.flops / seconds / 1e12)}
+            self._put_for_merge(
                 step, {**rates, "Speed/MFU": tflops / self._peak} if self._peak else rates, Reduction.MEAN
             )
 
-    def _own(self, it: _Interval, step: Step, seconds: float) -> tuple[Tags, tuple[Any, ...]]:
+    def _primary_tags(self, interval: _Interval, step: Step, seconds: float) -> tuple[Tags, tuple[Any, ...]]:
+        """Return the tags that rank 0 writes by itself: the step's time, its throughput and the ETA."""
         passed = 0 if self._timed_until is None else step.number - self._timed_until
-        self._timed_steps += passed if passed > it.steps else it.steps  # with cold caches, `max` takes 3 µs
+        self._timed_steps += max(passed, interval.steps)
         self._timed_seconds += seconds
         self._timed_until = step.number
         tags: Tags = ("Speed/Batch_processing_time_ms",)
-        values: tuple[Any, ...] = (1000 * seconds / it.steps,)
-        if it.images is not None:
+        values: tuple[Any, ...] = (1000 * seconds / interval.steps,)
+        if interval.images is not None:
             tags += ("Speed/img_per_sec_per_gpu",)
-            values += (it.images / seconds,)
+            values += (interval.images / seconds,)
         if (max_steps := self.context.training.max_steps) is not None:
             tags += ("Speed/ETA_hours",)
             left = max_steps - step.number - 1 if max_steps > step.number else 0
             values += (left * self._timed_seconds / self._timed_steps / 3600,)
         return tags, values
 
-    def _share(self, step: Step, rates: dict[str, Number], reduction: Reduction) -> None:
+    def _put_for_merge(self, step: Step, rates: dict[str, Number], reduction: Reduction) -> None:
         values = read_values(tags := tuple(rates), tuple(rates.values()))
         self.context.merge_sink.put(
             RankScalars(
@@ -145,6 +155,7 @@ class Speed(Probe):
         return peak
 
 
+# Dense bf16 TFLOPS from the vendors' datasheets, which is half of their figure for sparse matrices.
 _PEAKS = {  # the first match counts
     r"MIG": None,  # a slice of a GPU has its name, but not its peak
     r"A100": 312.0,

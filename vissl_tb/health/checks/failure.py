@@ -1,4 +1,4 @@
-"""The alert `failure`."""
+"""The alert `failure`: an exception has ended the job. It names the rank that was the cause."""
 
 import re
 import traceback
@@ -7,10 +7,11 @@ from typing import NamedTuple
 from vissl_tb.health.context import LONGEST_DETAILS, HealthCheck, HealthContext, RankQuery, RankReport
 
 # What a rank raises when another one is gone.
-_OF_A_PEER = re.compile(r"^Dist\w*Error|gloo|NCCL|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
+_PEER_IS_GONE = re.compile(r"^Dist\w*Error|gloo|NCCL|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
 
 
 def failure_report(error: BaseException, step: int | None) -> RankReport:
+    """Describe the exception that is ending this rank."""
     summary = " ".join(f"{type(error).__name__}: {_text_of(error)}".split()).removesuffix(":")
     details = "".join(traceback.format_exception(error))[-LONGEST_DETAILS:]
     return RankReport("failure", step, summary=summary[:500], details=details)
@@ -24,16 +25,19 @@ def _text_of(error: BaseException) -> str:
 
 
 class _Victim(NamedTuple):
-    """A rank that failed for want of another."""
+    """A rank whose error only says that another rank is gone, and the query that will find which."""
 
     rank: int
     report: RankReport
-    call: RankQuery
+    query: RankQuery
     gone_before: set[int]
 
 
 class FailureCheck(HealthCheck):
-    """A rank reports before it exits, so the first report is the cause, unless it misses a peer."""
+    """Blames the first rank that reports an error, because a rank reports before it exits.
+
+    If that error is a lost connection, it blames the ranks that no longer answer, or that left early.
+    """
 
     def __init__(self, context: HealthContext) -> None:
         super().__init__(context)
@@ -43,13 +47,13 @@ class FailureCheck(HealthCheck):
     def on_report(self, rank: int, report: RankReport) -> None:
         if report.kind != "failure" or self._has_alerted:
             return
-        if not _OF_A_PEER.search(report.summary):
+        if not _PEER_IS_GONE.search(report.summary):
             self._blame(rank, report)
         elif self._victim is None:
             self._victim = _Victim(rank, report, self.context.ask("stack"), self.context.closed_ranks())
 
     def on_tick(self) -> None:
-        if self._victim is not None and self.context.is_over(self._victim.call):
+        if self._victim is not None and self.context.is_over(self._victim.query):
             self.on_close()
 
     def is_busy(self) -> bool:
@@ -58,8 +62,8 @@ class FailureCheck(HealthCheck):
     def on_close(self) -> None:
         if self._victim is None:
             return
-        context, (rank, report, call, gone_before) = self.context, self._victim
-        silent = context.silent(call) - {rank, context.rank}
+        context, (rank, report, query, gone_before) = self.context, self._victim
+        silent = context.silent(query) - {rank, context.rank}
         if not (culprits := silent or gone_before):
             self._blame(rank, report)
             return

@@ -1,4 +1,7 @@
-"""The alert `non_finite`. Each rank inspects its own metrics, at every step, so the first one is known."""
+"""The alert `non_finite`: a metric has become NaN or infinite.
+
+Each rank inspects its own metrics at every step, so the alert can name the rank and step where it began.
+"""
 
 import math
 import time
@@ -13,6 +16,7 @@ _PATIENCE = 2  # a rank's monitor first has to wake
 
 
 def new_reports(status: TrainingStatus, reported: set[str]) -> Iterator[RankReport]:
+    """Yield a report for this rank's metrics that are not finite, leaving out the tags in `reported`."""
     while (
         status.unchecked
         and has_arrived(status.unchecked[0].values)
@@ -30,6 +34,8 @@ def new_reports(status: TrainingStatus, reported: set[str]) -> Iterator[RankRepo
 
 
 class NonFiniteCheck(HealthCheck):
+    """Collects the ranks' reports for a moment, and then blames those with the earliest step."""
+
     def __init__(self, context: HealthContext) -> None:
         super().__init__(context)
         self._known: set[str] = set()
@@ -39,9 +45,8 @@ class NonFiniteCheck(HealthCheck):
     def on_report(self, rank: int, report: RankReport) -> None:
         if report.kind == "non_finite" and not self._known.issuperset(report.numbers):
             self._reports.append((rank, report))
-            self._judge_at = min(
-                self._judge_at, time.monotonic() + self.context.answer_sec * _PATIENCE
-            )  # a rank may be late
+            # Wait for the other ranks' reports, one of which may have an earlier step.
+            self._judge_at = min(self._judge_at, time.monotonic() + self.context.answer_sec * _PATIENCE)
 
     def on_tick(self) -> None:
         if time.monotonic() >= self._judge_at:

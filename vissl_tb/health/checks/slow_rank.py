@@ -1,4 +1,4 @@
-"""The alert `slow`."""
+"""The alert `slow`: one rank keeps taking much longer than the others in a `hook.section`."""
 
 import time
 from dataclasses import dataclass, field
@@ -10,12 +10,14 @@ from vissl_tb.health.context import HealthContext
 from vissl_tb.merge.reductions import RankValues, lower_median
 
 SLOW_FOR_SEC = 30.0
-_WINDOWS = 6  # in that time; a rank must be slow in each, so that neither one spike nor one lull decides
-_RATIO, _SHARE_OF_STEP = 1.5, 0.1
+_WINDOWS = 6  # that time is cut into windows, and a rank must be slow in each, so that no one spike decides
+_RATIO, _FRACTION_OF_STEP = 1.5, 0.1
 
 
 @dataclass
 class _Section:
+    """The times of one section in the current window, and for how long each rank has been slow in it."""
+
     ranks: NDArray[np.intp]
     sums: NDArray[np.float64]  # in this window, for each rank: the section's time, and the step's
     began: float
@@ -24,7 +26,7 @@ class _Section:
 
 
 class SlowRankCheck:
-    """Reads along in the merge."""
+    """Compares the ranks' section times. The merger calls it, so it runs on the exchange's thread."""
 
     def __init__(self, context: HealthContext) -> None:
         self._context = context
@@ -44,9 +46,10 @@ class SlowRankCheck:
             section.sums[:], section.count, section.began = 0, 0, time.monotonic()
 
     def _judge(self, name: str, section: _Section, seconds: float, step: int) -> None:
+        """End a window of `seconds`, and raise the alert for ranks that have been slow for long enough."""
         own, steps = (section.sums / section.count).T
         typical = lower_median(own)
-        is_slow = (own > _RATIO * typical) & (own - typical > _SHARE_OF_STEP * lower_median(steps))
+        is_slow = (own > _RATIO * typical) & (own - typical > _FRACTION_OF_STEP * lower_median(steps))
         before = section.slow_sec
         # One long window, as around an evaluation, must not be the whole proof.
         counted = min(seconds, SLOW_FOR_SEC / 3)

@@ -1,4 +1,4 @@
-"""The alert `stall`."""
+"""The alert `stall`: no rank has shown a sign of life for a long time. It keeps each rank's stack."""
 
 import time
 from collections import defaultdict
@@ -10,11 +10,14 @@ _AUTO_SEC, _AUTO_GAPS = 600.0, 5
 
 
 class StallCheck(HealthCheck):
-    """A job is stalled when no rank shows life: ranks may well wait while one of them evaluates."""
+    """Queries all ranks once rank 0 has been quiet for too long.
+
+    The job is stalled only if all are quiet, because ranks may well wait while one of them evaluates.
+    """
 
     def __init__(self, context: HealthContext) -> None:
         super().__init__(context)
-        self._call: RankQuery | None = None
+        self._query: RankQuery | None = None
         self._ask_after = 0.0
         self._counted_sec = 0.0  # of the present stall
 
@@ -25,24 +28,27 @@ class StallCheck(HealthCheck):
             context.stalled_sec += context.quiet_sec - self._counted_sec
             self._counted_sec = context.quiet_sec
         elif not limit or context.quiet_sec < limit:
-            context.is_stalled, self._call, self._counted_sec = False, None, 0.0
-        elif self._call is None:
+            context.is_stalled, self._query, self._counted_sec = False, None, 0.0
+        elif self._query is None:
             if time.monotonic() > self._ask_after and not context.is_asking:
-                self._call = context.ask("stack")
-        elif context.is_over(self._call):
-            call, self._call = self._call, None
-            quiet = min((it.numbers["quiet_sec"] for it in call.answers.values()), default=0.0)
+                self._query = context.ask("stack")
+        elif context.is_over(self._query):
+            query, self._query = self._query, None
+            quiet = min((it.numbers["quiet_sec"] for it in query.answers.values()), default=0.0)
             self._ask_after = time.monotonic() + limit - quiet
             if quiet >= limit:
                 context.is_stalled, self._counted_sec = True, max(0.0, context.quiet_sec - quiet)
-                self._alert(call, quiet)
+                self._alert(query, quiet)
 
-    def _alert(self, call: RankQuery, quiet_sec: float) -> None:
-        context, silent = self.context, self.context.silent(call)
-        groups = grouped(call.answers)
+    def _alert(self, query: RankQuery, quiet_sec: float) -> None:
+        context, silent = self.context, self.context.silent(query)
+        groups = grouped(query.answers)
         odd = [rank for _, ranks in groups[1:] for rank in ranks]
-        causes = [f"{context.name(odd)} stopped elsewhere than the rest"] * bool(odd)
-        causes += [f"{context.name(silent)} went silent"] * bool(silent)
+        causes = []
+        if odd:
+            causes.append(f"{context.name(odd)} stopped elsewhere than the rest")
+        if silent:
+            causes.append(f"{context.name(silent)} went silent")
         cause = ", and ".join(causes) or "all ranks are at one place"
         message = f"no sign of life for {duration(quiet_sec)}: {cause}"
         room = LONGEST_DETAILS // min(len(groups), 6) - 200
@@ -54,7 +60,7 @@ class StallCheck(HealthCheck):
 
 
 def grouped(answers: dict[int, RankReport]) -> list[tuple[RankReport, list[int]]]:
-    """By step and stack. The first group is "the rest": the largest, or of equals the one that waits."""
+    """Group the ranks by step and stack. The first group is the largest, or of equals the one that waits."""
     groups = defaultdict(list)
     for rank, report in sorted(answers.items()):
         groups[report.step, report.details].append(rank)

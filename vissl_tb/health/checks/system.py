@@ -1,4 +1,7 @@
-"""The `System/` tags. NVML is not CUDA, so any thread may ask it."""
+"""The `System/` tags: each rank samples its CPU, memory and GPU, and rank 0 writes the mean and the worst.
+
+The GPU is read through NVML, which is not CUDA, so any thread may call it.
+"""
 
 import time
 from collections.abc import Callable
@@ -18,7 +21,7 @@ _UTILIZATION = "GPU_utilization_percent"  # the one field whose worst is its low
 
 
 class SystemSampler:
-    """A field that fails once is dropped."""
+    """Reads this rank's CPU, memory and GPU use. A field that fails once is not read again."""
 
     def __init__(self, status: TrainingStatus) -> None:
         self._status = status
@@ -28,7 +31,7 @@ class SystemSampler:
         }
 
     def prime(self) -> None:
-        """The first reading of the CPU has nothing to compare with."""
+        """Start the CPU's counter, since its first reading has nothing to compare with."""
         with suppress(Exception):
             psutil.cpu_percent()
 
@@ -48,9 +51,8 @@ class SystemSampler:
             import pynvml
 
             pynvml.nvmlInit()
-            gpu: Any = pynvml.nvmlDeviceGetHandleByUUID(
-                self._status.gpu_uuid
-            )  # NVML numbers GPUs its own way
+            # By UUID, because NVML numbers GPUs in its own way.
+            gpu: Any = pynvml.nvmlDeviceGetHandleByUUID(self._status.gpu_uuid)
         except Exception:
             return {}
         return {
@@ -62,30 +64,34 @@ class SystemSampler:
 
 
 class SystemTags(HealthCheck):
-    """A field is written only if every rank gave it."""
+    """Queries all ranks every `log_system_every_sec`, and writes the fields that every rank has given."""
 
     def __init__(self, context: HealthContext) -> None:
         super().__init__(context)
         self._asked_at = time.monotonic()
-        self._call: RankQuery | None = None
+        self._query: RankQuery | None = None
         self._step = -1
 
     def on_tick(self) -> None:
-        context, period, step = (
-            self.context,
-            self.context.options.log_system_every_sec,
-            self.context.status.step,
-        )
+        context = self.context
+        period, step = context.options.log_system_every_sec, context.status.step
         if not period or step is None or step <= self._step:
             return
-        if self._call is None:
+        if self._query is None:
             if time.monotonic() - self._asked_at >= period and not context.is_asking:
-                self._asked_at, self._call = time.monotonic(), context.ask("system")
-        elif context.is_over(self._call):
-            call, self._call, self._step = self._call, None, step
-            samples, found = [report.numbers for report in call.answers.values()], {}
-            for name in samples[0] if samples and not context.silent(call) else ():
-                if len(values := [it[name] for it in samples if name in it]) == len(samples):
-                    found[f"System/{name}_mean"] = fmean(values)
-                    found[f"System/{name}_worst"] = min(values) if name == _UTILIZATION else max(values)
-            context.log.put(Scalars(step, time.time(), tuple(found), tuple(found.values())))
+                self._asked_at, self._query = time.monotonic(), context.ask("system")
+        elif context.is_over(self._query):
+            query, self._query, self._step = self._query, None, step
+            if query.answers and not context.silent(query):
+                found = _mean_and_worst([report.numbers for report in query.answers.values()])
+                context.log.put(Scalars(step, time.time(), tuple(found), tuple(found.values())))
+
+
+def _mean_and_worst(samples: list[dict[str, float]]) -> dict[str, float]:
+    found = {}
+    for name in samples[0]:
+        values = [sample[name] for sample in samples if name in sample]
+        if len(values) == len(samples):
+            found[f"System/{name}_mean"] = fmean(values)
+            found[f"System/{name}_worst"] = min(values) if name == _UTILIZATION else max(values)
+    return found

@@ -1,4 +1,4 @@
-"""Keeping the log's note of this attempt's time up to date, so that a kill loses little of it."""
+"""Keeps writing an attempt's time in checkpoints and stalls to the log, so that a kill loses little of it."""
 
 import time
 from dataclasses import replace
@@ -10,6 +10,8 @@ _EVERY_SEC = 10.0
 
 
 class TimeRecorder(HealthCheck):
+    """Writes a `TimeSpentNote` when its figures have changed: at most every 10 s, or when a stall begins."""
+
     def __init__(self, context: HealthContext) -> None:
         super().__init__(context)
         self._noted, self._noted_at = TimeSpentNote(), -_EVERY_SEC

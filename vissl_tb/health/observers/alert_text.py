@@ -1,4 +1,4 @@
-"""The text `Job/alerts`. It is written again after a rewind that took it."""
+"""Shows the log's alerts in TensorBoard, as the text `Job/alerts`."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -17,6 +17,8 @@ _MOST_SHOWN = 20
 
 
 class AlertText(LogObserver):
+    """Writes the text when there is a new alert, and again after a rewind has superseded it."""
+
     def __init__(self) -> None:
         self._last: AlertNote | None = None
 

@@ -1,4 +1,4 @@
-"""Warnings for a `start_step` that does not fit the log."""
+"""Warns of a `start_step` that does not fit the log: it hides saved points, starts over, or leaves a gap."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from vissl_tb.log.write.run_writer import RunWriter
 
 @dataclass
 class StartStepCheck(LogObserver):
+    """Compares `start_step` with the log's end and with the loaded checkpoint, when the log opens."""
+
     start_step: int
     covered: int | None  # a step that the loaded checkpoint says is in this log
     stride: int  # how many steps may pass without a point
@@ -30,17 +32,19 @@ class StartStepCheck(LogObserver):
                 "keep both curves, set BRANCH.",
             )
         if start == 0 and end is not None and end >= 0:
-            self.reporter.warn(
-                "restart",
-                f"starting at step 0 supersedes the {end + 1} steps that {run.directory} holds. "
-                + (
-                    f"They are kept as {run.archived_as}."
-                    if run.archived_as
-                    else "`vissl-tb compact` can bring them back."
-                ),
+            remedy = "`vissl-tb compact` can bring them back."
+            if run.archived_as:
+                remedy = f"They are kept as {run.archived_as}."
+            message = (
+                f"starting at step 0 supersedes the {end + 1} steps that {run.directory} holds. {remedy}"
             )
+            self.reporter.warn("restart", message)
         skips = end is not None and start > end + max(run.overview.stride, self.stride)
         if skips or (covered is not None and (end is None or end < min(covered, start - 1))):
             ends = "is empty" if end is None else f"ends at step {end}"
-            self.reporter.warn("gap", f"{run.directory} {ends}, so start_step={start} leaves a gap")
+            self.reporter.warn(
+                "gap",
+                f"{run.directory} {ends}, so start_step={start} leaves a gap. "
+                "If an earlier job logged those steps, set FOLLOW_CHECKPOINT.",
+            )
         return ()
