@@ -1,1 +1,1 @@
-"""Who and where am I: job ids, ranks, launching and signals."""
+"""Finds out where this process runs: its job id and its rank. It also handles a scheduler's signals."""

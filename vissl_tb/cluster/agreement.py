@@ -1,4 +1,4 @@
-"""How the guard's ranks agree, over the job's own network and without waiting for a GPU."""
+"""Lets all ranks agree on whether a stop signal has come, over the job's network and with no GPU sync."""
 
 import json
 import uuid
@@ -10,14 +10,18 @@ from vissl_tb.cluster.process_group import gloo_of, group_store, process_group
 
 
 class SignalAgreement:
-    """That of one rank with itself. Each call is a collective."""
+    """Combines the signal numbers that the ranks have received. 0 stands for no signal.
+
+    This base class serves a single process and returns its input. In the subclasses every method is a
+    collective, so all ranks must call it.
+    """
 
     def highest(self, numbers: Sequence[int]) -> Sequence[int]:
-        """Of each number, over all ranks. It returns once all have called it."""
+        """Return the maximum of each number over all ranks. This waits until all have called it."""
         return numbers
 
     def first_signals(self, numbers: Sequence[int]) -> Sequence[int]:
-        """The same on all ranks at each call, and all zeros until some rank has given others."""
+        """Return zeros until a rank has given a signal. All ranks get the signals at the same call."""
         return self.highest(numbers)
 
     def close(self) -> None:
@@ -25,7 +29,7 @@ class SignalAgreement:
 
 
 class _OverGloo(SignalAgreement):
-    """In a group of its own, so that it never meets the program's collectives."""
+    """Agrees in a gloo group of its own, so that it never gets mixed up with the program's collectives."""
 
     def __init__(self) -> None:
         import torch.distributed as dist
@@ -51,7 +55,7 @@ class _OverGloo(SignalAgreement):
 
 
 class _OverStore(SignalAgreement):
-    """For jobs without gloo, which may be unable to connect where NCCL can.
+    """Agrees through the c10d store, for jobs without gloo, which may not connect where NCCL can.
 
     One key holds the last call that any rank has passed, and the signals once there are some. A rank
     with a signal stops the job at the call after that one, so no rank has to wait for another.
@@ -85,7 +89,7 @@ class _OverStore(SignalAgreement):
 
 
 def open_agreement() -> SignalAgreement | None:
-    """A collective. None while there is no other rank."""
+    """Set up an agreement between all ranks, or return None if there is only one. This is a collective."""
     group = process_group()
     if group is None or group.size() == 1:
         return None

@@ -1,4 +1,4 @@
-"""Exchanging JSON between all ranks, so that nothing is pickled and an error reaches every rank."""
+"""Exchanges JSON between all ranks, so that nothing is pickled and an error on one rank reaches all."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _ERRORS: tuple[type[Exception], ...] = (TypeError, ValueError, FileNotFoundError
 
 
 def gather_results(produce: Callable[[], Any]) -> list[Any]:
-    """A collective: what `produce` returns on each rank. If it raises on one, all of them raise."""
+    """Call `produce` on each rank, and return all results. If it raises on one rank, all ranks raise."""
     group = process_group()
     if group is None:
         return [json.loads(json.dumps(produce()))]

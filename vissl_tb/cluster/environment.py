@@ -1,4 +1,4 @@
-"""Reading a scheduler's or a launcher's environment variables."""
+"""Reads the environment variables of schedulers and launchers, and changes variables for a while."""
 
 import os
 import re
@@ -11,7 +11,7 @@ Env = Mapping[str, str]
 
 
 def checked(env: Env, name: str, pattern: str, expected: str) -> str | None:
-    """A variable that is unset or blank gives None."""
+    """Return a variable's value, or None if it is unset or blank. It must match `pattern`."""
     value = env.get(name, "").strip()
     if value and not re.fullmatch(pattern, value, re.ASCII):
         raise InputError(f"the variable {name} must be {expected}; it is {value!r}")
@@ -19,7 +19,7 @@ def checked(env: Env, name: str, pattern: str, expected: str) -> str | None:
 
 
 def count(env: Env, *names: str) -> int | None:
-    """From the first of these variables that is set."""
+    """Return the whole number in the first of these variables that is set, or None."""
     for name in names:
         if (value := checked(env, name, r"\d{1,18}", "a whole number")) is not None:
             return int(value)
@@ -27,7 +27,7 @@ def count(env: Env, *names: str) -> int | None:
 
 
 class WatchedEnv(Mapping[str, str]):
-    """Remembers which variables were read and found, to tell users what decided an answer."""
+    """An environment that remembers what was read from it, so that `vissl-tb env` can explain an answer."""
 
     def __init__(self, env: Env) -> None:
         self.found: dict[str, str] = {}
@@ -46,7 +46,7 @@ class WatchedEnv(Mapping[str, str]):
 
 @contextmanager
 def changed_environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """None unsets a variable."""
+    """Set these variables for the length of the block. None unsets one."""
     before = {name: os.environ.get(name) for name in changes}
     try:
         _apply(changes)

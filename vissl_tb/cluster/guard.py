@@ -1,4 +1,4 @@
-"""Turning a scheduler's signal, on any rank, into a stop of all ranks at one step."""
+"""`PreemptionGuard`, which turns a scheduler's signal on any rank into a stop of all ranks at one step."""
 
 import signal
 from collections.abc import Callable, Iterable
@@ -15,7 +15,7 @@ from vissl_tb.common.reporting import logger
 
 
 class PreemptionGuard:
-    """Holds the scheduler's signals, so that all ranks can checkpoint before they exit:
+    """Catches the scheduler's signals, so that all ranks can save a checkpoint before they exit:
 
         with PreemptionGuard() as guard:
             for step in range(start_step, max_steps):
@@ -24,9 +24,15 @@ class PreemptionGuard:
                     save(step)
                     break
 
-    After a signal, leaving the block raises `SystemExit` with a nonzero code. A time-limit warning also
-    requeues the job: in the scheduler's way, by calling `requeue` on rank 0 if that is a function, or
-    not at all if it is false. TERM never does. `signals` defaults to those that the scheduler sends.
+    After a signal, leaving the block raises `SystemExit` with a code other than 0. If the signal was a
+    warning of the time limit, the job is also requeued. After SIGTERM the scheduler decides that.
+
+    Args:
+        signals: The signals to catch. The default is those that the job's scheduler sends.
+        requeue: True requeues in the scheduler's way, and False not at all. A function is called on rank 0.
+
+    Raises:
+        ValueError: If a signal does not exist, or the block is entered outside the main thread.
     """
 
     _latest_signal: ClassVar[str | None] = None  # lets the hook record how an attempt ended
@@ -53,7 +59,7 @@ class PreemptionGuard:
         return self
 
     def should_stop(self) -> bool:
-        """A collective: true on all ranks at the same call, once any of them has had a signal."""
+        """Return whether any rank has had a signal. All ranks must call this, and get the same answer."""
         self._agreement = self._agreement or open_agreement()
         final, warning = (self._agreement or SignalAgreement()).first_signals([self._final, self._warning])
         for number in filter(None, (warning, final)):
@@ -72,6 +78,7 @@ class PreemptionGuard:
             PreemptionGuard._entered = self._outer
 
     def _note(self, number: int, frame: FrameType | None = None) -> None:
+        """Remember a signal. A final one ends the job for good, and a warning asks it to requeue itself."""
         if self._preemption.is_final(number):
             self._final = number
         else:
@@ -79,7 +86,7 @@ class PreemptionGuard:
         PreemptionGuard._latest_signal = signal.Signals(self._final or number).name
 
     def _leave(self, ranks: SignalAgreement) -> None:
-        """No rank exits before rank 0 has saved and requeued, since one exit may end the whole job."""
+        """Exit if there was a signal. All wait until rank 0 has requeued, as one exit may end the job."""
         final, warning = self._final, self._warning
         with suppress(RuntimeError):
             final, warning = ranks.highest([final, warning])
@@ -92,6 +99,7 @@ class PreemptionGuard:
         raise SystemExit(code or 128 + (final or warning))
 
     def _tell_scheduler(self) -> int:
+        """Requeue if that is due, and return the exit code that the scheduler needs, or 0 for any."""
         logger.warning("vissl_tb: stopping after %s", PreemptionGuard._latest_signal)
         if self._final:
             if self._preemption.before_final_exit is not None:
@@ -104,13 +112,15 @@ class PreemptionGuard:
 
 
 def latest_signal() -> str | None:
+    """Return the name of the signal that the latest guard has caught, if any."""
     return PreemptionGuard._latest_signal
 
 
 def entered_guard() -> PreemptionGuard | None:
+    """Return the guard whose block the program is in, if any."""
     return PreemptionGuard._entered
 
 
 def reclaim_signals(guard: PreemptionGuard) -> None:
-    """From a framework that has set handlers of its own since."""
+    """Install the guard's handlers again, after a framework has replaced them with its own."""
     install_handler(guard._handlers, guard._note)

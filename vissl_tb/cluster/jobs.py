@@ -1,4 +1,4 @@
-"""Finding the job's id, by asking resolvers in turn."""
+"""Finds the job's id by asking resolvers in turn: the user's own, installed ones, and then ours."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -35,10 +35,20 @@ def register_job_resolver(
     requeue: Callable[[], object] | int | None = None,
 ) -> Callable[[Resolver], Resolver]: ...
 def register_job_resolver(resolver: Resolver | None = None, **preemption: Any) -> Any:
-    """Decorate a function from an environment to a `Job` or None. Its name is the function's.
+    """Register a function that finds the job id under another scheduler. Use this as a decorator.
 
-    The options tell `PreemptionGuard` which other signals end a job for good, which ask it to requeue
-    itself, and how: by a function that rank 0 calls, or by an exit code.
+    Args:
+        resolver: Takes the environment as a mapping, and returns a `Job`, or None if this is not its
+            scheduler. Its name is the function's.
+        final_signals: Signals beside SIGTERM that end a job for good. `PreemptionGuard` catches them.
+        warning_signals: Signals beside SIGUSR1 and SIGUSR2 after which the job should requeue itself.
+        requeue: How to requeue: a function that rank 0 calls, or a code to exit with.
+
+    Returns:
+        The resolver, or without one a decorator.
+
+    Raises:
+        ValueError: If a resolver of this name is registered already.
     """
     if resolver is None:
         return partial(register_job_resolver, **preemption)
@@ -54,7 +64,7 @@ def register_job_resolver(resolver: Resolver | None = None, **preemption: Any) -
 
 
 def detect_preemption() -> Preemption:
-    """That of the first scheduler found that has one, whatever names the log."""
+    """Return how the job's scheduler preempts. This does not depend on which id names the log."""
     if under_local_executor():
         return LOCAL_EXECUTOR
     for name, resolver in _resolvers().items():
@@ -68,17 +78,27 @@ def detect_preemption() -> Preemption:
 
 
 def detect_job(env: Env | None = None) -> Job:
-    """The job that this process belongs to. With no scheduler, its id is `local`."""
+    """Find the job that this process belongs to.
+
+    Args:
+        env: The variables to look at. The default is `os.environ`.
+
+    Returns:
+        The job. With no scheduler, its id is `local`.
+
+    Raises:
+        ValueError: If a scheduler's variable is malformed, or a resolver fails.
+    """
     return explain_job(os.environ if env is None else env)[0]
 
 
 def scheduler_job() -> Job:
-    """The job as a built-in scheduler knows it, whatever names the log."""
+    """Return the job as a built-in scheduler knows it, even if another id names the log."""
     return next(filter(None, (row(os.environ) for row in SCHEDULERS)), Job("local", "local"))
 
 
 def explain_job(env: Env, job_id: str | None = None, resolver: str | None = None) -> tuple[Job, str]:
-    """The job, and what decided it. A fixed `job_id` wins; `resolver` names the only one to ask."""
+    """Return the job and what decided it. A fixed `job_id` wins, and `resolver` names the only one to ask."""
     if job_id is not None:
         return Job(job_id, "explicit"), "JOB_ID in the config"
     if explicit := env.get(EXPLICIT_ID, "").strip():
@@ -103,6 +123,7 @@ def _installed() -> list[EntryPoint]:
 
 
 def _resolvers() -> dict[str, Resolver | EntryPoint]:
+    """Return all resolvers by name, in the order in which they are asked."""
     resolvers: dict[str, Resolver | EntryPoint] = dict(iter(_registered))
     others: list[Scheduler | EntryPoint] = [*_installed(), *SCHEDULERS]
     for other in others:

@@ -1,4 +1,4 @@
-"""Where a job's log goes. The answer depends on no clock, host or file."""
+"""Works out the folder of a job's log. It depends on no clock, host or file, so every attempt agrees."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,7 @@ from vissl_tb.config.options import Options
 
 
 def log_directory(options: Options, job_id: str) -> Path:
+    """Return `<checkpoint folder>/tb_logs/<job id>`, or what the options make of that."""
     checkpoints = options.checkpoint_dir
     if options.log_root is None:
         root = Path(checkpoints, LOGS_FOLDER)
@@ -19,7 +20,7 @@ def log_directory(options: Options, job_id: str) -> Path:
 
 
 def parent_of_branch(options: Options) -> str:
-    """Where the log that it branches off is, seen from its own folder. Empty if it is no branch."""
+    """Return the path from a branch's folder to the log that it branches off, or "" if it is no branch."""
     if not options.branch:
         return ""
     return f"../../{path_component(options.run_name)}" if options.run_name else ".."

@@ -1,4 +1,4 @@
-"""What a scheduler's signals mean, and how it is asked to start a job again."""
+"""Describes what a scheduler's signals mean, and how a job asks it for another start."""
 
 import os
 from collections.abc import Callable
@@ -16,9 +16,10 @@ REQUEUE_COUNT_FILE_VARIABLE = "VISSL_TB_REQUEUE_TALLY"
 
 @dataclass(frozen=True)
 class Preemption:
-    """After one of `final_signals`, the job's fate is decided. After any other, it must ask to go on.
+    """How one scheduler ends jobs.
 
-    `requeue` is a function that asks, or an exit code that does.
+    After one of `final_signals`, the scheduler has decided the job's fate. After any other signal, the job
+    must ask to be requeued: `requeue` is a function that asks, or an exit code that does.
     """
 
     final_signals: tuple[Signals, ...] = ()  # beside TERM
@@ -35,7 +36,7 @@ class Preemption:
         return is_named and number not in self.warning_signals
 
     def request_requeue(self) -> int | None:
-        """Call on one rank. Returns the code to exit with, 0 if any will do, or None if that failed."""
+        """Ask for a requeue, on one rank. Return the code to exit with, 0 for any, or None if that failed."""
         if self.requeue is None:
             logger.warning(
                 "vissl_tb: this job cannot requeue itself; give PreemptionGuard a `requeue` function"
@@ -55,10 +56,11 @@ def under_local_executor() -> bool:
 
 
 def _within_limit() -> bool:
+    """Count one more requeue, and return whether `SLURM.MAX_REQUEUES` allows it."""
     if REQUEUE_COUNT_FILE_VARIABLE in os.environ:
-        with suppress(OSError), Path(os.environ[REQUEUE_COUNT_FILE_VARIABLE]).open("ab") as tally:
-            if tally.tell() >= int(os.environ[MAX_REQUEUES_VARIABLE]):
-                logger.warning("vissl_tb: not requeueing, as SLURM.MAX_REQUEUES is %d", tally.tell())
+        with suppress(OSError), Path(os.environ[REQUEUE_COUNT_FILE_VARIABLE]).open("ab") as count_file:
+            if count_file.tell() >= int(os.environ[MAX_REQUEUES_VARIABLE]):
+                logger.warning("vissl_tb: not requeueing, as SLURM.MAX_REQUEUES is %d", count_file.tell())
                 return False
-            tally.write(b".")
+            count_file.write(b".")
     return True

@@ -1,25 +1,25 @@
-"""The default process group, for code that must not import torch just to find that there is none."""
+"""Gives access to torch's default process group, without importing torch just to find that there is none."""
 
 import sys
 from typing import Any
 
 
 def process_group() -> Any:
-    """None unless one is initialised."""
+    """Return the default process group, or None if none is initialised."""
     dist = sys.modules.get("torch.distributed")
     return dist.group.WORLD if dist is not None and dist.is_available() and dist.is_initialized() else None
 
 
 def group_store() -> Any:
-    """The default group's store. `ProcessGroup.get_group_store` is missing from older versions of torch."""
+    """Return the default group's store. Older versions of torch have no public way to get it."""
     return sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
 
 
 def gloo_of(group: Any) -> Any:
-    """To hold while the group is destroyed, and to drop after it. None if it has no gloo.
+    """Return a group's gloo backend, or None. Hold it while the group is destroyed, and drop it afterwards.
 
-    Gloo's threads need the GIL to free their last tensors. In torch 2.4, a group that is freed waits for
-    them with the GIL held, for ever, while its backend alone lets go of the GIL first.
+    Gloo's threads need the GIL to free their last tensors. In torch 2.4, freeing a group waits for them with
+    the GIL held, which never ends. Freeing the backend alone releases the GIL first.
     """
     torch = sys.modules["torch"]
     has_gloo = "cpu:gloo" in torch.distributed.get_backend_config(group)

@@ -1,4 +1,4 @@
-"""Finding this process's place among the ranks of its job."""
+"""Finds this process's rank, from the process group or from the variables that its launcher has set."""
 
 import os
 import re
@@ -10,6 +10,17 @@ from vissl_tb.common.reporting import InputError
 
 
 class Ranks(NamedTuple):
+    """A process's place in its job.
+
+    Attributes:
+        rank: Its number among all processes, from 0. Rank 0 writes the log.
+        world_size: How many processes the job has.
+        local_rank: Its number among the processes on its node.
+        local_world_size: How many processes its node has.
+        node_rank: Its node's number, from 0.
+        num_nodes: How many nodes the job has.
+    """
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -19,7 +30,10 @@ class Ranks(NamedTuple):
 
 
 class Launcher(NamedTuple):
-    """The variable for each field of `Ranks`. Where there are several, the first that is set counts."""
+    """The variables that a launcher sets for each field of `Ranks`.
+
+    Of several, the first that is set counts.
+    """
 
     rank: str
     world_size: str = ""
@@ -72,7 +86,17 @@ _Fields = dict[str, int]
 
 
 def detect_ranks(env: Env | None = None) -> Ranks:
-    """An initialised process group outranks the environment."""
+    """Find this process's rank. An initialised process group counts for more than the environment.
+
+    Args:
+        env: The variables to look at. The default is `os.environ`.
+
+    Returns:
+        The ranks. With no launcher, this is rank 0 of 1.
+
+    Raises:
+        ValueError: If a launcher's variable is malformed, or the rank is not below the world size.
+    """
     return explain_ranks(os.environ if env is None else env)[0]
 
 
@@ -82,7 +106,7 @@ def is_primary_rank() -> bool:
 
 
 def explain_ranks(env: Env) -> tuple[Ranks, str]:
-    """The ranks, and what decided them."""
+    """Return the ranks, and what decided them."""
     watched = WatchedEnv({name: value for name, value in env.items() if value.strip() not in ("", "-1")})
     fields = _from_launchers(watched)
     group = process_group()
@@ -103,6 +127,7 @@ def _read(env: Env, launcher: Launcher) -> _Fields:
 
 
 def _from_launchers(env: Env) -> _Fields:
+    """Return the fields of `Ranks` that the environment gives."""
     fields = _from_innermost(env)
     if "rank" in fields and fields["rank"] >= fields.get("world_size", fields["rank"] + 1):
         named = " ".join(f"{name}={value}" for name, value in getattr(env, "found", {}).items())
@@ -126,6 +151,7 @@ def _from_launchers(env: Env) -> _Fields:
 
 
 def _from_innermost(env: Env) -> _Fields:
+    """Read the variables of the launcher that started this very process."""
     for launcher in _INNER:
         if count(env, *launcher.rank.split()) is None:
             continue
@@ -154,7 +180,7 @@ def _from_slurm(env: Env) -> _Fields:
 
 
 def _completed(fields: _Fields) -> Ranks:
-    """What no variable says is worked out as if all nodes were alike."""
+    """Fill in the fields that no variable has given, as if all nodes were alike."""
     rank = fields.get("rank", 0)
     world_size = max(fields.get("world_size", 1), rank + 1)
     nodes = max(fields.get("num_nodes", 1), fields.get("node_rank", 0) + 1)

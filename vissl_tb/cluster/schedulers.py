@@ -1,4 +1,7 @@
-"""The built-in schedulers. An id is the same on all nodes and in all attempts of a job."""
+"""The table of built-in schedulers: where each keeps its job id, and how it preempts.
+
+A job id must be the same on all nodes and in all attempts of a job.
+"""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -14,7 +17,13 @@ from vissl_tb.common.reporting import InputError
 
 
 class Job(NamedTuple):
-    """`restart_count` is 0 where the scheduler does not tell."""
+    """A scheduler's job.
+
+    Attributes:
+        id: Names the job's log. It stays the same when the job is requeued.
+        scheduler: The scheduler's name, such as `slurm`.
+        restart_count: How often the job has been started again. It is 0 if the scheduler does not tell.
+    """
 
     id: str
     scheduler: str
@@ -32,22 +41,21 @@ _TORCH_RANKS = {
 
 @dataclass(frozen=True)
 class Scheduler:
-    """All that is known of a scheduler, as a row of a table. Calling it resolves the job id."""
+    """One row of the table. Calling it with an environment returns the job, or None."""
 
     name: str
-    ids: tuple[str, ...]  # the first that is set counts
-    pattern: str = r".+"
+    ids: tuple[str, ...]  # the variables that may hold the id; the first that is set counts
+    pattern: str = r".+"  # what a valid id looks like
     normalise: Callable[[str], str] = str
-    index: str = ""  # for schedulers whose array tasks share an id
-    needs: str = ""  # for ids whose name proves nothing
-    attempts: str = ""  # counts up from `first_attempt`
+    index: str = ""  # the variable with an array task's index, if tasks share an id
+    needs: str = ""  # a variable that must be set too, if the id's name is as common as JOB_ID
+    attempts: str = ""  # the variable that counts starts, from `first_attempt`
     first_attempt: int = 0
-    restarted: str = ""  # says only whether there was a restart
+    restarted: str = ""  # a variable that says only whether there was a restart
     preemption: Preemption = Preemption()  # noqa: RUF009
     waiting: Callable[[Collection[str]], set[str]] | None = None  # which of these jobs are in its queue
-    sets: Mapping[str, str] = field(
-        default_factory=lambda: _TORCH_RANKS
-    )  # what `fake_job` sets beside the id
+    # The variables that `fake_job` sets beside the id.
+    sets: Mapping[str, str] = field(default_factory=lambda: _TORCH_RANKS)
 
     def __call__(self, env: Env) -> Job | None:
         if self.needs and self.needs not in env:
@@ -63,7 +71,7 @@ class Scheduler:
 
 
 class _HTCondor(Scheduler):
-    """Its variable names a file of `Attribute = value` lines, which holds the id."""
+    """HTCondor's variable does not hold the id, but names a file of `Attribute = value` lines that does."""
 
     def __call__(self, env: Env) -> Job | None:
         if (job := super().__call__(env)) is None:

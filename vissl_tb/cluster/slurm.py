@@ -1,4 +1,4 @@
-"""Asking SLURM about this job, and to start it again. A busy controller is asked again."""
+"""Runs SLURM's `scontrol` and `squeue`, to requeue this job and to ask about jobs."""
 
 import os
 import re
@@ -15,6 +15,7 @@ _REFUSALS = "Invalid job id|presently disabled|Only batch jobs|ermission denied|
 
 
 def requeue() -> bool:
+    """Ask SLURM to requeue this job, and return whether it has agreed."""
     done = _scontrol("requeue", _job_id())
     if done.returncode > 0:  # below 0, the requeue's own TERM has killed it
         logger.warning("vissl_tb: `%s` failed: %s", " ".join(done.args), done.stderr.strip())
@@ -22,9 +23,10 @@ def requeue() -> bool:
 
 
 def sit_out_grace_time() -> None:
-    """Before 24.05, a preempted job is requeued only if it is still there when its GraceTime ends.
+    """Wait until a preempted job's GraceTime is over, if SLURM is older than 24.05.
 
-    From then on it is requeued when it exits, and one that waits would run again after it has finished.
+    Those versions requeue a job only if it is still there at that time. Later ones requeue it when it exits,
+    and a job that waited would run again after it had finished.
     """
     version = re.search(r"(\d+)\.(\d+)", _scontrol("--version").stdout)
     if version is None or (int(version[1]), int(version[2])) >= (24, 5):
@@ -36,13 +38,13 @@ def sit_out_grace_time() -> None:
 
 
 def squeue(*arguments: str, timeout: float) -> "subprocess.CompletedProcess[str]":
-    """Without the user's `SQUEUE_*` defaults, which would hide jobs."""
+    """Run `squeue` without the user's `SQUEUE_*` defaults, which would hide jobs."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     return _run(["squeue", "--noheader", "--all", *arguments], env, timeout)
 
 
 def waiting_jobs(job_ids: Collection[str]) -> set[str]:
-    """Those that SLURM holds and will start. Empty if it does not answer."""
+    """Return those of these jobs that SLURM holds and will start. If it does not answer, there are none."""
     states = "--states=PENDING,CONFIGURING,SUSPENDED"
     numbers = ",".join(job_id for job_id in job_ids if job_id.isdecimal())
     return (
@@ -60,6 +62,7 @@ def _job_id() -> str:
 
 
 def _scontrol(*arguments: str) -> "subprocess.CompletedProcess[str]":
+    """Run `scontrol`, and try again for as long as the controller is busy."""
     deadline, env = time.monotonic() + PATIENCE_SEC, {**os.environ, "SLURM_TIME_FORMAT": "standard"}
     while True:
         done = _run(["scontrol", *arguments], env, _TIMEOUT_SEC)

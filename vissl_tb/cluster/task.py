@@ -1,4 +1,7 @@
-"""What `launch` runs on each rank: join the process group, then call the user's function."""
+"""What `launch` runs on each rank: it joins the process group, and then calls the user's function.
+
+Queued jobs have pickled `Task` and `EntryPoint`, so their names, fields and this module's path must stay.
+"""
 
 import importlib
 import os
@@ -30,7 +33,7 @@ _FIRST_PORT, _PORTS = 20_000, 10_000  # below the range that the kernel hands ou
 
 @dataclass(frozen=True)
 class EntryPoint:
-    """`module:function`, imported only on the ranks, since it imports torch."""
+    """A function named as `module:function`. Only the ranks import it, since it will import torch."""
 
     name: str
 
@@ -44,6 +47,8 @@ class EntryPoint:
 
 @dataclass(frozen=True)
 class Task:
+    """The callable that submitit runs on each rank."""
+
     call: bytes  # the function and its config, which may need `search_path` to unpickle
     search_path: list[str]
     backend: str
@@ -120,7 +125,7 @@ def _leave_process_group() -> None:
 
 
 def meet_at(host: str, port: int, rank: int, world_size: int, timeout: timedelta) -> Any:
-    """A `TCPStore` that rank 0 hosts. Left to itself, one on loopback would listen on every interface."""
+    """Return a `TCPStore` that rank 0 hosts. On loopback it listens only there, which torch would not do."""
     import torch
 
     dist: Any = torch.distributed
@@ -135,7 +140,7 @@ def meet_at(host: str, port: int, rank: int, world_size: int, timeout: timedelta
 
 
 def _requeue_unguarded(trainer_pid: int, number: int, frame: FrameType | None) -> None:
-    """With no `PreemptionGuard`, the job restarts from whatever checkpoint it has."""
+    """Handle a time-limit warning with no `PreemptionGuard`: requeue, to restart from the last checkpoint."""
     if os.getpid() != trainer_pid or submitit.JobEnvironment().global_rank:  # forks inherit this handler
         return
     if (code := detect_preemption().request_requeue()) is not None:
@@ -143,7 +148,7 @@ def _requeue_unguarded(trainer_pid: int, number: int, frame: FrameType | None) -
 
 
 def choose_devices(backend: str, visible: int, local_rank: int, per_node: int) -> tuple[str, int]:
-    """The backend, and the `LOCAL_RANK` that names this rank's GPU."""
+    """Return the backend to use, and the `LOCAL_RANK` that names this rank's GPU."""
     # With `--gpus-per-task`, a rank sees only its own.
     has_own = bool(os.getenv("SLURM_GPUS_PER_TASK")) or "gpu" in os.getenv("SLURM_TRES_PER_TASK", "")
     has_own = has_own and visible > 0 and not under_local_executor()

@@ -1,4 +1,4 @@
-"""Loading a config: `_BASE_` files, then the file, then overrides, over the defaults."""
+"""Loads a config: the defaults, then `_BASE_` files, then the file itself, and then overrides."""
 
 import copy
 import os
@@ -20,7 +20,18 @@ _MOST_FILES = 64
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> CfgNode:
-    """Read a YAML file and apply `KEY=VALUE` overrides. Keys that are not ours pass through."""
+    """Read a YAML config, and check the keys that this library knows. Other keys pass through.
+
+    Args:
+        path: The file. Its `_BASE_` key may name other files to start from.
+        overrides: Changes to apply afterwards, each as `KEY=VALUE`, such as `SLURM.PARTITION=gpu`.
+
+    Returns:
+        The config as an fvcore `CfgNode`, with all of our defaults filled in.
+
+    Raises:
+        ConfigError: If the file cannot be read, or a key is misspelt or has a bad value.
+    """
     tree = _nested({key_path: copy.deepcopy(key.default) for key_path, key in KEYS.items()})
     _merge(tree, _load(Path(path), [], []))
     for override in [overrides] if isinstance(overrides, str) else overrides:
@@ -29,6 +40,7 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
 
 
 def _load(path: Path, chain: list[str], loaded: list[Path]) -> dict[Any, Any]:
+    """Load a file on top of its bases. `chain` has the files that led here, and `loaded` all so far."""
     loaded.append(path)
     if len(loaded) > _MOST_FILES:
         raise ConfigError(f"{loaded[0]}: {BASE_KEY} leads to more than {_MOST_FILES} files")
@@ -55,6 +67,7 @@ def _load(path: Path, chain: list[str], loaded: list[Path]) -> dict[Any, Any]:
 
 
 def _override(override: str, tree: dict[Any, Any], file: str) -> dict[Any, Any]:
+    """Parse one `KEY=VALUE` into a tree that has only that key."""
     origin = f"{file}: override {override!r}"
     name, equals, source = override.partition("=")
     if not equals:

@@ -1,4 +1,4 @@
-"""Checking a tree of settings against the schema, wherever it came from."""
+"""Checks a tree of settings against the schema, whether it came from a file or from a program."""
 
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +22,7 @@ _ABSENT = object()
 def checked_values(
     tree: Mapping[Any, Any], keys: Mapping[KeyPath, Key], where: Callable[[KeyPath], str]
 ) -> dict[KeyPath, Any]:
-    """The parsed value of each of `keys` that `tree` has. `where` names the origin of a key."""
+    """Return the parsed value of each of `keys` that `tree` has. `where` names a key's file and line."""
     by_folded = {dotted(path).casefold(): path for path in keys}
     paths = dict.fromkeys(key_paths(tree))
     for path in paths:
@@ -47,7 +47,7 @@ def checked_values(
 
 
 def settings_of(cfg: Mapping[Any, Any], keys: Mapping[KeyPath, Key] = KEYS) -> dict[str, Any]:
-    """`keys` by their last name, from a `CfgNode`, an OmegaConf node or any mapping, with defaults."""
+    """Return the value or default of each of `keys`, by its last name. `cfg` may be any kind of mapping."""
     if not isinstance(cfg, Mapping):
         raise ConfigError(f"a config must be a mapping, such as load_config returns; got {reprlib.repr(cfg)}")
     values = checked_values(unrooted(cfg), keys, lambda _: "config")
@@ -55,12 +55,13 @@ def settings_of(cfg: Mapping[Any, Any], keys: Mapping[KeyPath, Key] = KEYS) -> d
 
 
 def options_of(cfg: Mapping[Any, Any]) -> Options:
+    """Return the hook's options as a config sets them."""
     settings = settings_of(cfg, HOOK_KEYS)
     return Options(**{option: settings[path[-1]] for option, path in KEY_OF.items()})
 
 
 def unrooted(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """Lifts what is under `config` to the top. With only lower-case keys, that section is the user's own."""
+    """Lift what is under `config` to the top. If it has only lower-case keys, it is the user's, and stays."""
     root = _child(tree, ROOT)
     if not isinstance(root, Mapping) or not any(str(key).isupper() for key in root):
         return tree
@@ -68,6 +69,7 @@ def unrooted(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
 
 
 def key_paths(tree: Mapping[Any, Any], parent: KeyPath = ()) -> Iterator[KeyPath]:
+    """Yield the path of every key and section in a tree."""
     for key in tree:
         yield (*parent, key)
         if isinstance(child := _child(tree, key), Mapping) and len(parent) < DEEPEST:
@@ -82,6 +84,7 @@ def _child(tree: Mapping[Any, Any], key: Any) -> Any:
 
 
 def _complaint(path: KeyPath, keys: Mapping[KeyPath, Key], other_case: KeyPath | None) -> str | None:
+    """Return the error message for a key that is certainly a mistake, or None."""
     parent, name = path[:-1], str(path[-1])
     if parent in CLOSED_SECTIONS and path not in keys:
         known = [key[-1] for key in keys if key[:-1] == parent]
@@ -97,7 +100,7 @@ def _complaint(path: KeyPath, keys: Mapping[KeyPath, Key], other_case: KeyPath |
 
 
 def _near_miss(path: KeyPath, keys: Mapping[KeyPath, Key]) -> KeyPath | None:
-    """Outside the closed sections a key may be the user's own, so this is only worth a warning."""
+    """Return the key of ours that this one resembles. It may be the user's own, so it only gets a warning."""
     parent, name = path[:-1], str(path[-1])
     if path in keys or not name.isupper() or len(path) > 2 or len(name) > 40:
         return None

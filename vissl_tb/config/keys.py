@@ -1,4 +1,4 @@
-"""A config key, and the kinds of value that one can take."""
+"""Defines a config key, and the parsers for the kinds of value that one can take."""
 
 import math
 import os
@@ -15,7 +15,10 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 class Key(NamedTuple):
-    """`parse` takes a value or the text that was typed for it. Its `ValueError` says what it takes."""
+    """A key's default and its parser.
+
+    `parse` takes a value, or the text that was typed for it. Its `ValueError` completes the words "must be".
+    """
 
     default: Any
     parse: Callable[[Any], Any]
@@ -30,7 +33,7 @@ def flag(value: Any) -> bool:
 
 
 def _finite(value: Any) -> float:
-    """NaN, which fails every comparison, for anything else."""
+    """Return a finite number as a float. Anything else gives NaN, which fails every comparison."""
     with suppress(ValueError, OverflowError):
         if isinstance(value, Real | str) and not isinstance(value, bool) and math.isfinite(float(value)):
             return float(value)

@@ -1,4 +1,7 @@
-"""The hook's options. A line here makes the argument, the config key, the default and the check."""
+"""Declares the hook's options.
+
+One line here makes the argument, the config key, the default and the check.
+"""
 
 import inspect
 import os
@@ -27,9 +30,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def _option(default: Any, parse: Callable[[Any], Any], *, at: KeyPath = (), in_config: Any = _SAME) -> Any:
-    """`at` is the key, unless that is the name in upper case under `TENSORBOARD_SETUP`.
+    """Declare an option. Its config key is `at`, or else its name in upper case under `TENSORBOARD_SETUP`.
 
-    `in_config` is the key's default where it differs. If the option's is None, that value means None.
+    `in_config` is the key's default, if that differs. Where the option's default is None, it stands for None.
     """
     key = Key(default if in_config is _SAME else in_config, parse)
     return field(default=default, metadata={"key": key, "at": at})
@@ -37,6 +40,8 @@ def _option(default: Any, parse: Callable[[Any], Any], *, at: KeyPath = (), in_c
 
 @dataclass(kw_only=True)
 class Options:
+    """The checked options of a hook. The docstring of `TensorboardHook` explains each."""
+
     checkpoint_dir: str = _option(".", folder, at=("CHECKPOINT", "DIR"))
     enabled: bool = _option(True, flag, at=(*TENSORBOARD_SETUP, "USE_TENSORBOARD"), in_config=False)
     log_frequency: int = _option(10, whole(1), at=("LOG_FREQUENCY",))
@@ -71,19 +76,19 @@ class Options:
 
     @property
     def identity(self) -> tuple[str | None, ...]:
-        """All that decides which log a job writes."""
+        """Return the options that decide which log a job writes."""
         return self.checkpoint_dir, self.log_root, self.job_id, self.job_resolver, self.run_name, self.branch
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
-        """Unlike the constructor, it names the nearest option to a misspelt one."""
+        """Make options, as the constructor does, but suggest the right name for a misspelt one."""
         for unknown in given.keys() - KEY_OF.keys():
             raise TypeError(f"there is no option {unknown!r}; did you mean {nearest(unknown, KEY_OF)}?")
         return cls(**given)
 
 
 def takes_options(function: _F) -> _F:
-    """Spells its `**options` out in its signature, for `help` and for parsers such as LightningCLI's."""
+    """Spell out a function's `**options` in its signature, for `help` and for LightningCLI's parser."""
     signature = inspect.signature(function)
     own = [it for it in signature.parameters.values() if it.kind is not it.VAR_KEYWORD]
     options = [it for it in inspect.signature(Options).parameters.values() if it.name != "checkpoint_dir"]

@@ -1,4 +1,4 @@
-"""YAML as people type it, read into plain values.
+"""Reads YAML as people type it into plain values.
 
 PyYAML alone reads the job id `0123` as 83, the time limit `1:30:00` as 5400 and `1e-3` as text. So
 our keys get the text that was typed, for the schema to parse, and other keys get YAML 1.2's floats.
@@ -52,7 +52,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class Document:
-    """One file, or with `at` the value of one override."""
+    """The parsed `value` of one file, or with `at` of one override. It remembers each key's line."""
 
     def __init__(self, source: str, origin: str, at: KeyPath = ()) -> None:
         self._origin = origin
@@ -76,6 +76,7 @@ class Document:
             raise self._error(line, f"the character {chr(error.character)!r} is not allowed") from None
 
     def where(self, path: KeyPath) -> str:
+        """Return a key's file and line, for a message."""
         return self._at(self._lines[path]) if path in self._lines else self._origin
 
     def _at(self, line: int) -> str:
@@ -141,7 +142,7 @@ def _without_root(path: KeyPath) -> KeyPath:
 
 
 def _hides_ours(path: KeyPath, earlier: Any) -> bool:
-    """Whether repeating this key would silently drop something from a closed section."""
+    """Return whether repeating this key would silently drop a setting from one of our own sections."""
     if any(path[: len(section)] == section for section in CLOSED_SECTIONS):
         return True
     children = earlier.items() if isinstance(earlier, dict) else ()

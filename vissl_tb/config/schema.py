@@ -1,4 +1,4 @@
-"""The keys that this library reads: their defaults, and what each accepts."""
+"""Lists every config key that this library reads, with its default and its parser."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Waiting for a launched job, and finding out how it really ended."""
+"""Waits for a launched job, and finds out how it really ended."""
 
 import pickle
 import signal
@@ -21,9 +21,9 @@ _ENDED |= {"PREEMPTED", "TIMEOUT"}
 
 
 def follow_local(job: "submitit.Job[Any]", on_poll: Callable[[], None], grace_sec: float = 10) -> str | None:
-    """Returns why the job failed, or None. However this ends, none of the job's processes is left.
+    """Wait for a local job, and return why it failed, or None. None of its processes is left afterwards.
 
-    submitit lets the other ranks run on when one has failed. Here they get `grace_sec`.
+    submitit lets the other ranks run on when one has failed. Here they are killed after `grace_sec`.
     """
     controller = psutil.Process(int(job.job_id))
     descendants: set[psutil.Process] = set()
@@ -53,7 +53,7 @@ def follow_local(job: "submitit.Job[Any]", on_poll: Callable[[], None], grace_se
 
 
 def follow_slurm(job: "submitit.Job[Any]", on_state: Callable[[str], None]) -> str | None:
-    """Returns why the job failed, or None. It asks `squeue`, so it needs no accounting database."""
+    """Wait for a SLURM job, and return why it failed, or None. This needs no accounting database."""
     started = answered = time.monotonic()
     previous = ""
     while True:
@@ -75,13 +75,13 @@ def follow_slurm(job: "submitit.Job[Any]", on_state: Callable[[str], None]) -> s
 
 
 def _slurm_state(job_id: str) -> str | None:
-    """Empty if SLURM has forgotten the job, and None if it does not answer."""
+    """Return the job's state: "" if SLURM has forgotten the job, and None if SLURM does not answer."""
     done = squeue("--states=all", f"--jobs={job_id}", "--format=%T", timeout=60)
     return done.stdout.strip() if done.returncode == 0 or "Invalid job id" in done.stderr else None
 
 
 def _result(job: "submitit.Job[Any]", rank: int) -> tuple[str | None, str]:
-    """`success`, `error` with its traceback, or None."""
+    """Return a rank's outcome, which is `success`, `error` or None, and the traceback of an error."""
     try:
         outcome, value = pickle.loads(JobPaths(job.paths.folder, job.job_id, rank).result_pickle.read_bytes())
     except FileNotFoundError:
@@ -92,7 +92,7 @@ def _result(job: "submitit.Job[Any]", rank: int) -> tuple[str | None, str]:
 
 
 def _failure(job: "submitit.Job[Any]", down_at: dict[int, float]) -> str | None:
-    """Names the rank that failed first: the others mostly fail because it is gone."""
+    """Describe the rank that failed first, since the others mostly fail because it is gone."""
     paths = [JobPaths(job.paths.folder, job.job_id, rank) for rank in range(job.num_tasks)]
     results = {
         rank: result for rank in range(job.num_tasks) if (result := _result(job, rank))[0] != "success"
@@ -127,6 +127,7 @@ def _send(processes: Iterable[psutil.Process], number: int) -> None:
 
 
 def _end(controller: psutil.Process, descendants: set[psutil.Process]) -> None:
+    """End all processes of a local job: with SIGINT first, and then with SIGKILL."""
     ranks = []
     with suppress(psutil.Error):
         controller.suspend()  # so that it starts no more ranks

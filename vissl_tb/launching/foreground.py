@@ -1,4 +1,4 @@
-"""Running a config's entry point on this machine, for as long as a command waits for it."""
+"""Runs a config's entry point on this machine, for a command that waits until it has ended."""
 
 import importlib.util
 import os
@@ -17,7 +17,7 @@ from vissl_tb.launching.submit import launch
 
 
 def entry_point(cfg: Any, file: str) -> EntryPoint:
-    """As with `python -m`, modules are also looked for in the current folder."""
+    """Return the config's `ENTRYPOINT`. As with `python -m`, its module may be in the current folder."""
     if not cfg.ENTRYPOINT:
         raise ConfigError(f"{file}: ENTRYPOINT is not set; it names the function to run, as in train:main")
     sys.path.insert(0, os.getcwd())
@@ -37,7 +37,10 @@ def run_locally(
     watch: Callable[["submitit.Job[Any]"], Callable[[], None]] = lambda job: lambda: None,
     grace_sec: float = 10,
 ) -> tuple["submitit.Job[Any]", str | None]:
-    """The job, and why it failed. `watch(job)` gives a function that is called while it runs."""
+    """Run a job to its end, and return it together with why it failed, or None.
+
+    `watch(job)` is called once, and returns a function that is called again and again while the job runs.
+    """
     treat_term_as_ctrl_c()
     # Inherited by submitit's controller, which would answer Ctrl-C with a traceback.
     with ignoring_ctrl_c():

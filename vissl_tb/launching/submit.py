@@ -1,4 +1,4 @@
-"""Submitting a function through submitit, to SLURM or to this machine."""
+"""`launch`, which submits a function through submitit, to SLURM or to this machine."""
 
 import math
 import os
@@ -21,11 +21,22 @@ from vissl_tb.config.options import absolute
 from vissl_tb.config.schema import ConfigError
 
 _NO_LIMIT_MIN = 10 * 365 * 24 * 60
-_NOT_OF_A_JOB = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 
 
 def launch(function: Callable[[Any], Any], cfg: Mapping[Any, Any]) -> "submitit.Job[Any]":
-    """Run `function(cfg)` on every rank, with the process group ready, and return the submitit job."""
+    """Submit a job that runs `function(cfg)` on every rank, with the process group set up.
+
+    Args:
+        function: The training function. It is pickled, so it may also be defined in `__main__`.
+        cfg: The config. Its `SLURM` and `DISTRIBUTED` sections say where to run, and on how many ranks.
+
+    Returns:
+        The submitit job, at once. Its `results()` waits for the end.
+
+    Raises:
+        ConfigError: If the config is not valid, or asks for SLURM where there is none.
+    """
     settings = settings_of(cfg)
     if settings["USE_SLURM"] and not (shutil.which("sbatch") and shutil.which("srun")):
         raise ConfigError("SLURM.USE_SLURM is true, but there is no sbatch and srun on the PATH")
@@ -44,13 +55,13 @@ def launch(function: Callable[[Any], Any], cfg: Mapping[Any, Any]) -> "submitit.
 
 
 def batch_script(cfg: Mapping[Any, Any]) -> str:
-    """What `launch` would give to sbatch. It needs no SLURM, and makes no file."""
+    """Return the script that `launch` would give to sbatch. This needs no SLURM, and makes no file."""
     executor = _slurm_executor(settings_of(cfg))
     return executor._make_submission_file_text(executor._submitit_command_str, uid="")
 
 
 def job_environment(*, to_slurm: bool) -> dict[str, str]:
-    """This environment, less what describes a parent job. A local job stays part of its parent."""
+    """Return this environment without the variables of a parent job. A local job keeps its parent's id."""
     names = {*INNER_RANK_VARIABLES, "MASTER_ADDR", "MASTER_PORT", *(JOB_VARIABLES if to_slurm else ())}
     prefixes: tuple[str, ...] = ("SUBMITIT_LOCAL_", "SUBMITIT_EXECUTOR", "SUBMITIT_FOLDER", "TORCHELASTIC_")
     if to_slurm and "SLURM_JOB_ID" in os.environ:
@@ -58,7 +69,7 @@ def job_environment(*, to_slurm: bool) -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name in _NOT_OF_A_JOB or not (name in names or name.startswith(prefixes))
+        if name in _CLUSTER_VARIABLES or not (name in names or name.startswith(prefixes))
     }
 
 
