@@ -1,1 +1,1 @@
-"""Reading logs back. Nothing here imports torch."""
+"""Reads logs back, for `read_scalars` and the commands. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""A clean copy of any writer's logs."""
+"""Makes a clean copy of any writer's logs, with no superseded point and no note, for `vissl-tb compact`."""
 
 import sqlite3
 from collections import Counter
@@ -20,11 +20,13 @@ from vissl_tb.log.write.projector import copy_embeddings
 
 @dataclass(frozen=True)
 class Thinning:
+    """Which points to leave out of the copy: tags that match `drop`, and all but one in `every` points."""
+
     drop: Sequence[str] = ()
     every: int = 1
 
     def filter(self) -> Callable[[str, int], bool] | None:
-        """Of each tag it keeps the first point, and then every so many."""
+        """Return a function that says whether to keep a tag's next point, or None to keep all."""
         if not self.drop and self.every == 1:
             return None
         counts, is_dropped = Counter[str](), cache(lambda tag: matches(tag, self.drop))
@@ -37,7 +39,7 @@ class Thinning:
 
 
 def compact(selection: Selection, target: Path, thinning: Thinning, on_bytes: Callable[[int], None]) -> int:
-    """Returns how many runs it wrote."""
+    """Copy the selected runs to `target`, and return how many were written."""
     if target.resolve().is_relative_to(selection.folder.resolve()):
         raise InputError(f"{target} is inside {selection.folder}, which is never changed")
     if present := find_logs(target):

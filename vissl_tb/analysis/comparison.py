@@ -1,4 +1,4 @@
-"""Comparing the scalar curves of two jobs."""
+"""Compares the scalar curves of two jobs, for `vissl-tb diff` and `drill`."""
 
 import heapq
 import math
@@ -16,7 +16,7 @@ MAY_DIFFER = ("Speed/*", "Memory/*", "Job/*", "System/*")
 
 
 class Difference(NamedTuple):
-    """A value of None means that the job has no such point."""
+    """A point at which two jobs differ. A value of None means that this job has no such point."""
 
     step: int
     tag: str
@@ -30,7 +30,10 @@ class Difference(NamedTuple):
 
 @dataclass
 class Comparison:
-    """`differences` has each tag's first one, earliest first. A sub-run's tags are `<sub-run>: <tag>`."""
+    """How much was compared, and each tag's first difference, earliest first.
+
+    A sub-run's tags are named `<sub-run>: <tag>`.
+    """
 
     tags: int = 0
     points: int = 0
@@ -38,7 +41,7 @@ class Comparison:
 
 
 def compare(first: Path, second: Path, ignore: Sequence[str] = (), rtol: float = 0.0) -> Comparison:
-    """The scalars that a resume must not change, in all logs under two folders. It streams."""
+    """Compare all logs under two folders, in little memory. Timings and the like are left out."""
     logs = [{log.relative_to(job): log for log in find_logs(job)} for job in (first, second)]
     comparison = Comparison()
     for name in sorted(logs[0].keys() | logs[1].keys()):

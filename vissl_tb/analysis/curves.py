@@ -1,4 +1,4 @@
-"""Reading any writer's log back, with superseded points removed."""
+"""`read_scalars`, which reads the curves of any writer's log without the superseded points."""
 
 import math
 import os
@@ -19,10 +19,18 @@ Curves = dict[str, list[tuple[int, float]]]
 
 
 def read_scalars(log_dir: str | os.PathLike[str]) -> Curves:
-    """Read `{tag: [(step, value), ...]}` from a folder of event files, of any writer.
+    """Read all scalar curves from a folder of event files. Any writer may have made it, and may still run.
 
-    Superseded points are left out, and steps ascend. A damaged file gives its readable part and a
-    warning. The log may be live.
+    A damaged file gives its readable part, and a warning.
+
+    Args:
+        log_dir: The folder that holds the event files, such as `hook.log_dir`.
+
+    Returns:
+        `{tag: [(step, value), ...]}`, with ascending steps and without superseded points.
+
+    Raises:
+        OSError: If the folder cannot be read.
     """
     log, timeline = Path(log_dir), Timeline(decoder=Decoder(joins_scalars=True))
     if not event_files(log) and (nested := find_logs(log)):
@@ -50,21 +58,22 @@ def read_scalars(log_dir: str | os.PathLike[str]) -> Curves:
             top = min(top, change.step)
         elif isinstance(change, Damage):
             warn_of_damage(change)
-    _warn_of_strangers(timeline, log)
+    _warn_of_foreign_records(timeline, log)
     _sort(curves, unsorted)
     return {tag: list(curve.items()) for tag, curve in curves.items() if curve}
 
 
 def changes_of(log: Path, timeline: Timeline) -> Iterator[Change]:
-    """With a warning for what cannot be read."""
+    """Yield a log's changes, and warn of what cannot be read."""
     for change in timeline.read(log):
         if type(change) is Damage:
             warn_of_damage(change)
         yield change
-    _warn_of_strangers(timeline, log)
+    _warn_of_foreign_records(timeline, log)
 
 
 def warn_of_damage(damage: Damage) -> None:
+    """Warn of unreadable bytes, unless they are just the record that a living writer is appending."""
     if damage.fault == INCOMPLETE and _is_being_written(damage.path):
         return
     logger.warning(
@@ -79,7 +88,7 @@ def _is_being_written(path: Path) -> bool:
     return index.end.file == path.name and any(not it.ended and is_alive(it, path) for it in last)
 
 
-def _warn_of_strangers(timeline: Timeline, log: Path) -> None:
+def _warn_of_foreign_records(timeline: Timeline, log: Path) -> None:
     if timeline.decoder.unreadable:
         logger.warning(
             "vissl_tb: skipped %d records in %s that are no events", timeline.decoder.unreadable, log

@@ -1,4 +1,4 @@
-"""The scalars under a folder, as CSV."""
+"""Formats the scalars under a folder as CSV, for `vissl-tb export`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from vissl_tb.log.read.index import load_index
 
 @dataclass(frozen=True)
 class Selection:
-    """Which runs a folder holds, and which of their points are wanted."""
+    """Says which runs under a folder to read: all points or one `attempt`'s, and jobs apart or stitched."""
 
     folder: Path
     attempt: int | None = None
@@ -26,7 +26,7 @@ class Selection:
             raise InputError("--attempt and --stitch exclude each other")
 
     def runs(self) -> dict[Path, list[Path]]:
-        """Each run's name, and the logs that make it, in order."""
+        """Map each run's name to the logs that make it, in order."""
         logs = logs_under(self.folder)
         if not self.stitch:
             return {log.relative_to(self.folder): [log] for log in logs}
@@ -46,7 +46,7 @@ class Selection:
 def csv_lines(
     selection: Selection, patterns: Sequence[str], on_bytes: Callable[[int], None], *, wide: bool
 ) -> Iterator[str]:
-    """It reads everything before it gives the first line."""
+    """Yield the CSV's lines. All logs are read before the first, so an error leaves no partial output."""
     runs = selection.runs()
     with point_store(lambda tag: not patterns or matches(tag, patterns)) as store:
         numbered = [(run, log) for run, logs in enumerate(runs.values()) for log in logs]

@@ -1,4 +1,7 @@
-"""Jobs in words: the table of `runs`, and the story of `why`. Everything from a log stays plain text."""
+"""Formats jobs as text: the table of `vissl-tb runs`, and the history of `vissl-tb why`.
+
+Everything that comes from a log is escaped, so it cannot act on the terminal.
+"""
 
 import textwrap
 from collections import defaultdict
@@ -28,7 +31,7 @@ _ENDINGS = {
 
 
 def format_table(jobs: Sequence[JobReport], metrics: Sequence[str], width: int) -> Iterator[str]:
-    """One line for each job. Empty columns are left out, and the last is cut to the width."""
+    """Yield a line for each job. Empty columns are left out, and the last is cut to fit the width."""
     rows = [["RunWriter", "Step", "State", "ETA", "Goodput", "GPU-h", "Branch of", *metrics, "Attempts"]]
     rows += [_row(job, metrics) for job in jobs]
     shown = [
@@ -75,6 +78,7 @@ def format_history(job: JobReport) -> Iterator[str]:
 
 
 def format_time_account(history: TimeAccount) -> Iterator[str]:
+    """Yield the lines that say where a job's time went."""
     seconds = history.seconds
     if history.goodput is None or not seconds.allocated:
         yield "The log does not tell where the time went."

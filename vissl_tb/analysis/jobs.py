@@ -1,4 +1,4 @@
-"""What happened to each job under a folder, and how it is doing now."""
+"""Works out what has happened to each job under a folder, and what state it is in now."""
 
 import math
 import os
@@ -20,16 +20,14 @@ from vissl_tb.log.read.liveness import Liveness, LivenessChecker
 from vissl_tb.log.read.overview import LogOverview
 
 NEEDS_ATTENTION = ("stalled", "diverged", "failed", "killed")
-_NOT_METRICS = (
-    "Speed/",
-    "System/",
-    "Gradient_norms/",
-    "Training/Gradient_norm",
-)  # a loss scaler's are routine
+# A NaN in these is no divergence. Under a loss scaler, gradients that are not finite are routine.
+_NOT_METRICS = ("Speed/", "System/", "Gradient_norms/", "Training/Gradient_norm")
 
 
 @dataclass
 class JobReport:
+    """All that is known of one job. `runs`, `why` and their JSON are made from this."""
+
     name: str
     log: Path
     overview: LogOverview
@@ -39,11 +37,12 @@ class JobReport:
 
     @property
     def training(self) -> AttemptInfo:
+        """Return the last attempt that trained, or else the last of all."""
         return self.overview.training or self.overview.attempts[-1]
 
     @property
     def parent(self) -> tuple[str, int | None] | None:
-        """Of a branch: the name of the run that it branched off, and at which step."""
+        """For a branch, return the name of the run that it branched off, and the step."""
         first = next((attempt for attempt in self.overview.attempts[:1] if attempt.parent), None)
         return None if first is None else (os.path.normpath(Path(self.name, first.parent)), first.start_step)
 
@@ -53,6 +52,7 @@ class JobReport:
 
     @property
     def state(self) -> str:
+        """Return the job's state in one word. `docs/health.md` defines each."""
         if not self.overview.attempts or self.overview.attempts[-1].foreign:
             return "unknown"
         if self.liveness is Liveness.DEAD:
@@ -84,11 +84,13 @@ class JobReport:
         return latest[1] if latest and self.state in ("running", "diverged") else None
 
     def endings(self) -> list[str]:
+        """Return how each attempt ended."""
         last = self.overview.attempts[-1:]
         is_alive = self.liveness is not Liveness.DEAD
         return [ending_of(it, alive=is_alive and it is last[0]) for it in self.overview.attempts]
 
     def latest(self, tag: str) -> float | None:
+        """Return a tag's newest surviving value, or None."""
         if (point := self.overview.latest.get(tag)) is not None:
             return point[1]
         # A rewind took its newest point, and only the curve knows the one before.
@@ -96,6 +98,7 @@ class JobReport:
         return curve[-1][1] if curve else None
 
     def as_json(self, metrics: Sequence[str] = ()) -> dict[str, Any]:
+        """Return the job as `runs --json` prints it. These keys are public."""
         attempts, history = self.overview.attempts, self.history
         values = {tag: self.latest(tag) for tag in metrics}
         return {
@@ -136,6 +139,7 @@ class JobReport:
         }
 
     def _outcome(self) -> str:
+        """Return the state of a job whose writer is gone."""
         attempt = self.training
         if self._has_failed(attempt):
             return "failed"
@@ -155,7 +159,7 @@ class JobReport:
 
 
 def job_reports(folder: Path) -> list[JobReport]:
-    """Each scheduler is asked once."""
+    """Report on every log under a folder. Each scheduler is asked only once which jobs it holds."""
     checker, found = LivenessChecker(), []
     for log in logs_under(folder):
         try:

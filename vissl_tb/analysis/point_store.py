@@ -1,4 +1,4 @@
-"""Scalars in a temporary SQLite file, which sorts and rewinds any number of them in little memory."""
+"""Holds scalars in a temporary SQLite file, so that any number of them can be sorted in little memory."""
 
 import math
 import sqlite3
@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 
 class PointStore:
-    """Keeps the tags that are `wanted`. `seen` has all that it met."""
+    """The surviving points of numbered runs. It keeps the `wanted` tags, and `seen` has all that it met."""
 
     def __init__(self, database: sqlite3.Connection, wanted: Callable[[str], bool]) -> None:
         self.seen: dict[str, bool] = {}
@@ -45,7 +45,7 @@ class PointStore:
         attempt: int | None = None,
         on_bytes: Callable[[int], None] = lambda _: None,
     ) -> int:
-        """Add a log's surviving points, or all of one attempt's. Returns how many attempts it has."""
+        """Add a log's surviving points, or all of one attempt's. Return how many attempts the log has."""
         timeline, at, current = Timeline(), Position(), 0
         for change in changes_of(log, timeline):
             if isinstance(change, Points):
@@ -67,7 +67,7 @@ class PointStore:
         return sorted(tag for (tag,) in self._database.execute("SELECT DISTINCT tag FROM points"))
 
     def rows(self, run: int) -> Iterator[Row]:
-        """By step, then by tag."""
+        """Yield a run's points by step, and then by tag."""
         query = "SELECT step, tag, wall_time, value FROM points WHERE run = ? ORDER BY step, tag"
         for step, tag, wall_time, value in self._database.execute(query, (run,)):
             # SQLite has no NaN.
@@ -103,6 +103,7 @@ class PointStore:
 
 @contextmanager
 def point_store(wanted: Callable[[str], bool]) -> Iterator[PointStore]:
+    """Open a store that is deleted at the end of the block."""
     try:
         with closing(sqlite3.connect("")) as database:  # deleted when closed
             yield PointStore(database, wanted)

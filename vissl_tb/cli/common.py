@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""The options and the progress bar that several commands share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ stitch_option = click.option("--stitch", is_flag=True, help="Join each folder's 
 
 @contextmanager
 def reading(folder: Path) -> Iterator[Callable[[int], None]]:
-    """A progress bar, on a terminal, that takes how many bytes of the folder's logs were read."""
+    """Show a progress bar on a terminal. Call the yielded function with each count of bytes read."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("Reading", total=size_of(logs_under(folder)))

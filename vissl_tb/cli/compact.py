@@ -1,4 +1,4 @@
-"""`vissl-tb compact`"""
+"""The command `vissl-tb compact`, which makes a clean copy of logs."""
 
 from pathlib import Path
 
@@ -25,4 +25,4 @@ def compact(
     selection = Selection(src, attempt=attempt, stitch=stitch)
     with reading(src) as on_bytes:
         count = compacting.compact(selection, dst, compacting.Thinning(drop, every), on_bytes)
-    click.echo(f"Wrote {count} run{'s' * (count != 1)} to {dst}")
+    click.echo(f"Wrote {count} {'run' if count == 1 else 'runs'} to {dst}")

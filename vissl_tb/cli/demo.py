@@ -1,4 +1,4 @@
-"""`vissl-tb demo`"""
+"""The command `vissl-tb demo`, which shows a job that is interrupted and resumes."""
 
 import shlex
 

@@ -1,4 +1,4 @@
-"""`vissl-tb diff`"""
+"""The command `vissl-tb diff`, which compares the curves of two jobs."""
 
 from pathlib import Path
 

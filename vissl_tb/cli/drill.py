@@ -1,4 +1,4 @@
-"""`vissl-tb drill`"""
+"""The command `vissl-tb drill`, which kills a job to test whether it resumes exactly."""
 
 import signal
 
@@ -11,6 +11,8 @@ from vissl_tb.drill.targets import Command, ConfiguredJob
 
 
 class _WithCommand(click.Command):
+    """A command that remembers whether its arguments had a `--`."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["has_command"] = "--" in args  # click drops it
         return super().parse_args(ctx, args)

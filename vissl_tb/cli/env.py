@@ -1,4 +1,4 @@
-"""`vissl-tb env`"""
+"""The command `vissl-tb env`, which shows the job id, rank and log folder that a process would get."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""`vissl-tb export`"""
+"""The command `vissl-tb export`, which writes scalars as CSV."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext

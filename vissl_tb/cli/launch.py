@@ -1,4 +1,4 @@
-"""`vissl-tb launch`"""
+"""The command `vissl-tb launch`, which runs a config's entry point on SLURM or on this machine."""
 
 import sys
 from collections.abc import Callable
@@ -58,6 +58,7 @@ def launch(config: str, overrides: tuple[str, ...], wait: bool, dry_run: bool) -
 
 
 def _announce(job: "submitit.Job[Any]", options: Options, id_variable: str) -> None:
+    """Print the job's id, and where its output and its log will be."""
     click.echo(f"Submitted job {job.job_id}")
     click.echo(f"Output: {job.paths.stdout}")
     if not options.enabled:
@@ -71,6 +72,7 @@ def _announce(job: "submitit.Job[Any]", options: Options, id_variable: str) -> N
 
 
 def _output_streamer(job: "submitit.Job[Any]") -> Callable[[], None]:
+    """Return a function that prints what rank 0 has written since the last call."""
     offsets = {(job.paths.stdout, sys.stdout): 0, (job.paths.stderr, sys.stderr): 0}
 
     def stream() -> None:
@@ -85,6 +87,7 @@ def _output_streamer(job: "submitit.Job[Any]") -> Callable[[], None]:
 
 
 def _follow(job: "submitit.Job[Any]") -> str | None:
+    """Show a SLURM job's output and state until it ends, and return why it failed, or None."""
     stream, shown = _output_streamer(job), ""
 
     def show(state: str) -> None:

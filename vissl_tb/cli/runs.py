@@ -1,4 +1,4 @@
-"""`vissl-tb runs`"""
+"""The command `vissl-tb runs`, which lists jobs and their states."""
 
 import json
 import shutil

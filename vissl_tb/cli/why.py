@@ -1,4 +1,4 @@
-"""`vissl-tb why`"""
+"""The command `vissl-tb why`, which tells what has happened to one job."""
 
 from pathlib import Path
 

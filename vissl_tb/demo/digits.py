@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 
 def datasets() -> tuple[TensorDataset, TensorDataset]:
-    """For training and for testing. A sample is (its index, an 8x8 image, its label)."""
+    """Return the training set and the test set. A sample is its index, an 8x8 image and its label."""
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
     labels = torch.tensor(digits.target)

@@ -1,4 +1,4 @@
-"""The demo as a job on this machine, which is interrupted once."""
+"""Runs the demo as a job on this machine, and interrupts it once."""
 
 import importlib.util
 import itertools
@@ -19,6 +19,8 @@ from vissl_tb.log.read.index import load_index
 
 
 class DemoJob:
+    """A run of the demo in a new folder under `runs/`. It gets a time-limit warning at step `warned_at`."""
+
     def __init__(self) -> None:
         if importlib.util.find_spec("sklearn") is None:
             raise InputError("the demo needs scikit-learn: install vissl-tb with its `demo` extra")
@@ -28,7 +30,7 @@ class DemoJob:
         self.warned_at: int = self.cfg.DEMO.STEPS // 2 + self.cfg.DEMO.CHECKPOINT_EVERY // 3
 
     def run(self, on_progress: Callable[[int, str], None]) -> str | None:
-        """Returns why it failed. `on_progress` is given the steps done, and the job's state."""
+        """Run the job, and return why it failed, or None. `on_progress` gets the steps done and a state."""
 
         def report() -> None:
             with suppress(OSError, IndexError):

@@ -44,7 +44,7 @@ def main(cfg: Any) -> None:
 
 
 def training_batches(dataset: TensorDataset, batch_size: int, start_step: int) -> Iterator[Any]:
-    """This rank's share of each global batch, from `start_step` on."""
+    """Yield this rank's part of each global batch, from `start_step` on."""
     sampler = vissl_tb.ShardedSampler(len(dataset))
     loader = DataLoader(dataset, batch_size // vissl_tb.detect_ranks().world_size, sampler=sampler)
     steps_per_epoch = len(loader)
@@ -57,7 +57,7 @@ def training_batches(dataset: TensorDataset, batch_size: int, start_step: int) -
 
 @torch.no_grad()
 def evaluate(model: nn.Module, dataset: TensorDataset, predictions: Path) -> float:
-    """The accuracy over all ranks' samples, each counted once."""
+    """Return the accuracy over all ranks' samples, each counted once, and write the predictions."""
     table = vissl_tb.SampleTable(predictions)
     sampler = vissl_tb.ShardedSampler(len(dataset), shuffle=False, pad=False)
     correct = 0

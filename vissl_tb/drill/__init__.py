@@ -1,1 +1,1 @@
-"""Proving that a script resumes exactly, by killing it."""
+"""Tests whether a training script resumes exactly, by killing it and comparing its curves."""

@@ -1,4 +1,4 @@
-"""Telling why a resumed run differs from an unbroken one."""
+"""Explains why a resumed run differs from an unbroken one."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from vissl_tb.log.read.index import load_index
 
 
 def resume_steps(folder: Path) -> list[int]:
-    """Where later attempts began, if that was after where the first did."""
+    """Return the steps at which attempts resumed, leaving out those that started from the beginning."""
     steps: set[int] = set()
     for log in find_logs(folder):
         attempts = load_index(log).overview.attempts
@@ -19,6 +19,7 @@ def resume_steps(folder: Path) -> list[int]:
 
 
 def likely_cause(difference: Difference, resumes: list[int]) -> str:
+    """Return the likely cause of a difference, and what to change in the script."""
     if difference.second is None:
         return (
             "the point was not on disk when a checkpoint was saved, or start_step is too high. Log before "

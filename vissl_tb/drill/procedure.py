@@ -1,4 +1,4 @@
-"""The drill: run once unbroken and once with kills, and compare."""
+"""Runs a job once unbroken and once with kills, and compares the two runs' curves."""
 
 import random
 import shutil
@@ -29,6 +29,8 @@ class DrillFailure(Exception):
 
 @dataclass
 class Drill:
+    """One drill of a `target`. `say` is given a line of progress before each attempt."""
+
     target: DrillTarget
     say: Callable[[str], None]
     kills: int
@@ -39,7 +41,10 @@ class Drill:
     scratch: Path = field(default_factory=lambda: Path(tempfile.mkdtemp(prefix="vissl-tb-drill-")))
 
     def run(self) -> str:
-        """Returns the verdict. After a failure, `scratch` is kept."""
+        """Return the verdict if the job resumes exactly.
+
+        Otherwise raise `DrillFailure`, and keep `scratch`.
+        """
         unbroken, resumed = self.scratch / "unbroken", self.scratch / "resumed"
         self.say("Running unbroken")
         if failure := self._attempt(unbroken, 0):
@@ -77,7 +82,7 @@ class Drill:
             return self.target.attempt(folder)
 
     def _kill_steps(self, unbroken: Path) -> list[int]:
-        """One in each of `kills` equal parts of the last two thirds of the run, short of its last point."""
+        """Pick the steps to kill at: one in each of `kills` equal parts of the run's last two thirds."""
         curves = [
             curve
             for log in find_logs(unbroken)
@@ -97,11 +102,11 @@ class Drill:
             )
         steps = [step for step, _ in max(curves, key=len)]
         first, last = steps[len(steps) // 3], steps[max(0, len(steps) - 2)]
-        share, generator = (last - first) / self.kills, random.Random(self.seed)
-        return [first + int((part + generator.random()) * share) for part in range(self.kills)]
+        stride, generator = (last - first) / self.kills, random.Random(self.seed)
+        return [first + int((part + generator.random()) * stride) for part in range(self.kills)]
 
     def _run_with_kills(self, folder: Path, steps: list[int]) -> int:
-        """Returns how many kills there were."""
+        """Run the job with a kill at each of these steps and then to its end. Return the number of kills."""
         for killed, step in enumerate(steps):
             self.say(f"Running attempt {killed + 1}, with {self.signal_number.name} at step {step}")
             injected = InjectedSignal(

@@ -1,4 +1,4 @@
-"""What a drill runs."""
+"""The two kinds of job that a drill can run: a config's entry point, or any command."""
 
 import os
 import re
@@ -24,19 +24,21 @@ _ON_A_LAPTOP = (
     "HOOKS.TENSORBOARD_SETUP.LOG_DIR=.",
     "HOOKS.TENSORBOARD_SETUP.JOB_RESOLVER=slurm",
 )
-_OF_SLURMS_RANKS = re.compile(r"SLURM_(PROCID|LOCALID|NODEID|NTASKS|STEP_NUM_TASKS)")
+_SLURM_RANK_VARIABLES = re.compile(r"SLURM_(PROCID|LOCALID|NODEID|NTASKS|STEP_NUM_TASKS)")
 _TOKEN_VARIABLE = "VISSL_TB_DRILL_TOKEN"
 
 
 class DrillTarget(Protocol):
+    """A job that can be run again and again in one folder."""
+
     folder_name: str  # what its user calls the checkpoint folder
 
     def attempt(self, folder: Path) -> str | None:
-        """Run once, and return why it failed."""
+        """Run the job once, and return why it failed, or None."""
 
 
 class ConfiguredJob:
-    """A config's entry point, under submitit's local executor."""
+    """A config's entry point, which runs under submitit's local executor."""
 
     folder_name = "CHECKPOINT.DIR"
 
@@ -55,7 +57,7 @@ class ConfiguredJob:
 
 
 class Command:
-    """Any command. However an attempt ends, none of its processes is left."""
+    """A command line with `{dir}` in it. However an attempt ends, none of its processes is left."""
 
     folder_name = "{dir}"
 
@@ -67,7 +69,7 @@ class Command:
     def attempt(self, folder: Path) -> str | None:
         words = [word.replace(self.folder_name, str(folder)) for word in self._words]
         # The command starts its own ranks, and a launcher would believe the fake job's.
-        env = {name: it for name, it in os.environ.items() if not _OF_SLURMS_RANKS.fullmatch(name)}
+        env = {name: it for name, it in os.environ.items() if not _SLURM_RANK_VARIABLES.fullmatch(name)}
         env[_TOKEN_VARIABLE] = token = uuid.uuid4().hex
         output = folder.with_name(f"{folder.name}.txt")
         with output.open("ab") as file:
@@ -86,7 +88,10 @@ class Command:
 
 
 def _end_processes_with(token: str) -> None:
-    """Launchers give their workers sessions of their own, but all inherit the environment."""
+    """Kill the processes that have our token in their environment.
+
+    A process group would not find them all, since launchers give their workers sessions of their own.
+    """
     for _ in range(5):  # one may be starting another
         ours = [
             it

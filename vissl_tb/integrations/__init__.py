@@ -1,4 +1,4 @@
-"""The hook inside other frameworks: one module for each."""
+"""Adapters that put the hook into other frameworks, with one module for each."""
 
 from importlib import import_module as _import_module
 

@@ -1,4 +1,4 @@
-"""What the integrations share."""
+"""Helpers that the framework adapters share."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -10,6 +10,7 @@ STATE_KEY = "vissl_tb"  # where the hook's state goes in a framework's checkpoin
 
 @contextmanager
 def importing(framework: str) -> Iterator[None]:
+    """Explain which extra to install if an import in the block fails."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -27,7 +28,7 @@ class DataTimer:
         self._section: AbstractContextManager[None] | None = None
 
     def begin(self, hook: FrameworkHook) -> None:
-        """A later call begins anew."""
+        """Start timing. If it was started already, start again from now."""
         self.cancel()
         if hook.is_open:
             self._section = hook.section("data")

@@ -1,4 +1,4 @@
-"""An Accelerate tracker, in place of `log_with="tensorboard"`."""
+"""A tracker for Hugging Face Accelerate, to use in place of `log_with="tensorboard"`."""
 
 import os
 from collections.abc import Mapping
@@ -16,10 +16,18 @@ __all__ = ["TensorboardTracker"]
 
 
 class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
-    """Takes the options of `TensorboardHook`. Like Accelerate's own, it logs the main process's values.
+    """Logs the main process's values, as Accelerate's own tracker does, and keeps curves exact.
 
-    With `accelerator.register_for_checkpointing(tracker)`, it resumes after the last step that the
+    Call `accelerator.register_for_checkpointing(tracker)`. Then the log resumes after the last step that the
     loaded state covers.
+
+    Args:
+        checkpoint_dir: The log goes to `<checkpoint_dir>/tb_logs/<job id>`.
+        **options: The options of `vissl_tb.TensorboardHook`.
+
+    Raises:
+        TypeError: If an option is unknown.
+        ValueError: If an option has a bad value.
     """
 
     name = "tensorboard"
@@ -58,7 +66,7 @@ class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
                 self.tracker.add_images(tag, images, step, **kwargs)
 
     def state_dict(self) -> dict[str, str]:
-        """Flushes, so that the log is never behind the checkpoint."""
+        """Flush, and return the state to checkpoint. So the log is never behind the checkpoint."""
         return self._deferred.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A DeepSpeed monitor, with curves and CSV files under DeepSpeed's names."""
+"""A monitor for DeepSpeed, which writes curves and CSV files under DeepSpeed's own tags."""
 
 import os
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _LOSS = "Train/Samples/train_loss"
 
 
 class _Monitor:
-    """Passes events on to the engine's own monitor too, if that is enabled."""
+    """Takes the place of the engine's monitor. It passes events on to that one too, if it is enabled."""
 
     def __init__(self, engine: Any, hook: TensorboardHook) -> None:
         self.enabled = True
@@ -33,7 +33,7 @@ class _Monitor:
         return self._hook.log_dir
 
     def write_events(self, event_list: Iterable[tuple[str, Any, int]]) -> None:
-        """Rank 0's are logged. The step counts samples."""
+        """Log rank 0's events, each a tag, a value and a step. DeepSpeed's step counts samples."""
         events = list(event_list)
         if self._others.enabled:
             self._others.write_events(events)
@@ -70,9 +70,19 @@ class _Monitor:
 
 
 def attach(engine: Any, checkpoint_dir: str | os.PathLike[str], **options: Any) -> _Monitor:
-    """Become `engine.monitor`, and flush whenever the engine saves. Call it on every rank.
+    """Make a DeepSpeed engine log through this library, and flush whenever it saves. Call this on every rank.
 
-    It takes the options of `TensorboardHook`, with `csv` on by default.
+    Args:
+        engine: What `deepspeed.initialize` returned. Attach before loading a checkpoint.
+        checkpoint_dir: The log goes to `<checkpoint_dir>/tb_logs/<job id>`.
+        **options: The options of `vissl_tb.TensorboardHook`. Here `csv` is on by default.
+
+    Returns:
+        The new `engine.monitor`, which has `log_dir`, `flush()` and `close()`.
+
+    Raises:
+        TypeError: If an option is unknown.
+        ValueError: If an option has a bad value.
     """
     enabled = options.get("enabled", True) and is_primary_rank()
     hook = TensorboardHook(checkpoint_dir, **{"csv": True, **options, "enabled": enabled, "standalone": True})

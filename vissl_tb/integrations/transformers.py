@@ -19,7 +19,18 @@ __all__ = ["TensorboardCallback"]
 
 
 class TensorboardCallback(TrainerCallback, ExportableState):
-    """Takes the options of `TensorboardHook`, whose checkpoint folder is the trainer's `output_dir`."""
+    """Replaces `report_to="tensorboard"`, and keeps curves exact across a resume.
+
+    The log goes to `<output_dir>/tb_logs/<job id>`. Inside a `PreemptionGuard`, it also makes the trainer
+    save and stop after a signal.
+
+    Args:
+        **options: The options of `vissl_tb.TensorboardHook`.
+
+    Raises:
+        TypeError: If an option is unknown.
+        ValueError: If an option has a bad value.
+    """
 
     def __init__(self, **options: Any) -> None:
         self._options = {
@@ -30,7 +41,10 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self._timer = DataTimer()
 
     def state(self) -> dict[str, Any]:
-        """The trainer asks for this just before it completes a checkpoint, so this is where to flush."""
+        """Flush, and return the state to checkpoint.
+
+        The trainer asks just before it completes a checkpoint.
+        """
         return {"args": self._options, "attributes": {"hook_state": self._hook.state_dict()}}
 
     def on_train_begin(
@@ -55,7 +69,7 @@ class TensorboardCallback(TrainerCallback, ExportableState):
                 self._hook.writer.add_text("model_config", config.to_json_string())  # type: ignore[union-attr]
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
-        """The trainer loads a step's batches between two steps, after it has logged and saved."""
+        """End the section `data`. The trainer loads batches between steps, after it has logged and saved."""
         self._timer.end()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
@@ -73,7 +87,7 @@ class TensorboardCallback(TrainerCallback, ExportableState):
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
     ) -> None:
-        """By `on_step_end` the gradients are gone."""
+        """Report the step now, because by `on_step_end` the gradients are gone."""
         self._hook.on_step(state.global_step + 1)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
@@ -81,7 +95,7 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self._timer.cancel()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
-        """The trainer has merged these over the ranks already."""
+        """Write the trainer's metrics, which it has merged over the ranks already."""
         if not self._is_open:  # an evaluation before or after training
             self._make_hook(args, state)
             self._hook.on_start(None)

@@ -1,4 +1,4 @@
-"""VISSL's hooks, with this library's TensorBoard hook in place of VISSL's."""
+"""Makes VISSL's hooks, with this library's TensorBoard hook in place of VISSL's own."""
 
 import copy
 from collections.abc import Mapping
@@ -20,7 +20,17 @@ __all__ = ["hook_generator"]
 
 
 def hook_generator(cfg: Any) -> list[Any]:
-    """Pass this to VISSL's `launch_distributed`, in place of `default_hook_generator`."""
+    """Make VISSL's hooks. Pass this function to `launch_distributed`, in place of `default_hook_generator`.
+
+    Args:
+        cfg: VISSL's config. `HOOKS.TENSORBOARD_SETUP` has our options.
+
+    Returns:
+        VISSL's default hooks, with ours among them if `USE_TENSORBOARD` is true.
+
+    Raises:
+        ConfigError: If one of our keys is misspelt or has a bad value.
+    """
     options = options_of(cfg)
     without_theirs = copy.deepcopy(cfg)
     without_theirs.HOOKS.TENSORBOARD_SETUP.USE_TENSORBOARD = False
@@ -60,7 +70,7 @@ class _VisslHook(ClassyHook):  # type: ignore[misc]
         self._hook.on_step(task.iteration, {"Training/Loss": task.last_batch.loss}, batch_size=batch_size)
 
     def on_phase_end(self, task: Any) -> None:
-        """A test phase runs again after a resume, so its meters belong to the next iteration."""
+        """Write the meters. A test phase runs again after a resume, so its step is the next iteration."""
         kind, step = ("Training", max(0, task.iteration - 1)) if task.train else ("Testing", task.iteration)
         meters = {
             f"{kind}/{meter.name}_{metric}_Output_{output}": value

@@ -29,7 +29,7 @@ _BEFORE_FETCH, _AFTER_FETCH = "_on_before_fetch", "_on_after_fetch"
 
 
 def trainer_setting_up(caller: FrameType) -> Any:
-    """Return the trainer if it is the `caller`, asking for `logger.experiment` before it sets up callbacks."""
+    """Return the trainer if it is the `caller`. It reads `logger.experiment` before its callbacks start."""
     return caller.f_locals.get("trainer") if caller.f_code.co_name == "_call_setup_hook" else None
 
 

@@ -24,7 +24,7 @@ from vissl_tb.integrations.lightning.callback import TrainerCallback
 from vissl_tb.integrations.lightning.internals import pl
 
 _AUTO = "auto"
-_OF_THE_STOCK_WRITER = ("comment", "filename_suffix", "flush_secs", "max_queue")
+_IGNORED_STOCK_OPTIONS = ("comment", "filename_suffix", "flush_secs", "max_queue")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger):
         if folder is None or (checkpoint_dir is not None and save_dir is not None):
             raise TypeError("give TensorboardLogger either checkpoint_dir or save_dir")
         self._is_stock = name != _AUTO or (save_dir, version, sub_dir) != (None, None, None)
-        for unused in _OF_THE_STOCK_WRITER:
+        for unused in _IGNORED_STOCK_OPTIONS:
             options.pop(unused, None)
         hook = FrameworkHook(folder, **options)
         super().__init__(
