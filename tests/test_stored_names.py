@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 import vissl_tb
 
 from support.logs import curves, event_files
-from support.processes import PROGRAMS, ROOT
+from support.processes import PROGRAMS, ROOT, forked_python
 
 START = "host pid machine born csv again sound_tags since scheduler job_id world_size max_steps parent keeps"
 ATTEMPT = f"{START} started last_write start_step first_step last_step ended cause foreign first_write spent"
@@ -97,3 +97,24 @@ def test_jobs_that_an_earlier_release_submitted_still_run(tmp_path, monkeypatch)
     greeting, name_count, log_dir = function.result()
     assert (greeting, name_count, entry_point.result()) == ("hello", 17, 1)
     assert curves(tmp_path / log_dir) == {"index": [(0, 0), (1, 1), (2, 2)]}
+
+
+@pytest.mark.slow
+def test_objects_that_an_earlier_release_pickled_still_work(tmp_path):
+    """They were made in the current folder, and are what a queued job's function may refer to."""
+    source = """
+        import pickle, sys
+        old = pickle.loads(open(sys.argv[1], "rb").read())
+        with old["guard"]:
+            old["writer"].add_scalar("loss", 1.0, 0)
+            old["logger"].log_metrics({"loss": 1.0}, 0)
+            old["tracker"].log({"loss": 1.0}, 0)
+            old["callback"].state()
+            old["checkpointer"].save("latest", odd=range(1).__iter__)
+            old["table"].add([0], label=[1])
+            old["table"].merge()
+    """
+    forked_python(source, ROOT / "tests" / "data" / "queued_job" / "objects.pkl", cwd=tmp_path)
+    for log_dir in ("writer", "logger/tb_logs/local", "tracker/tb_logs/local"):
+        assert curves(tmp_path / log_dir) == {"loss": [(0, 1)]}
+    assert (tmp_path / "saved" / "latest.pth").exists() and (tmp_path / "rows.csv").exists()

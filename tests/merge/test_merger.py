@@ -37,7 +37,7 @@ def test_a_tag_waits_for_a_rank_that_may_still_give_it():
     job = Job(2)
     assert job.give(0, 3, a=1, b=1) == {}
     assert job.give(1, 3, a=3) == {("a", 3): 2}
-    wait = job.merger.wait_of(np.array([0]), RankProgress(3))
+    wait = job.merger.flush_blockers(np.array([0]), RankProgress(3))
     assert (wait.ranks.tolist(), wait.tags) == ([False, True], {"b"})
     assert job.give(1, 4) == {("a", 3): 2, ("b", 3): 1}
 

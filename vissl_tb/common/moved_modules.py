@@ -1,6 +1,6 @@
-"""Keeps old module paths importable, because pickles from earlier releases name them.
+"""Keeps pickles from earlier releases loadable, although modules, classes and attributes have new names.
 
-`launch` pickles a job's function, together with any of our classes and functions that it refers to. A job
+`launch` pickles a job's function, together with any of our classes and objects that it refers to. A job
 that is requeued after an upgrade loads that pickle again.
 """
 
@@ -12,21 +12,46 @@ from types import ModuleType
 
 # Each old path, and the module that now holds what a pickle may want from it. None marks a package.
 _MOVED = {
+    "attempt": "api.attempt",
     "checkpoint": "training.checkpoint",
     "cluster.launcher": "launching.submit",
+    "core": None,
+    "core.problems": "common.reporting",
     "data": None,
     "data.sampler": "training.sampler",
     "data.table": "training.sample_table",
     "drop_in": "api.drop_in",
     "events": None,
     "events.curves": "analysis.curves",
+    "framework_hook": "api.framework_hook",
     "hook": "api.hook",
+    "integrations._late_start": "integrations._deferred_hook",
     "merge.gather": "training.gather",
     "metrics": None,
     "metrics.gather": "training.gather",
     "state": "api.hook_state",
+    "writer": "api.writer",
 }
-_RENAMED: dict[str, str] = {"State": "HookState"}
+_RENAMED_CLASSES: dict[str, str] = {
+    "LateStart": "DeferredHook",
+    "Opening": "LogTarget",
+    "Problems": "WarningReporter",
+    "State": "HookState",
+}
+_RENAMED_ATTRIBUTES: dict[str, str] = {
+    "_late": "_deferred",
+    "_opening": "_target",
+    "_problems": "_reporter",
+    "_steps": "_callback",
+    "pending": "pending_error",
+}
+
+
+class LoadsOldPickles:
+    """A base for the classes that have renamed an attribute since a release."""
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({_RENAMED_ATTRIBUTES.get(name, name): value for name, value in state.items()})
 
 
 class MovedModuleFinder:
@@ -52,7 +77,7 @@ class MovedModuleFinder:
 
 
 def _forwarded(home: ModuleType, name: str) -> object:
-    return getattr(home, _RENAMED.get(name, name))
+    return getattr(home, _RENAMED_CLASSES.get(name, name))
 
 
 def keep_old_paths_importable() -> None:

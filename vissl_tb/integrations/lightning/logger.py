@@ -15,6 +15,7 @@ import torch
 from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.file_names import LOGS_FOLDER
+from vissl_tb.common.moved_modules import LoadsOldPickles
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import takes_options
@@ -41,7 +42,7 @@ class _StockLayout:
         )
 
 
-class TensorboardLogger(pl.loggers.TensorBoardLogger):
+class TensorboardLogger(pl.loggers.TensorBoardLogger, LoadsOldPickles):
     """Replaces Lightning's `TensorBoardLogger`, and keeps curves exact across a resume.
 
     Like the stock logger, it writes rank 0's values. It works under a `Trainer` and under Fabric.
