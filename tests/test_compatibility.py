@@ -1,11 +1,13 @@
 """What users rely on from release to release."""
 
+import inspect
 import json
 import shutil
 
 import pytest
 
 import vissl_tb
+from vissl_tb.log.read import records
 from vissl_tb.log.read.goodput import account_time
 from vissl_tb.log.read.index import load_index
 
@@ -56,11 +58,32 @@ def test_a_version_2_log_resumes_with_its_alerts_branch_rerun_and_scores(tmp_pat
     assert [alert.kind for alert in load_index(log_dir).overview.alerts] == ["non_finite"]
 
 
-def test_a_version_1_index_spares_the_scan(tmp_path, monkeypatch):
-    monkeypatch.delattr("vissl_tb.log.read.index.read_new_records")
+def test_a_version_1_index_spares_the_scan(monkeypatch):
+    scanned, real = [], records.split
+    monkeypatch.setattr(records, "split", lambda data: scanned.append(len(data)) or real(data))
     assert len(load_index(ROOT / "tests" / "data" / "format_1" / "tb_logs" / "7").overview.attempts) == 2
+    assert sum(scanned) == 0
+
+
+PUBLIC_NAMES = """
+    AtomicCheckpointer ConfigError Job PreemptionGuard Ranks SampleTable ShardedSampler SummaryWriter
+    TensorboardHook detect_job detect_ranks gather_and_merge launch load_config open_writer read_scalars
+    register_job_resolver
+"""
 
 
 def test_every_public_name_loads():
-    assert [getattr(vissl_tb, name).__name__ for name in vissl_tb.__all__] == vissl_tb.__all__
-    assert len(vissl_tb.__all__) == 17
+    assert [getattr(vissl_tb, name).__name__ for name in vissl_tb.__all__] == PUBLIC_NAMES.split()
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC_NAMES.split() if name != "ConfigError"])
+def test_help_describes_every_argument(name):
+    public = getattr(vissl_tb, name)
+    methods = [it for key, it in vars(public).items() if inspect.isfunction(it) and not key.startswith("_")]
+    for call in [public, *methods]:
+        arguments = inspect.signature(call).parameters.keys() - {
+            "self",
+            "preemption",
+            "last_filename_basename",
+        }
+        assert call.__doc__ and [it for it in arguments if f"{it}:" not in call.__doc__] == [], call
