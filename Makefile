@@ -7,16 +7,25 @@ OLDEST := .venv-oldest
 LAB := tests/labs
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-fast test-heavy test-clusters test-oldest lint bench storm
+# More workers than cores, since many tests wait for timeouts and servers.
+PYTEST := $(BIN)/pytest --numprocesses=3 --dist=worksteal
+SLURM_TESTS := tests/cluster/test_slurm.py
+
+.PHONY: demo test test-fast test-slurm test-all test-heavy test-clusters test-oldest lint bench storm
 
 demo: $(VENV)/.demo
 	$(BIN)/vissl-tb demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(PYTEST) --ignore=$(SLURM_TESTS) $(ARGS)
 
 test-fast: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses=2 -m "not slow" $(ARGS)
+	$(BIN)/pytest --numprocesses=2 -m "not slow" --ignore=tests/integrations $(ARGS)
+
+test-slurm: $(VENV)/.dev
+	REQUIRE_SLURM=1 $(BIN)/pytest --numprocesses=2 $(SLURM_TESTS) $(ARGS)
+
+test-all: lint test test-slurm test-clusters test-heavy
 
 test-heavy: $(HEAVY)/.installed
 	PATH="$(abspath $(HEAVY))/bin:$$PATH" pytest $(wildcard tests/heavy/test_*.py) $(ARGS)
@@ -24,13 +33,13 @@ test-heavy: $(HEAVY)/.installed
 # As root. Each lab starts its daemons in namespaces that end with the tests.
 test-clusters: export JOB_PYTHON := $(abspath $(BIN))/python
 test-clusters: $(VENV)/.dev
-	REQUIRE_SLURM=1 $(LAB)/debian13.sh $(BIN)/pytest tests/cluster/test_slurm.py $(ARGS)
+	REQUIRE_SLURM=1 $(LAB)/debian13.sh $(BIN)/pytest --numprocesses=2 $(SLURM_TESTS) $(ARGS)
 	$(LAB)/debian13.sh $(LAB)/htcondor.sh $(BIN)/pytest $(LAB)/test_htcondor.py $(ARGS)
 	$(LAB)/gridengine.sh $(BIN)/pytest $(LAB)/test_gridengine.py $(ARGS)
 	$(LAB)/mounts.sh $(BIN)/pytest $(LAB)/test_mounts.py $(ARGS)
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest --numprocesses=2 --dist=loadfile --ignore=tests/cluster/test_slurm.py $(ARGS)
+	$(OLDEST)/bin/pytest --numprocesses=2 --dist=loadfile --ignore=$(SLURM_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -65,6 +65,8 @@ def gpu(scratch, steps=2000):
     yield "`on_step` with 20 CUDA scalars", duration(took), "", duration(took), "half of dd948e8"
     work = "All histograms of GPT-2 124 M"
     yield _model_row(scratch, work, "5x; 25x faster than dd948e8", log_params_every_n_iters=1)
-    sys.modules["vissl_tb.device.histograms.kernel"] = None
+    sys.modules["triton"] = None
+    for name in [name for name in sys.modules if name.startswith("vissl_tb") and name.endswith(".kernel")]:
+        del sys.modules[name]
     yield _model_row(scratch, "The same without Triton", "4x faster than dd948e8", log_params_every_n_iters=1)
     yield _model_row(scratch, "All its norms", "1.5x", log_params_every_n_iters=0, log_norms_every_n_iters=1)

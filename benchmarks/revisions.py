@@ -18,7 +18,8 @@ def side_by_side(group, revision, turns):
         archive = subprocess.run(["git", "archive", revision], cwd=ROOT, check=True, stdout=subprocess.PIPE)
         subprocess.run(["tar", "-x"], cwd=scratch, input=archive.stdout, check=True)
         if group not in USE_PRIVATE_NAMES:
-            subprocess.run(["cp", "-r", ROOT / "benchmarks", ROOT / "tests", scratch], check=True)
+            # Its own `tests/support` stays, since that knows the revision's private names.
+            subprocess.run(["cp", "-r", ROOT / "benchmarks", scratch], check=True)
         ours, theirs = zip(
             *[(_run(group, ROOT), _run(group, Path(scratch))) for _ in range(turns)], strict=True
         )

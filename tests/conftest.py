@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,17 @@ from vissl_tb.device import transfer
 from vissl_tb.launching.submit import job_environment
 
 from support import stand_in
+from support.processes import PROGRAMS
+
+
+def pytest_configure():
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(PROGRAMS)]))
+    gc.set_threshold(500_000)  # while the test modules import torch and the frameworks
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(700)
 
 
 @pytest.fixture(autouse=True)

@@ -91,6 +91,7 @@ def test_ranks(variables, ranks):
     assert detect_ranks(env_of(variables))[: len(ranks)] == ranks
 
 
+@pytest.mark.slow
 def test_a_process_group_outranks_the_environment():
     with fake_job(rank=0, world_size=1):
         assert on_ranks(2, lambda rank: detect_ranks()) == [Ranks(rank, 2, rank, 2, 0, 1) for rank in (0, 1)]
@@ -140,6 +141,7 @@ def test_users_resolvers_go_first_and_their_errors_name_them(monkeypatch, tmp_pa
         vissl_tb.TensorboardHook(tmp_path, job_resolver="PBS").on_start(0)
 
 
+@pytest.mark.slow
 def test_a_resolver_from_an_installed_package(tmp_path):
     (tmp_path / "pyproject.toml").write_text(
         '[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"\n'

@@ -21,6 +21,7 @@ from support.children import Child, on_ranks
 @pytest.mark.parametrize(
     ("signals", "requeues"), [(["SIGUSR2"], True), (["SIGTERM"], False), (["SIGUSR1", "SIGTERM"], False)]
 )
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, log_dir, signals, requeues):
     def main(rank):
         requeued = []
@@ -164,6 +165,7 @@ def test_a_users_resolver_says_the_same():
     assert Child(main).result() == 75
 
 
+@pytest.mark.slow
 def test_without_gloo_the_ranks_agree_through_the_store():
     def main(rank):
         def refuse(*arguments, **keywords):

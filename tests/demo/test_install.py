@@ -1,5 +1,6 @@
 """The demo, installed outside the checkout. Its dependencies come from the tests' own environment."""
 
+import os
 import re
 import shutil
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 from support.logs import csv_rows, curves, event_files
-from support.processes import ROOT, run
+from support.processes import PROGRAMS, ROOT, run
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,7 @@ def test_the_demo_runs_with_no_checkout(tmp_path):
     assert (site / "vissl_tb" / "py.typed").exists()
 
     (home / "runs" / "demo-1").mkdir(parents=True)  # as after an earlier run
-    options = {"cwd": home, "env": {"PYTHONPATH": str(site)}}
+    options = {"cwd": home, "env": {"PYTHONPATH": f"{site}{os.pathsep}{PROGRAMS}"}}
     imported = run(sys.executable, "-c", "import vissl_tb; print(vissl_tb.__file__)", **options).stdout
     assert imported.startswith(str(site))
     shown = run(site / "bin" / "vissl-tb", "demo", **options).stdout

@@ -185,6 +185,7 @@ def test_an_unknown_gpu_gets_no_mfu_unless_its_peak_is_given(stream, started, lo
     assert len(warned("Some new GPU")) == (peak == "auto")
 
 
+@pytest.mark.slow
 def test_ranks_whose_devices_lag_unevenly(tmp_path, log_dir):
     def main(rank):
         stream = stand_in.plug_in()

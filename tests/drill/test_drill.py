@@ -29,13 +29,18 @@ def drill(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("options", [["--kills=2"], ["--kills=1", "--signal=TERM"]])
+ONE_RANK = "DISTRIBUTED.NUM_PROC_PER_NODE=1"  # each process takes seconds to import torch
+
+
+@pytest.mark.parametrize("options", [["--kills=2", ONE_RANK], ["--kills=1", "--signal=TERM"]])
 def test_the_demo_resumes_exactly(drill, options):
     assert "resumes exactly: " in drill(DEMO_CONFIG, "DEMO.STEPS=200", *options, code=0)
 
 
 def test_a_demo_that_forgets_its_optimizer_is_caught(drill):
-    report = drill(DEMO_CONFIG, "DEMO.STEPS=200", "ENTRYPOINT=jobs:forgetful_demo", "--kills=1", code=1)
+    report = drill(
+        DEMO_CONFIG, "DEMO.STEPS=200", "ENTRYPOINT=jobs:forgetful_demo", ONE_RANK, "--kills=1", code=1
+    )
     assert "First difference: Training/Loss at step 155" in report
     assert "resume at step 150, which points to optimizer" in report
 

@@ -65,6 +65,7 @@ def test_a_hang_is_named_while_it_lasts(tmp_path, log_dir):
     ] >= 4
 
 
+@pytest.mark.slow
 def test_a_nan_at_a_step_that_is_not_logged(tmp_path):
     run(tmp_path, "nan")
     (alert,) = job_in(tmp_path)["alerts"]
@@ -87,12 +88,14 @@ def test_an_exception_outlives_a_rewind_and_stays_text(tmp_path, started):
 @pytest.mark.parametrize(
     ("fault", "code", "text"), [("kill", -signal.SIGKILL, "went silent"), ("return", 0, "left the job early")]
 )
+@pytest.mark.slow
 def test_a_rank_that_the_others_miss(tmp_path, fault, code, text):
     run(tmp_path, fault, [0, code, 0])
     (alert,) = job_in(tmp_path)["alerts"]
     assert (alert["kind"], alert["ranks"]) == ("failure", [1]) and f"node1 {text}" in alert["message"]
 
 
+@pytest.mark.slow
 def test_a_launchers_term_waits_until_the_killed_rank_is_named(tmp_path):
     def main(rank):
         leave = HealthMonitor.leave

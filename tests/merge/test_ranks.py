@@ -37,6 +37,7 @@ def with_hooks(folder, world_size, body, codes=None, **options):
     return on_ranks(world_size, main, codes)
 
 
+@pytest.mark.slow
 def test_four_ranks_merge_into_one_file(tmp_path, log_dir):
     def body(hook, rank):
         for step in range(3):
@@ -99,6 +100,7 @@ def test_a_slow_rank_is_merely_late_and_a_flush_does_not_end_the_step(tmp_path, 
     assert "'accuracy'" in warnings[0][0] and "rank 1" in warnings[0][0]
 
 
+@pytest.mark.slow
 def test_scoring_old_steps_waits_for_every_rank(tmp_path, log_dir):
     def body(hook, rank):
         for step in (300, 200, 100):
@@ -130,6 +132,7 @@ def test_a_dead_rank_costs_a_warning_and_never_gives_a_partial_result(tmp_path, 
     assert warnings[0] and all("2 did not report" in warning for warning in warnings[0])
 
 
+@pytest.mark.slow
 def test_the_others_outlive_rank_0(tmp_path):
     def body(hook, rank):
         hook.on_step(0, {"loss": 1})
@@ -146,6 +149,7 @@ def test_the_others_outlive_rank_0(tmp_path):
     assert "no longer reach" in warning
 
 
+@pytest.mark.slow
 def test_values_that_a_rank_had_to_drop_are_not_merged_without_it(tmp_path, log_dir):
     def body(hook, rank):
         if rank == 0:  # so that all steps are pending at once
@@ -179,6 +183,7 @@ def test_ranks_with_no_hook_are_left_out_after_one_warning(tmp_path, log_dir):
     assert "ranks 1, 2 started no hook" in warning
 
 
+@pytest.mark.slow
 def test_the_store_does_not_grow_and_the_training_thread_joins_no_collective(tmp_path, log_dir):
     def main(rank):
         store, sizes = group_store(), []
@@ -201,6 +206,7 @@ def test_the_store_does_not_grow_and_the_training_thread_joins_no_collective(tmp
     assert curves(log_dir) == {"loss": [(step, step + 0.5) for step in range(2000)]}
 
 
+@pytest.mark.slow
 def test_ranks_that_end_without_close_after_destroying_the_group(tmp_path, log_dir):
     def main(rank):
         hook = TensorboardHook(tmp_path)
@@ -213,6 +219,7 @@ def test_ranks_that_end_without_close_after_destroying_the_group(tmp_path, log_d
     assert curves(log_dir) == {"loss": [(0, 0.5)]}
 
 
+@pytest.mark.slow
 def test_gather_and_merge():
     def main(rank):
         own = {
@@ -247,6 +254,7 @@ def means(steps=5, world_size=2):
 
 
 @pytest.mark.parametrize(("loner", "others_wait"), [(0, True), (0, False), (1, True)])
+@pytest.mark.slow
 def test_one_rank_starts_and_closes_a_hook_by_itself_first(tmp_path, log_dir, loner, others_wait):
     def main(rank):
         if rank == loner:
@@ -264,6 +272,7 @@ def test_one_rank_starts_and_closes_a_hook_by_itself_first(tmp_path, log_dir, lo
     assert curves(log_dir) == {"loss": means()}
 
 
+@pytest.mark.slow
 def test_hooks_that_differ_only_in_job_id_are_kept_apart(tmp_path):
     def main(rank):
         hooks = {name: TensorboardHook(tmp_path, job_id=name) for name in "ab"}
@@ -277,6 +286,7 @@ def test_hooks_that_differ_only_in_job_id_are_kept_apart(tmp_path):
     assert [curves(tmp_path / "tb_logs" / name)["loss"] for name in "ab"] == [[(0, 0.5)], [(0, 50)]]
 
 
+@pytest.mark.slow
 def test_a_hook_that_was_never_closed_gives_way_and_one_that_rewinds_nothing_does_not_take_over(
     tmp_path, log_dir
 ):
@@ -317,6 +327,7 @@ def test_many_tags_and_a_late_rank(tmp_path, log_dir, late, steps, tag_count):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.slow
 def test_a_broken_connection_to_the_store_is_made_again(tmp_path, log_dir, victim):
     def body(hook, rank):
         for step in range(5):
@@ -330,6 +341,7 @@ def test_a_broken_connection_to_the_store_is_made_again(tmp_path, log_dir, victi
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.slow
 def test_a_rank_that_raises_leaves_no_partial_step(tmp_path, log_dir, culprit):
     def main(rank):
         with contextlib.suppress(KeyError), TensorboardHook(tmp_path, log_frequency=1) as hook:

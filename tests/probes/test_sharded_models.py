@@ -103,6 +103,7 @@ def test_the_result_is_the_plain_models(tmp_path, log_dir, way):
         assert work[1][-1] == 0
 
 
+@pytest.mark.slow
 def test_a_flush_at_an_epochs_end_covers_its_sharded_histograms(tmp_path, log_dir):
     def main(rank):
         with FrameworkHook(tmp_path, log_params_every_n_iters=-1) as hook:
@@ -119,6 +120,7 @@ def test_a_flush_at_an_epochs_end_covers_its_sharded_histograms(tmp_path, log_di
     assert on_ranks(2, main) == [(32, [])] * 2
 
 
+@pytest.mark.slow
 def test_what_is_only_one_ranks_share_is_never_written(tmp_path, log_dir):
     def main(rank):
         mesh, model = init_device_mesh("cpu", (2,)), fsdp2(plain_model(), (2,))

@@ -47,8 +47,10 @@ def _serve(preloaded):
     """Answer requests. This returns a program's arguments in each child, and None in the server."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # imports may print
+    gc.disable()
     for name in preloaded:
         importlib.import_module(name)
+    gc.enable()
     gc.freeze()  # or each child would spend a second at exit on collecting the modules
     while line := sys.stdin.readline():
         arguments, environments, output, cwd = json.loads(line)
@@ -85,4 +87,4 @@ def _enter_child(environment, output, cwd):
 if __name__ == "__main__" and (program := _serve(sys.argv[1:])):
     sys.argv = program
     sys.path.insert(0, os.path.dirname(os.path.abspath(program[0])))
-    runpy.run_path(program[0], run_name="__main__")
+    its_globals = runpy.run_path(program[0], run_name="__main__")  # a script's live until its exit

@@ -28,6 +28,7 @@ def save(folder, number, name, die_at=None):
     return True
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_a_whole_checkpoint(tmp_path):
     for name in ("first", "second"):
         outcomes = set()
@@ -51,6 +52,7 @@ def test_only_rank_0_saves(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_sharded_model_is_refused_at_once(tmp_path):
     def main(rank):
         model = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
@@ -83,6 +85,7 @@ def test_what_could_not_be_loaded_is_reported_when_it_is_saved(tmp_path, warned)
         checkpointer.resume_or_load("")
 
 
+@pytest.mark.slow
 def test_two_processes_that_save_one_name_publish_one_whole_checkpoint(tmp_path):
     def save_often(number):
         for _ in range(15):

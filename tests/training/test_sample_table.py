@@ -12,6 +12,7 @@ from support.logs import csv_rows
 
 @pytest.mark.parametrize(("samples", "world_size"), [(10, 3), (1, 4)])
 @pytest.mark.parametrize("pad", [True, False])
+@pytest.mark.slow
 def test_each_sample_once_and_no_leftovers(tmp_path, samples, world_size, pad):
     path = tmp_path / "out[1].csv"
 
@@ -35,6 +36,7 @@ def test_each_sample_once_and_no_leftovers(tmp_path, samples, world_size, pad):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_errors_reach_every_rank_and_delete_nothing(tmp_path):
     path = tmp_path / "out.csv"
     path.write_text("earlier")

@@ -125,6 +125,7 @@ def test_evaluators_in_any_order_one_after_another_and_at_once(served):
     check(served, {"e": [*ramp(40), (100, 100), (200, 7), (300, 300), (400, 400)]})
 
 
+@pytest.mark.slow
 def test_an_evaluator_that_is_killed_at_any_point_loses_no_earlier_score(tmp_path):
     def main(step, die_at):
         die_at_call(die_at, (os, "replace"), (os, "fsync"), (os, "listdir"))

@@ -35,6 +35,7 @@ def run_attempt(folder, attempt, start, stop, checkpoints, pause):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_the_log_equals_the_model(tmp_path, log_dir, seed):
     rng = random.Random(seed)
     model, saved, start = {}, [0], 0
@@ -77,6 +78,7 @@ def live_once(folder, number, steps, start, ending, options):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow
 def test_branches_reruns_repeats_and_any_order_equal_the_model(tmp_path, log_dir, seed):
     rng, runs, finished = random.Random(seed), {"": {}}, set()
 
