@@ -6,6 +6,8 @@ import pytest
 import vissl_tb
 from vissl_tb.cluster.guard import PreemptionGuard
 from vissl_tb.device import transfer
+from vissl_tb.device.fast_paths import KERNEL, RING, TIMED_EVENTS, device_reporter
+from vissl_tb.device.histograms import on_device
 from vissl_tb.launching.submit import job_environment
 
 from support import stand_in
@@ -28,6 +30,15 @@ def outside_any_job(monkeypatch):
     for name in {*os.environ.keys() - job_environment(to_slurm=True).keys(), "VISSL_TB_JOB_ID"}:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(PreemptionGuard, "_latest_signal", None)
+
+
+@pytest.fixture(autouse=True)
+def fresh_device_state(monkeypatch):
+    """Fast paths fail, and devices warn, once in a process."""
+    for path in (RING, KERNEL, TIMED_EVENTS):
+        monkeypatch.setattr(path, "failure", None)
+    monkeypatch.setattr(on_device, "kernel_verified", set())
+    monkeypatch.setattr(device_reporter, "_reported", set())
 
 
 @pytest.fixture

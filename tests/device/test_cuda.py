@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from vissl_tb import TensorboardHook, gather_and_merge, read_scalars
 from vissl_tb.device import transfer
-from vissl_tb.device.histograms import count_values, on_device
+from vissl_tb.device.fast_paths import KERNEL
+from vissl_tb.device.histograms import count_values
 
 from support.children import Child, on_ranks
 from support.device_logging import check, log_from
@@ -122,7 +123,7 @@ def test_values_from_other_streams(started, log_dir):
 @pytest.mark.parametrize("with_kernel", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64])
 def test_histograms_equal_the_cpus(dtype, with_kernel, monkeypatch, warned):
-    monkeypatch.setattr(on_device, "kernel_verified", {} if with_kernel else {torch.float32: False})
+    monkeypatch.setattr(KERNEL, "failure", None if with_kernel else "turned off")
     tensors = [(100 * torch.randn(size)).to(dtype) for size in (1, 33_000, 20_000_000)]
     for _ in range(2):  # the first result is torch's
         found = count_values([tensor.cuda() for tensor in tensors])
@@ -183,7 +184,7 @@ def test_a_device_that_is_a_whole_ring_behind(tmp_path, log_dir):
 @pytest.mark.parametrize("with_kernel", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_histograms_need_little_memory(dtype, with_kernel, monkeypatch):
-    monkeypatch.setattr(on_device, "kernel_verified", {} if with_kernel else {torch.float32: False})
+    monkeypatch.setattr(KERNEL, "failure", None if with_kernel else "turned off")
     tensors = [torch.randn(size, device="cuda", dtype=dtype) for size in (500_000_000, *[1000] * 1500)]
     for _ in range(2):
         torch.cuda.reset_peak_memory_stats()

@@ -12,7 +12,9 @@ from torch import nn
 
 from vissl_tb import TensorboardHook, read_scalars
 from vissl_tb.device import transfer
-from vissl_tb.device.histograms import count_values, on_device
+from vissl_tb.device.cuda import gpu
+from vissl_tb.device.fast_paths import KERNEL
+from vissl_tb.device.histograms import count_values
 from vissl_tb.device.transfer import start_transfer
 
 from support import children, stand_in
@@ -39,11 +41,11 @@ def test_nobody_waits_for_a_gpu(stream, started, log_dir):
     assert stream.waiters
 
 
-def test_on_another_kind_of_device_the_writer_thread_waits(started, log_dir):
+def test_on_another_kind_of_device_only_the_calling_thread_waits(started, log_dir):
     stand_in.stream.__init__()
     with started(csv=True) as hook:
         list(log_from(Remote, hook))
-    assert stand_in.stream.waiters and threading.current_thread() not in stand_in.stream.waiters
+    assert stand_in.stream.waiters == {threading.current_thread()} and not stand_in.stream.strangers
     check(log_dir)
 
 
@@ -141,7 +143,7 @@ def test_the_kernel_is_used_only_while_it_is_right(stream, monkeypatch, warned, 
         return Remote(torch.stack(counts) + (fault == "wrong")), remote(moments), [1] * len(tensors)
 
     launches = []
-    monkeypatch.setattr(on_device, "kernel_verified", {})
+    monkeypatch.setattr(KERNEL, "failure", None)
     monkeypatch.setitem(sys.modules, "vissl_tb.device.histograms.kernel", SimpleNamespace(count=count))
     for _ in range(3):
         counted = count_values([remote([1.0, 2.0]), Remote(torch.ones(8)[::2]), remote([-1.0]), remote([])])
@@ -210,3 +212,46 @@ def test_ranks_whose_devices_lag_unevenly(tmp_path, log_dir):
     }
     for tag, value in expected.items():
         assert found[tag] == [(step, value) for step in range(12)]
+
+
+def test_plain_cuda_gives_the_same_values_with_no_ring_or_event(
+    stream, started, log_dir, monkeypatch, warned
+):
+    monkeypatch.setenv("VISSL_TB_PLAIN_CUDA", "1")
+    monkeypatch.setattr(gpu, "pinned", None)
+    monkeypatch.setattr(gpu, "timed_event", None)
+    with started(csv=True) as hook, hook.section("all"):
+        list(log_from(Remote, hook))
+    check(log_dir)
+    assert stream.waiters and not warned()
+    assert not [tag for tag in read_scalars(log_dir) if tag.startswith("Speed/")]
+
+
+@pytest.mark.parametrize(("part", "text"), [("pinned", "pinned ring"), ("timed_event", "CUDA events")])
+def test_a_fast_path_that_fails_is_tried_only_once(stream, started, log_dir, monkeypatch, warned, part, text):
+    def fail(*arguments):
+        tries.append(1)
+        raise RuntimeError("CUDA error: out of memory\nand many more lines")
+
+    tries = []
+    monkeypatch.setattr(gpu, part, fail)
+    with started(csv=True) as hook, hook.section("all"):
+        list(log_from(Remote, hook))
+    check(log_dir)
+    assert len(tries) == len(warned()) == len(warned(text)) == 1
+
+
+def test_no_call_raises_on_a_device_that_has_failed(stream, started, log_dir, warned):
+    value = remote(1.0)
+    with started() as hook:
+        stream.has_failed = True
+        with hook.section("all"):
+            hook.on_step(0, {"loss": value, "host": 2.0}, tokens=value)
+        hook.on_step(1, {"weighted": 2.0}, batch_size=value)
+        hook.log(0, {"weighted": 1.0}, weight=value)
+        hook.writer.add_scalar("loss", value, 0)
+        hook.writer.add_scalars("loss", {"a": value}, 0)
+        hook.writer.add_histogram("loss", value, 0)
+        hook.writer.add_histogram("loss", value, 0, bins=3)
+        hook.log_hparams({"rate": value})
+    assert curves(log_dir) == {"host": [(0, 2)]} and warned("device-side assert")

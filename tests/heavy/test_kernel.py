@@ -15,11 +15,11 @@ def test_the_kernel_counts_as_the_cpu_does():
             tensors = [torch.randn(size).to(dtype) for size in (1, 32_768, 200_001, 50)]
             tensors[2] = tensors[2][1:]  # not aligned
             tensors[3][:3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
-            device.kernel_verified[dtype] = True
+            device.kernel_verified.add(dtype)
             found = device._by_kernel(tensors).result()
-            assert len(found) == 4 and all(device.kernel_verified.values())
+            assert len(found) == 4 and device.KERNEL.is_on
             for ours, expected in zip(found, count_values(tensors)):
-                assert device._agree(ours, expected)
+                assert device.counts_agree(ours, expected)
                 assert abs(ours.moments[3] / expected.moments[3] - 1) < 1e-4
         print(gpu.is_built, gpu.is_capturing(), hasattr(torch._C, "_cuda_hasPrimaryContext"))
     """
@@ -32,9 +32,9 @@ def test_the_kernel_compiles_for_real_gpus(tmp_path):
         from triton.backends.compiler import GPUTarget
         from vissl_tb.device.histograms import kernel
 
-        for kind in kernel._KINDS.values():
-            constants = {"KIND": kind, "BLOCK": kernel._BLOCK, "LOOPS": kernel._LOOPS}
-            types = {"pieces": "*i64", "rows": "*i32", "moments": "*fp32"}
+        for kind in ("*fp32", "*bf16", "*fp16"):
+            constants = {"BLOCK": kernel._BLOCK, "LOOPS": kernel._LOOPS}
+            types = {"pieces": "*i64", "rows": "*i32", "moments": "*fp32", "like": kind}
             types.update(dict.fromkeys(constants, "constexpr"))
             for target in (GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32)):
                 compiled = triton.compile(triton.compiler.ASTSource(kernel._count, types, constants), target)

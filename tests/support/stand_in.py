@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map
 
 from vissl_tb.device import transfer
 from vissl_tb.device.cuda import gpu
-from vissl_tb.device.histograms import on_device
+from vissl_tb.device.fast_paths import KERNEL
 
 aten = torch.ops.aten
 WAITING = (aten._local_scalar_dense, aten.nonzero, aten.bincount, aten.masked_select, aten.index, aten.equal)
@@ -67,6 +67,7 @@ class Event:
 
 class Remote(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
+    is_meta = False  # it only borrows that device's name
 
     def __new__(cls, data):
         tensor = cls._make_wrapper_subclass(
@@ -77,8 +78,9 @@ class Remote(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, arguments=(), keywords=None):
-        stream.touch()
         keywords, kind = dict(keywords or {}), operation.overloadpacket
+        if kind not in (aten.detach, aten.view):  # on a real GPU, these make no CUDA call
+            stream.touch()
         inner = tree_map(lambda it: getattr(it, "on_host", it), arguments)
         if kind is aten.copy_ and not isinstance(arguments[0], cls) and arguments[2:] == (True,):
             target, values = inner[0], inner[1].clone()
@@ -104,12 +106,13 @@ def plug_in(set_attribute=setattr):
     """Makes it the library's GPU."""
     stream.__init__()
     transfer._the_ring.cache_clear()
-    set_attribute(on_device, "kernel_verified", {torch.float32: False})  # it runs no Triton
+    set_attribute(KERNEL, "failure", "the stand-in runs no Triton")
     parts = {
         "device_type": "meta",
         "is_built": True,
         "current_device": lambda: stream.touch() or META,
         "is_capturing": lambda: stream.is_capturing,
+        "is_ordinary": lambda tensor: type(tensor) is Remote,
         "stream": lambda _: stream,
         "timed_event": lambda _: Event(),
         "pinned": lambda size: torch.ones(size, dtype=torch.uint8),

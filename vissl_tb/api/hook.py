@@ -26,6 +26,7 @@ from vissl_tb.common.records import (
 )
 from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options, takes_options
+from vissl_tb.device.compiling import is_compiling, never_compiled, run_uncompiled
 from vissl_tb.device.cuda import gpu, refuses_capture
 from vissl_tb.device.hparams import read_hparams
 from vissl_tb.device.values import read_amount, read_metrics, read_step, read_tag, read_weight
@@ -190,6 +191,10 @@ class TensorboardHook:
         """
         if not self._options.enabled:
             return
+        if is_compiling():
+            amounts = {"batch_size": batch_size, "tokens": tokens, "flops": flops}
+            run_uncompiled(TensorboardHook.on_step, self, step, metrics, **amounts)
+            return
         parts, step, now = self._started_parts(), read_step(step), time.time()
         if gpu.is_built and refuses_capture(parts.attempt.reporter):
             return
@@ -199,11 +204,12 @@ class TensorboardHook:
         status, is_logged = parts.status, step % self._options.log_frequency == 0
         if metrics is not None:
             tags, values = read_metrics(metrics)
-            weight = UNIT_WEIGHT if images is None else read_weight(images)
-            status.inspect(step, tags, values, weight)
-            if is_logged and tags:
-                status.first_logged = status.first_logged or (step, tags)
-                parts.merge_sink.put(RankScalars(step, now, tags, values, weight))
+            weight = UNIT_WEIGHT if batch_size is None else read_weight(images)
+            if tags and weight is not None:
+                status.inspect(step, tags, values, weight)
+                if is_logged:
+                    status.first_logged = status.first_logged or (step, tags)
+                    parts.merge_sink.put(RankScalars(step, now, tags, values, weight))
         if is_logged and step > self._last_logged:
             self._last_logged = step
         parts.probes.on_step(Step(step, now, images, tokens, flops))
@@ -224,7 +230,7 @@ class TensorboardHook:
             RuntimeError: If the hook is not started.
             TypeError, ValueError: If the name cannot be part of a tag.
         """
-        if not self._options.enabled:
+        if not self._options.enabled or is_compiling():  # compiled code has no parts to time
             return nullcontext()
         return self._started_parts().probes.section(name if type(name) is str else read_tag(name))
 
@@ -246,6 +252,9 @@ class TensorboardHook:
         """
         if not self._options.enabled:
             return
+        if is_compiling():
+            run_uncompiled(TensorboardHook.log, self, step, metrics, weight=weight, reduce=reduce)
+            return
         parts, step = self._started_parts(), read_step(step)
         if reduce is not None and reduce not in _REDUCTIONS:
             raise ValueError(f"reduce must be one of {', '.join(_REDUCTIONS)} or None; it is {reduce!r}")
@@ -255,6 +264,8 @@ class TensorboardHook:
         weight = UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
         tags, values = read_metrics(metrics)
         parts.status.call_count += 1
+        if weight is None:
+            return
         if reduce is not None or parts.attempt.log is not None:
             parts.status.inspect(step, tags, values, weight)
         if tags and reduce is not None:
@@ -269,18 +280,19 @@ class TensorboardHook:
         if tags and step > self._last_logged:
             self._last_logged = step
 
-    def log_hparams(self, mapping: Mapping[Any, Any], metrics: Iterable[str] = ()) -> None:
+    @never_compiled
+    def log_hparams(self, mapping: Any, metrics: Iterable[str] = ()) -> None:
         """Record hyperparameters for TensorBoard's HParams tab. This may be called before `on_start`.
 
         A log keeps the first values that it is given, and warns if a later attempt gives others.
 
         Args:
-            mapping: Maps names to values. Nested mappings give names like `optimizer/lr`. A value that is
-                not a number or a bool becomes text.
+            mapping: A mapping, an argparse `Namespace` or a dataclass. Nested ones give names like
+                `optimizer/lr`. A value that is not a number or a bool becomes text.
             metrics: The tags to compare jobs by. With none, TensorBoard offers all scalar tags.
 
         Raises:
-            TypeError: If `mapping` is not a mapping, or a tag is not a string.
+            TypeError: If `mapping` is none of these, or a tag is not a string.
         """
         if not self._options.enabled:
             return
@@ -292,6 +304,7 @@ class TensorboardHook:
         elif hparams:
             put_hparams(self._attempt.local_sink, hparams, tags)
 
+    @never_compiled
     def flush(self) -> None:
         """Wait until all that was logged is synced to the disk. After `timeout_sec`, warn and return.
 

@@ -1,11 +1,12 @@
 """A subclass of torch's `SummaryWriter` that writes to an attempt's log, and its stand-in on other ranks."""
 
+import functools
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -28,14 +29,17 @@ from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
-from vissl_tb.device.cuda import gpu, refuses_capture
+from vissl_tb.device.compiling import is_compiling, never_compiled, run_uncompiled
+from vissl_tb.device.cuda import gpu, refuses_capture, require_values
+from vissl_tb.device.fast_paths import UnreadableTensor, warn_of_skipping
 from vissl_tb.device.histograms import count_values
 from vissl_tb.device.hparams import read_hparams
-from vissl_tb.device.transfer import is_flattened_shard, whole_tensor
+from vissl_tb.device.transfer import copy_to_host, is_flattened_shard, whole_tensor
 from vissl_tb.device.values import read_metrics, read_tag
 from vissl_tb.log.format.summaries import hparams_summaries
 
 _STEP_LIMIT = 1 << 63
+_Method = TypeVar("_Method", bound=Callable[..., None])
 
 
 def _step_of(global_step: Any) -> int:
@@ -60,6 +64,25 @@ def put_hparams(sink: Sink, hparams: Mapping[str, Hparam], metrics: Sequence[str
     """Queue hyperparameters, together with the tags to compare runs by."""
     for record in _encoded_hparams(hparams, metrics, {}):
         sink.put(record)
+
+
+def _reads_tensors(method: _Method) -> _Method:
+    """Decorate an `add_*` method so that a tensor with no values, or a full GPU, costs only a warning."""
+
+    @never_compiled
+    @functools.wraps(method)
+    def add(self: "LogWriter", *args: Any, **kwargs: Any) -> None:
+        if refuses_capture(self._reporter):
+            return
+        try:
+            for argument in (*args, *kwargs.values()):
+                if isinstance(argument, torch.Tensor) and not is_flattened_shard(argument):
+                    require_values(argument)
+            method(self, *args, **kwargs)
+        except (UnreadableTensor, torch.cuda.OutOfMemoryError) as error:
+            warn_of_skipping(args[0] if args and isinstance(args[0], str) else method.__name__, error)
+
+    return cast(_Method, add)
 
 
 def _encoded_hparams(
@@ -165,6 +188,9 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
         `new_style` and `double_precision` have no effect: the value is always a `simple_value`, which is the
         one kind of scalar that every reader can rewind.
         """
+        if is_compiling():
+            run_uncompiled(LogWriter.add_scalar, self, tag, scalar_value, global_step, walltime)
+            return
         # The common call skips all conversions, which makes it several times faster.
         if (
             type(scalar_value) is float
@@ -186,6 +212,7 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
             if type(tag) is str:
                 self._known_tags.add(tag)
 
+    @never_compiled
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Any, global_step: Any = None, walltime: float | None = None
     ) -> None:
@@ -202,6 +229,7 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
                 record.sub_run = path_component(f"{read_tag(main_tag)}_{key}".replace("/", "_"))
                 sink.put(record)
 
+    @never_compiled
     def add_hparams(
         self,
         hparam_dict: Any,
@@ -215,11 +243,14 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
         Unlike torch's, they go into this run, unless it has others already or `run_name` is given. The step
         defaults to the run's last.
         """
+        if refuses_capture(self._reporter):
+            return
         sink, record = self._sink(), _read_scalars(metric_dict, global_step, None)
         record.sub_run, record.at_last_step = path_component(run_name or ""), global_step is None
         hparams = _encoded_hparams(read_hparams(hparam_dict), record.tags, hparam_domain_discrete or {})
         sink.put(HparamsRecord(hparams, record))
 
+    @_reads_tensors
     def add_histogram(
         self,
         tag: str,
@@ -231,23 +262,27 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
     ) -> None:
         """Write a histogram of the finite values. The arguments are those of torch's `add_histogram`.
 
-        With the default `bins`, a tensor is counted on its own device. If some values are NaN or infinite,
+        With the default `bins`, a CUDA tensor is counted on its GPU. If some values are NaN or infinite,
         their number goes to the scalar `<tag>/non_finite`.
         """
         tag, step, wall_time = read_tag(tag), _step_of(global_step), _time_of(walltime)
-        if refuses_capture(self._reporter):
-            return
-        if is_flattened_shard(values) or (
-            isinstance(values, torch.Tensor) and (values := whole_tensor(values)) is None
-        ):
-            message = f"skipping the histogram {tag!r} of a shard; give the model to on_start instead"
-            self._reporter.warn("shard", message)
-            return
+        sink = self._sink()
+        if isinstance(values, torch.Tensor):
+            values = None if is_flattened_shard(values) else whole_tensor(values)
+            if values is None:
+                message = f"skipping the histogram {tag!r} of a shard; give the model to on_start instead"
+                self._reporter.warn("shard", message)
+                return
         if isinstance(bins, str) and bins == "tensorflow" and max_bins is None:
-            self._sink().put(Histograms(step, wall_time, (tag,), count_values([values]), on_repeat="write"))
+            try:
+                sink.put(Histograms(step, wall_time, (tag,), count_values([values]), on_repeat="write"))
+            except Exception as error:
+                if not isinstance(values, torch.Tensor):
+                    raise
+                warn_of_skipping(tag, error)  # any tensor is a valid argument, so this is no mistake
             return
         if isinstance(values, torch.Tensor):
-            values = values.detach().to_dense().cpu().to(torch.float64, copy=True).numpy()
+            values = copy_to_host(values).to_dense().to(torch.float64, copy=True).numpy()
         numbers = np.asarray(values, dtype=np.float64)
         finite = numbers[np.isfinite(numbers)]
         if finite.size:
@@ -255,6 +290,22 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
         if finite.size < numbers.size:
             self.add_scalar(f"{tag}/non_finite", numbers.size - finite.size, step, wall_time)
 
+    # torch's own methods serve for the rest.
+    add_audio = _reads_tensors(SummaryWriter.add_audio)
+    add_graph = _reads_tensors(SummaryWriter.add_graph)
+    add_histogram_raw = _reads_tensors(SummaryWriter.add_histogram_raw)
+    add_image = _reads_tensors(SummaryWriter.add_image)
+    add_image_with_boxes = _reads_tensors(SummaryWriter.add_image_with_boxes)
+    add_images = _reads_tensors(SummaryWriter.add_images)
+    add_mesh = _reads_tensors(SummaryWriter.add_mesh)
+    add_pr_curve = _reads_tensors(SummaryWriter.add_pr_curve)
+    add_pr_curve_raw = _reads_tensors(SummaryWriter.add_pr_curve_raw)
+    add_tensor = _reads_tensors(SummaryWriter.add_tensor)
+    add_video = _reads_tensors(SummaryWriter.add_video)
+    add_figure = never_compiled(SummaryWriter.add_figure)
+    add_text = never_compiled(SummaryWriter.add_text)
+
+    @_reads_tensors
     def add_embedding(
         self,
         mat: Any,
@@ -284,6 +335,7 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
         else:
             sink.put(Embedding(renderer._projector_config.embeddings[0], files))
 
+    @never_compiled
     def flush(self) -> None:
         """Hand all points to the OS, where they survive a kill.
 

@@ -9,8 +9,12 @@ import ctypes
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.device.fast_paths import UnreadableTensor
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Cuda:
@@ -33,6 +37,20 @@ class Cuda:
     def is_capturing(self) -> bool:
         """Return whether a CUDA graph is being captured on the current stream. This makes no context."""
         return self.is_built and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+    def is_ordinary(self, tensor: torch.Tensor) -> bool:
+        """Return whether a fast way may take this tensor: a plain one with real memory, outside tracing.
+
+        A subclass may claim any shape and dtype while its data is elsewhere. A kernel that was launched on
+        its address would end the CUDA context, which no `except` can undo.
+        """
+        return (
+            type(tensor) in PLAIN_TYPES
+            and tensor.is_cuda
+            and tensor.layout is torch.strided
+            and not is_tracing()
+            and _address_of(tensor) != 0
+        )
 
     def stream(self, device: torch.device) -> Any:
         return torch.cuda.current_stream(device)
@@ -71,3 +89,30 @@ def refuses_capture(reporter: WarningReporter) -> bool:
         return False
     reporter.warn("capture", "ignoring calls during a CUDA graph's capture; log after the replay instead")
     return True
+
+
+def is_tracing() -> bool:
+    """Return whether torch is recording or rerouting operations, so that ours might not really run."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def require_values(tensor: torch.Tensor) -> None:
+    """Raise `UnreadableTensor` for a tensor that has a shape but no values."""
+    if tensor.is_meta or (type(tensor) not in PLAIN_TYPES and is_fake(tensor)):
+        raise UnreadableTensor("a meta or fake tensor has no values")
+    is_dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+    if is_dense and tensor.device.type in ("cpu", "cuda") and tensor.numel() and not _address_of(tensor):
+        raise UnreadableTensor("its memory has been freed, as under offloading, or it is inside a transform")
+
+
+def _address_of(tensor: torch.Tensor) -> int:
+    """Return where a tensor's storage begins, or 0. A view of a freed storage has an address all the same."""
+    try:
+        storage = tensor.untyped_storage()
+        return storage.data_ptr() if storage.nbytes() else 0
+    except RuntimeError:  # under `torch.func`, a tensor has no storage
+        return 0

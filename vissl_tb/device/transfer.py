@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vissl_tb.device.cuda import gpu
+from vissl_tb.device.cuda import gpu, require_values
+from vissl_tb.device.fast_paths import RING, UnreadableTensor, first_line
 
 RING_BYTES = 48 << 20
 _WORD = 8
@@ -117,13 +118,13 @@ class Transfer(Protocol):
         """Return the values as a flat CPU tensor, or None until they have arrived. Any thread may ask."""
 
 
-class _PlainTransfer(NamedTuple):
-    """A copy that is made by whichever thread asks for the result. That thread waits for the device."""
+class _FinishedTransfer(NamedTuple):
+    """A copy that the calling thread has made and waited for."""
 
-    flat: torch.Tensor
+    on_host: torch.Tensor
 
     def result(self) -> torch.Tensor:
-        return self.flat.cpu()
+        return self.on_host
 
 
 _the_ring = cache(Ring)
@@ -132,9 +133,24 @@ _the_ring = cache(Ring)
 def start_transfer(tensor: torch.Tensor) -> Transfer:
     """Begin to copy a tensor to the host. It must be contiguous and not empty, and nobody may change it."""
     flat = tensor if tensor.dim() == 1 else tensor.view(-1)
-    if flat.device.type != gpu.device_type:
-        return _PlainTransfer(flat)
-    return _the_ring().send(flat) or _PlainTransfer(flat.cpu())  # a full ring costs a wait, and no point
+    if RING.is_on and gpu.is_ordinary(flat):
+        try:
+            if (slot := _the_ring().send(flat)) is not None:  # a full ring costs a wait, but no point
+                return slot
+        except Exception as error:
+            RING.turn_off(error)
+    return _FinishedTransfer(copy_to_host(flat))
+
+
+def copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Bring a tensor to the CPU in the plain way, which waits for its device."""
+    require_values(tensor)
+    try:
+        on_host = tensor.detach().cpu()
+    except Exception as error:
+        raise UnreadableTensor(f"its device has failed ({first_line(error)})") from error
+    require_values(on_host)  # under `FakeTensorMode`, even a real tensor's copy is fake
+    return on_host
 
 
 def whole_tensor(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -15,21 +15,35 @@ import torch
 
 from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.common.records import PendingValues, Tags
-from vissl_tb.device.transfer import start_transfer, whole_tensor
+from vissl_tb.device.cuda import gpu
+from vissl_tb.device.fast_paths import UnreadableTensor, first_line, warn_of_skipping
+from vissl_tb.device.transfer import copy_to_host, start_transfer, whole_tensor
 
 Number = float | torch.Tensor  # a tensor is on a device, and has no dimensions
 
 _INT64_LIMIT = 1 << 63
+_NUMPY_NUMBERS = "biuf"
+_NO_MEMORY_BELOW = 1 << 16  # a view of a freed storage has a tiny address, and reading it would crash
 _known_tags: Cache[tuple[Any, ...], Tags] = Cache()
 
 
+class NotANumberError(TypeError, ValueError, NotImplementedError):
+    """A metric is not a number.
+
+    Lightning's loggers raise the second of these, and torch's writer the third.
+    """
+
+
 def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Sequence[float]]:
-    """Check a mapping of metrics, and return its tags and values. Nested mappings give tags like `a/b`."""
+    """Check a mapping of metrics, and return its tags and values. Nested mappings give tags like `a/b`.
+
+    A tensor whose values cannot be had is left out, with a warning.
+    """
     tags = _known_tags.get(tuple(metrics)) if type(metrics) is dict else None
     if tags is not None:  # a flat dict, with keys that have been checked before
         try:
             return tags, read_values(tags, tuple(metrics.values()))
-        except TypeError:
+        except (NotANumberError, UnreadableTensor):
             pass  # it may be nested this time
     flat = {}
     for tag, value in leaves(_as_mapping(metrics)):
@@ -39,7 +53,22 @@ def read_metrics(metrics: Mapping[Any, Any]) -> tuple[Tags, Sequence[float]]:
     tags = tuple(flat)
     if tags == tuple(metrics):
         _known_tags.keep(tags, tags, size_of_tags(tags))
-    return tags, read_values(tags, tuple(flat.values()))
+    try:
+        return tags, read_values(tags, tuple(flat.values()))
+    except UnreadableTensor:
+        return _read_one_by_one(flat)
+
+
+def _read_one_by_one(metrics: dict[str, Any]) -> tuple[Tags, Sequence[float]]:
+    """Read each value in the plain way, and leave out those that fail."""
+    readable = {}
+    for tag, value in metrics.items():
+        try:
+            number = read_number(tag, value)
+            readable[tag] = number if isinstance(number, float) else _wait_for_number(number)
+        except UnreadableTensor as error:
+            warn_of_skipping(tag, error)
+    return tuple(readable), tuple(readable.values())
 
 
 def _as_mapping(metrics: Any) -> Mapping[Any, Any]:
@@ -102,26 +131,19 @@ def read_step(step: Any) -> int:
 
 
 def read_number(name: str, value: Any) -> Number:
-    """Return a value as a float, or as a tensor with no dimensions if it is on a device."""
-    if type(value) is torch.Tensor:
-        if value.is_cpu:
-            try:
+    """Return a value as a float, or as a tensor with no dimensions if the ring can bring it from its GPU."""
+    if type(value) is torch.Tensor and value.is_cpu:
+        try:
+            if value.data_ptr() > _NO_MEMORY_BELOW:
                 return float(value.item())
-            except (RuntimeError, TypeError):
-                pass  # the checks below say what is wrong
-        elif not value.ndim and not value.dtype.is_complex:
-            return value  # a view of each would take three times as long as stacking them all
+        except (RuntimeError, TypeError):
+            pass  # the checks below say what is wrong
     if type(value) is float or (type(value) is int and -_INT64_LIMIT < value < _INT64_LIMIT):
         return float(value)
     if isinstance(value, torch.Tensor):
-        tensor = whole_tensor(value)
-        if tensor is None:
-            raise ValueError(f"{name!r} is a DTensor that is not replicated; pass its full_tensor()")
-        if tensor.numel() != 1:
-            raise ValueError(f"{name!r} must have one element, but has the shape {tuple(tensor.shape)}")
-        if not tensor.is_complex():
-            return float(tensor.item()) if tensor.is_cpu else tensor.detach().reshape(())
-    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        if not value.dtype.is_complex:
+            return _read_tensor(name, value)
+    elif isinstance(value, np.ndarray | np.generic) and is_real_dtype(value.dtype):
         if value.size != 1:
             raise ValueError(f"{name!r} must have one element, but has the shape {value.shape}")
         return float(value.item())
@@ -131,24 +153,62 @@ def read_number(name: str, value: Any) -> Number:
         except OverflowError:
             return -math.inf if value < 0 else math.inf
     kind = getattr(value, "dtype", type(value).__name__)
-    raise TypeError(f"{name!r} must be a real number or a one-element tensor, not {kind}")
+    raise NotANumberError(f"{name!r} must be a real number or a one-element tensor, not {kind}")
 
 
-def read_amount(name: str, value: Any) -> Number:
-    """Read a weight or a count. One on a device is not checked for its sign, as that would mean a wait."""
+def is_real_dtype(dtype: "np.dtype[Any]") -> bool:
+    """Return whether a NumPy type holds real numbers. Add-on types, such as JAX's bfloat16, count too."""
+    return dtype.kind in _NUMPY_NUMBERS or bool(np.can_cast(dtype, np.float64))
+
+
+def _read_tensor(name: str, value: torch.Tensor) -> Number:
+    tensor = value if type(value) is torch.Tensor else whole_tensor(value)
+    if tensor is None:
+        raise ValueError(f"{name!r} is a DTensor that is not replicated; pass its full_tensor()")
+    if tensor.numel() != 1:
+        raise ValueError(f"{name!r} must have one element, but has the shape {tuple(tensor.shape)}")
+    if not gpu.is_ordinary(tensor):
+        return _wait_for_number(tensor)
+    # Making a view of each would take three times as long as stacking them all.
+    return tensor.detach().reshape(()) if tensor.ndim else tensor
+
+
+def _wait_for_number(tensor: torch.Tensor) -> float:
+    on_host = copy_to_host(tensor)
+    try:
+        return float(on_host.item())
+    except Exception as error:
+        raise UnreadableTensor(first_line(error)) from error
+
+
+def read_amount(name: str, value: Any) -> Number | None:
+    """Read a weight or a count, or return None, with a warning, for a tensor whose value cannot be had.
+
+    One on a GPU is not checked for its sign, as that would mean a wait.
+    """
     if type(value) is int and 0 <= value < _INT64_LIMIT:
         return float(value)
-    amount = read_number(name, value)
+    try:
+        amount = read_number(name, value)
+    except UnreadableTensor as error:
+        warn_of_skipping(name, error)
+        return None
     if not isinstance(amount, float):
-        return amount.detach()
+        return amount.detach() if amount.requires_grad else amount
     if not 0 <= amount < math.inf:
         raise ValueError(f"{name} must be finite and not negative; it is {amount}")
     return amount
 
 
-def read_weight(amount: Number) -> Sequence[float]:
-    """Wrap an amount as a sequence of one float, which is pending if the amount is on a device."""
-    return (amount,) if type(amount) is float else _start_copying([amount])
+def read_weight(amount: Number | None) -> Sequence[float] | None:
+    """Wrap an amount as a sequence of one float, which is pending if it is on a GPU. None stays None."""
+    if isinstance(amount, float):
+        return (amount,)
+    try:
+        return None if amount is None else _start_copying([amount])
+    except UnreadableTensor as error:
+        warn_of_skipping("weight", error)
+        return None
 
 
 def _start_copying(numbers: list[Any]) -> "PendingTensors":
@@ -177,7 +237,7 @@ class PendingTensors(PendingValues[float]):
         self, floats: list[float], groups: Sequence[tuple[list[int], Sequence[torch.Tensor]]]
     ) -> None:
         super().__init__(floats)
-        self._transfers = [(indices, start_transfer(torch.stack([*it]).detach())) for indices, it in groups]
+        self._transfers = [(indices, start_transfer(_stack(tensors))) for indices, tensors in groups]
 
     def poll(self) -> bool:
         for indices, pending in self._transfers:  # two threads may be here at once
@@ -187,3 +247,12 @@ class PendingTensors(PendingValues[float]):
                 self[index] = float(number)
         self._transfers = []
         return True
+
+
+def _stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    try:
+        if tensors[0].element_size() == 1 and tensors[0].is_floating_point():
+            tensors = [tensor.float() for tensor in tensors]  # older versions of torch cannot stack fp8
+        return torch.stack([*tensors]).detach()
+    except Exception as error:  # the device is full, or has failed
+        raise UnreadableTensor(first_line(error)) from error

@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from vissl_tb.common.records import Scalars
-from vissl_tb.device.cuda import gpu
+from vissl_tb.device.cuda import gpu, require_values
+from vissl_tb.device.fast_paths import warn_of_skipping
 from vissl_tb.device.transfer import whole_tensor
 from vissl_tb.device.values import read_metrics
 from vissl_tb.probes.probe import Probe, ProbeContext, Step
@@ -53,28 +54,30 @@ class Activations(Probe):
 
     def _watch_for(self, step: int) -> None:
         if step % self._period == 0:
-            self._handle = nn.modules.module.register_module_forward_hook(self._measure)
+            self._handle = nn.modules.module.register_module_forward_hook(self._on_forward)
 
-    def _measure(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if (
-            torch.compiler.is_compiling()
-            or not module.training
-            or id(module) not in self._names
-            or gpu.is_capturing()
-        ):
+    def _on_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        """Measure one layer. This runs inside the model's forward pass, so it must never raise."""
+        if torch.compiler.is_compiling() or not module.training or id(module) not in self._names:
             return
+        try:
+            if not (gpu.is_capturing() or torch._C._is_tracing()):
+                self._measure(self._names[id(module)], output)
+        except Exception as error:
+            warn_of_skipping(f"activations/{self._names[id(module)]}", error)
+
+    def _measure(self, name: str, output: Any) -> None:
         output = output[0] if isinstance(output, tuple | list) and output else output
         output = whole_tensor(output) if isinstance(output, torch.Tensor) else None
         if output is None or output.layout is not torch.strided or output.is_nested:
             return
         if not output.is_floating_point() or not output.numel():
             return
-        if output.dim() == 4:  # as in VISSL, a feature map is sampled at its centre
-            output = output[:, :, output.shape[2] // 2, output.shape[3] // 2]
-        sample = output.detach().float()
-        mean = sample.mean()
-        name = self._names[id(module)]
-        self._statistics[f"activations/{name}/mean"] = mean
-        self._statistics[f"activations/{name}/spread"] = torch.maximum(
-            sample.max() - mean, mean - sample.min()
-        )
+        require_values(output)
+        sample = output.detach()
+        if sample.dim() == 4:  # as in VISSL, a feature map is sampled at its centre
+            sample = sample[:, :, sample.shape[2] // 2, sample.shape[3] // 2]
+        # These reductions read the output where it is. It may be gigabytes of logits, too large to copy.
+        mean = sample.mean(dtype=torch.float32)
+        spread = torch.maximum(sample.amax().float() - mean, mean - sample.amin().float())
+        self._statistics.update({f"activations/{name}/mean": mean, f"activations/{name}/spread": spread})

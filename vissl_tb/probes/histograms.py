@@ -4,6 +4,7 @@ import time
 from functools import partial
 
 from vissl_tb.common.records import CompletionRule, Histograms, MappedValues, Reduction, ShardStats
+from vissl_tb.device.fast_paths import warn_of_skipping
 from vissl_tb.device.histograms import count_values
 from vissl_tb.merge.shard_stats import pack_bucket_counts
 from vissl_tb.probes.model_probe import ModelProbe
@@ -53,11 +54,9 @@ class ParameterHistograms(ModelProbe):
     def _write(self, step: int, shards: list[Shard]) -> None:
         try:
             counted = count_values([shard.tensor for shard in shards])
-        except (RuntimeError, TypeError) as error:  # a device out of memory, or an exotic tensor
+        except Exception as error:  # a full device, or a subclass that cannot be counted
             if len(shards) == 1:
-                self.context.reporter.warn(
-                    ("histogram", type(error)), f"skipping {_tag_of(shards[0])}: {error}"
-                )
+                warn_of_skipping(_tag_of(shards[0]), error)
             else:  # find the tensor at fault, and write the others
                 for shard in shards:
                     self._write(step, [shard])

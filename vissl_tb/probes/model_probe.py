@@ -30,7 +30,9 @@ class ModelProbe(Probe):
         assert context.training.model is not None
         shards = list(shards_of(context.training.model, context.reporter))
         if self.is_alone or context.exchange is None:
-            if partial := next((shard for shard in shards if not shard.is_whole), None):
+            if partial := next(
+                (shard for shard in shards if shard.part.elements and not shard.is_whole), None
+            ):
                 context.reporter.warn(
                     "shards", f"skipping {partial.name} and other shards, as no other rank is merged"
                 )

@@ -8,7 +8,8 @@ from functools import partial
 import torch
 
 from vissl_tb.common.records import MappedValues, Reduction, Scalars, ShardStats
-from vissl_tb.device.histograms import real_values
+from vissl_tb.device.cuda import PLAIN_TYPES, gpu
+from vissl_tb.device.histograms import plain_cpu_tensor, real_values
 from vissl_tb.device.values import PendingTensors
 from vissl_tb.merge.shard_stats import pack_norms, total_tags, with_totals
 from vissl_tb.probes.model_probe import ModelProbe
@@ -46,6 +47,8 @@ def _norms_of(shards: list[Shard]) -> Sequence[float]:
     for index, tensor in enumerate(tensors):
         if tensor.layout is not torch.strided or tensor.dtype.is_complex:
             tensors[index] = tensor = real_values(tensor)[0]
+        if not (type(tensor) in PLAIN_TYPES or gpu.is_ordinary(tensor)):
+            tensors[index] = tensor = plain_cpu_tensor(tensor)
         groups[tensor.device, tensor.dtype].append(index)
     norms = []
     for (device, dtype), indices in groups.items():

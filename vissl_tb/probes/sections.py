@@ -1,12 +1,12 @@
 """Times the parts of a step that the program names with `hook.section`."""
 
+import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vissl_tb.common.records import CompletionRule, RankScalars, Reduction, Scalars
-from vissl_tb.device.cuda import gpu
 from vissl_tb.device.values import read_tag
 from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
 from vissl_tb.probes.probe import Probe, ProbeContext, Step
@@ -26,7 +26,8 @@ class _Time:
     def read(self) -> bool:
         """Add the runs that the GPU has finished to `seconds`, and return whether that was all of them."""
         while self.unread and all(map(has_passed, self.unread[0])):
-            self.seconds += seconds_between(*self.unread.popleft()) or 0.0
+            seconds = seconds_between(*self.unread.popleft())
+            self.seconds += math.nan if seconds is None else seconds
         return not self.unread
 
 
@@ -54,8 +55,13 @@ class Section:
 
     def __exit__(self, *exception: object) -> None:
         self._depth -= 1
-        if self._depth == 0 and self._begin is not None and exception[0] is None:
-            self._owner.add(self._name, self._begin)
+        if self._depth == 0:
+            begin, self._begin = self._begin, None
+            if begin is not None and exception[0] is None:
+                self._owner.add(self._name, begin)
+
+    def forget_begin(self) -> None:
+        self._begin = None
 
 
 class Sections(Probe):
@@ -83,12 +89,7 @@ class Sections(Probe):
         status.call_count += 1
         if status.saving_since is not None:
             status.end_saving(time.time())
-        if not gpu.is_built:
-            return time.perf_counter()
-        try:
-            return None if gpu.is_capturing() else self._clock.mark()
-        except RuntimeError:  # the device has failed, which the program's own next call will say
-            return None
+        return self._clock.mark()
 
     def add(self, name: str, begin: Mark) -> None:
         """Add the time since `begin` to a section."""
@@ -127,11 +128,15 @@ class Sections(Probe):
         while self._ended and all(own.read() for own in self._ended[0].times.values()):
             step, step_ms, times = self._ended.popleft()
             for name, own in times.items():
-                self._put(step, name, 1000 * own.seconds / own.steps, step_ms)
+                if not math.isnan(own.seconds):  # else a part of it could not be timed
+                    self._put(step, name, 1000 * own.seconds / own.steps, step_ms)
             self._previous = set(times)
         return not self._ended
 
     def close(self) -> None:
+        # A CUDA event must not wait for the garbage collector: a forked worker that freed it would abort.
+        for section in self._sections.values():
+            section.forget_begin()
         self.every = 0
         self._ended.clear()
         self._times.clear()

@@ -11,8 +11,12 @@ from torch import nn
 
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import short_hash
+from vissl_tb.device.cuda import require_values
+from vissl_tb.device.fast_paths import UnreadableTensor, warn_of_skipping
 from vissl_tb.device.transfer import is_flattened_shard
 from vissl_tb.merge.shard_stats import ShardExtent
+
+_MISSING_KEY = -1  # no real shard has it, so another rank's replica still counts
 
 
 class Shard(NamedTuple):
@@ -55,8 +59,19 @@ def _has_values(parameter: nn.Parameter) -> bool:
     return not (parameter.is_meta if type(parameter) is nn.Parameter else nn.parameter.is_lazy(parameter))
 
 
+def _missing_shard(name: str, key: int, size: int, is_gradient: bool) -> Shard:
+    """Stand in for values that cannot be read, so that no total is written without them."""
+    return Shard(name, torch.zeros(1, device="cpu"), ShardExtent(key, 0, size), is_gradient)
+
+
 def _of_tensor(name: str, tensor: Any, reporter: WarningReporter, *, is_gradient: bool) -> Iterator[Shard]:
     size, placements = tensor.numel(), getattr(tensor, "placements", None)
+    try:
+        require_values(tensor if placements is None else tensor._local_tensor)
+    except UnreadableTensor as error:
+        warn_of_skipping(name, error)
+        yield _missing_shard(name, _MISSING_KEY, size, is_gradient)
+        return
     if placements is None:
         if size:
             yield Shard(name, tensor, ShardExtent(0, size, size), is_gradient, is_plain=True)
@@ -71,9 +86,7 @@ def _of_tensor(name: str, tensor: Any, reporter: WarningReporter, *, is_gradient
     local = tensor._local_tensor
     if any(placement.is_partial() for placement in placements):
         reporter.warn("partial", f"skipping {name} and others that the ranks have not summed yet")
-        yield Shard(
-            name, local.new_zeros(1), ShardExtent(key, 0, size), is_gradient
-        )  # so that no total omits it
+        yield _missing_shard(name, key, size, is_gradient)
     elif local.numel():
         yield Shard(name, local, ShardExtent(key, local.numel(), size), is_gradient)
 

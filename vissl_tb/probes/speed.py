@@ -88,7 +88,9 @@ class Speed(Probe):
         return not ended
 
     def close(self) -> None:
+        # A CUDA event must not wait for the garbage collector: a forked worker that freed it would abort.
         self._ended.clear()
+        self._open = _Interval(None)
 
     def _note_jump(self, size: int) -> None:
         self._jumps += 1

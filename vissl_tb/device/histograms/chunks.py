@@ -21,7 +21,7 @@ _DOUBLE = FloatFormat(torch.float64, torch.int64, 64, 15)
 
 def format_of(tensor: torch.Tensor) -> FloatFormat:
     is_narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
-    return _SINGLE if is_narrow or tensor.is_mps else _DOUBLE  # MPS has no float64
+    return _SINGLE if is_narrow else _DOUBLE
 
 
 def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:

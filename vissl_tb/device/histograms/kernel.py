@@ -13,16 +13,15 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-_KINDS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _BLOCK, _LOOPS = 1024, 32
 _PIECES_PER_ROW = 16  # at least; pieces that share a row of counters queue up for them
 MOST_SHARED_ROWS = 2048  # beside one for each tensor
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _count(pieces, rows, moments, KIND: tl.constexpr, BLOCK: tl.constexpr, LOOPS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _count(pieces, rows, moments, like, BLOCK: tl.constexpr, LOOPS: tl.constexpr):  # type: ignore[no-untyped-def]
     piece = tl.program_id(0)
-    values = tl.load(pieces + 3 * piece).to(tl.pointer_type(KIND))
+    values = tl.load(pieces + 3 * piece).to(like.dtype)  # `like` only gives the type of the pointers
     length = tl.load(pieces + 3 * piece + 1)
     row = rows + tl.load(pieces + 3 * piece + 2) * 4096
     low = tl.full([BLOCK], float("inf"), tl.float32)
@@ -46,7 +45,7 @@ def _count(pieces, rows, moments, KIND: tl.constexpr, BLOCK: tl.constexpr, LOOPS
 def count(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
     """Return a row of counts for each tensor, a row of moments for each piece, and each tensor's piece count.
 
-    The tensors must be contiguous, not empty, and of one device and dtype.
+    The tensors must be ordinary, contiguous, not empty, and of one device and dtype.
     """
     device, span = tensors[0].device, _BLOCK * _LOOPS
     address, length = np.array([[it.data_ptr() for it in tensors], [it.numel() for it in tensors]])
@@ -62,8 +61,8 @@ def count(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, list
     counters = torch.zeros(rows.sum(), 4096, dtype=torch.int32, device=device)
     moments = torch.empty(len(owner), 4, dtype=torch.float32, device=device)
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        kind = _KINDS[tensors[0].dtype]
-        _count[(len(owner),)](_sent(np.stack(table, 1), device), counters, moments, kind, _BLOCK, _LOOPS)
+        on_device = _sent(np.stack(table, 1), device)
+        _count[(len(owner),)](on_device, counters, moments, tensors[0], _BLOCK, _LOOPS)
     counts = torch.zeros(len(tensors), 4096, dtype=torch.int32, device=device)
     counts.index_add_(0, _sent(np.arange(len(tensors)).repeat(rows), device), counters)
     return counts, moments, pieces.tolist()

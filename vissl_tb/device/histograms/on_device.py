@@ -1,4 +1,4 @@
-"""Counts tensors on a GPU or another device: with our Triton kernel if possible, and otherwise with torch.
+"""Counts ordinary CUDA tensors on their GPU: with our Triton kernel if possible, and otherwise with torch.
 
 It uses no `bincount` and no boolean index, because both wait for the device to learn a size.
 """
@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from vissl_tb.common.bucket_counts import BucketCounts, joined_moments
-from vissl_tb.common.reporting import logger
-from vissl_tb.device.cuda import gpu
+from vissl_tb.device.fast_paths import KERNEL
 from vissl_tb.device.histograms.chunks import chunks, format_of, in_memory_order
 from vissl_tb.device.transfer import Transfer, start_transfer
 
@@ -22,8 +21,7 @@ _MOST_ROW_BYTES = 8 << 20
 _KERNEL_TENSORS = 2048  # in one launch; each has 16 KB of counters
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-# For each dtype: whether the kernel's first result equalled torch's. After any False, it is not used again.
-kernel_verified: dict[torch.dtype, bool] = {}
+kernel_verified: set[torch.dtype] = set()  # the dtypes for which its first result equalled torch's
 
 
 class PendingCount(Protocol):
@@ -66,10 +64,10 @@ class _KernelTrial:
         if found is None or None in parts:
             return None
         expected = [bucket_counts for part in parts for bucket_counts in part or ()]
-        if all(map(_agree, found, expected)):
-            kernel_verified.setdefault(self.dtype, True)
+        if all(map(counts_agree, found, expected)):
+            kernel_verified.add(self.dtype)
         else:
-            _give_up_kernel(self.dtype, "its result differs from torch's")
+            KERNEL.turn_off("its result differs from torch's")
         return expected
 
 
@@ -79,7 +77,7 @@ def start_counting(tensors: list[torch.Tensor]) -> Iterator[tuple[Sequence[int],
     Yields each count that was started, with the indices of the tensors that it covers.
     """
     dtype, others = tensors[0].dtype, dict(enumerate(tensors))
-    if tensors[0].device.type == gpu.device_type and dtype in _KERNEL_DTYPES:
+    if dtype in _KERNEL_DTYPES:
         ordered = {index: in_memory_order(tensor) for index, tensor in others.items()}
         fitting = [index for index, it in ordered.items() if it.is_contiguous() and it.numel() < 1 << 31]
         for first in range(0, len(fitting), _KERNEL_TENSORS):
@@ -97,28 +95,22 @@ def start_counting(tensors: list[torch.Tensor]) -> Iterator[tuple[Sequence[int],
 def _by_kernel(tensors: list[torch.Tensor]) -> PendingCount | None:
     """Launch the Triton kernel, or return None if it cannot be used."""
     dtype = tensors[0].dtype
-    if not all(kernel_verified.values()):
+    if not KERNEL.is_on:
         return None
     try:
         from vissl_tb.device.histograms.kernel import count  # Triton is optional, and slow to import
 
         counts, moments, pieces = count(tensors)
-    except torch.cuda.OutOfMemoryError:
+    except torch.cuda.OutOfMemoryError:  # no fault of the kernel's, and torch's way needs more
         raise
     except Exception as error:
-        _give_up_kernel(dtype, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+        KERNEL.turn_off(error)
         return None
     rows = _Rows(start_transfer(counts), start_transfer(moments), pieces)
     return rows if dtype in kernel_verified else _KernelTrial(dtype, rows, list(_by_torch(tensors)))
 
 
-def _give_up_kernel(dtype: torch.dtype, reason: str) -> None:
-    if all(kernel_verified.values()):
-        logger.warning("vissl_tb: histograms use torch.histc, which is slower than Triton (%s)", reason)
-    kernel_verified[dtype] = False
-
-
-def _agree(first: BucketCounts, second: BucketCounts) -> bool:
+def counts_agree(first: BucketCounts, second: BucketCounts) -> bool:
     same_counts = np.array_equal(first.buckets, second.buckets) and np.array_equal(
         first.counts, second.counts
     )
@@ -150,6 +142,12 @@ def _by_torch(tensors: list[torch.Tensor]) -> Iterator[_Rows]:
 
 def _count_bits(signed: torch.Tensor, bits: int) -> torch.Tensor:
     half = 1 << bits - 1
-    if signed.device.type == gpu.device_type:  # the one device on which it takes integers
+    if torch.__version__ >= "2.8" or not torch.are_deterministic_algorithms_enabled():
         return torch.histc(signed, 2 * half, -half, half)
-    return signed.new_zeros(2 * half).index_add_(0, signed.add_(half), signed.new_ones(1).expand(len(signed)))
+    # Older versions refuse `histc` in deterministic mode, although counting integers is exact.
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(False)
+    try:
+        return torch.histc(signed, 2 * half, -half, half)
+    finally:
+        torch.use_deterministic_algorithms(True, warn_only=warn_only)
