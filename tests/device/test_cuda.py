@@ -16,7 +16,7 @@ from vissl_tb.device.histograms import count_values
 from support.children import Child, on_ranks
 from support.device_logging import check, log_from
 from support.logs import accumulator, curves, histograms
-from support.processes import python, wait_for
+from support.processes import cli, python, wait_for
 from support.ramps import ramp
 from support.sharding import DTensor, Shard
 
@@ -227,3 +227,7 @@ def test_two_ranks_shards_add_up(tmp_path, log_dir):
     assert len(histograms(log_dir)["Parameters/weight"]) == 3 and histograms(log_dir) == histograms(plain)
     norm = pytest.approx(whole.norm().item())
     assert curves(log_dir)["Parameter_norms/weight"] == [(step, norm) for step in range(3)]
+
+
+def test_the_self_check_passes():
+    assert cli("env", "--gpu").stdout.count("passed") == 3

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from vissl_tb import TensorboardHook, read_scalars
-from vissl_tb.device import transfer
+from vissl_tb.device import self_check, transfer
 from vissl_tb.device.cuda import gpu
 from vissl_tb.device.fast_paths import KERNEL
 from vissl_tb.device.histograms import count_values
@@ -19,6 +19,7 @@ from vissl_tb.device.transfer import start_transfer
 
 from support import children, stand_in
 from support.children import on_ranks
+from support.commands import command
 from support.device_logging import check, log_from
 from support.logs import accumulator, curves
 from support.processes import wait_for
@@ -255,3 +256,23 @@ def test_no_call_raises_on_a_device_that_has_failed(stream, started, log_dir, wa
         hook.writer.add_histogram("loss", value, 0, bins=3)
         hook.log_hparams({"rate": value})
     assert curves(log_dir) == {"host": [(0, 2)]} and warned("device-side assert")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_the_self_check_finds_a_ring_that_garbles_values(stream, monkeypatch, is_broken):
+    real = torch.Tensor.to
+    monkeypatch.setattr(
+        torch.Tensor, "to", lambda it, *to, **how: Remote(it) if to == ("gpu",) else real(it, *to, **how)
+    )
+    monkeypatch.setattr(stand_in.Event, "elapsed_time", lambda first, second: 200.0)
+    monkeypatch.setattr(self_check, "_HISTOGRAM_VALUES", 1000)
+    if is_broken:
+        monkeypatch.setattr(transfer.Slot, "result", lambda slot: torch.zeros(20))
+    passed = {result.name: result.passed for result in self_check.check_gpu("gpu")}
+    assert passed["Scalars"] == passed["Histograms"] == (not is_broken)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_env_gpu_exits_with_2_if_there_is_no_gpu():
+    assert "sees no GPU" in command("env", "--gpu", code=2)
