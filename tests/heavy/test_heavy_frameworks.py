@@ -60,6 +60,8 @@ def test_vissl(tmp_path, world_size):
     assert steps["Training/Loss"] == steps["Training/Learning_rate"] == list(range(12))
     assert steps["Training/accuracy_list_meter_top_1_Output_0"] == [3, 7, 11]
     assert steps["Testing/accuracy_list_meter_top_1_Output_0"] == [4, 8, 12]
+    assert steps["Training/Gradient_norm"] == list(range(12))
+    assert found["Training/Gradient_norm"][0][1] > 0.01  # it is clipped to 0.001
     assert len(raw_points(resumed, "Training/Loss")) == 15
     assert found == curves(unbroken)
     assert histogram_steps(resumed, "Gradients/heads.0.clf.0.bias") == [3, 7, 11]

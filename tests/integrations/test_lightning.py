@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import lightning
 import pytest
+import torch
 import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
@@ -182,3 +183,37 @@ def test_a_held_call_that_fails_costs_only_itself(tmp_path, log_dir, warned):
     logger.finalize("success")
     assert curves(log_dir) == {"good": [(0, 1)], "loss": [(0, 2)]}
     assert len(warned()) == len(warned("'bad'")) == 1
+
+
+class Sloped(lightning.LightningModule):
+    def __init__(self, fused=False):
+        super().__init__()
+        self.weight, self.fused = torch.nn.Parameter(torch.ones(4)), fused
+
+    def training_step(self, batch):
+        return (self.weight * 0.25).sum()  # the gradient's norm is 0.5
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), fused=self.fused)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_gradient_norms_are_unscaled_and_unclipped(tmp_path, log_dir, warned, fused):
+    fp16 = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    logger, clipping = TensorboardLogger(tmp_path, log_norms_every_n_iters=1), None if fused else 0.1
+    trainer(tmp_path, logger, 1, plugins=[fp16], gradient_clip_val=clipping).fit(Sloped(fused), [0, 1])
+    assert curves(log_dir)["Training/Gradient_norm"] == [(0, 0.5), (1, 0.5)]
+    has_histogram = "Gradients/weight" in accumulator(log_dir).Tags()["histograms"]
+    assert (has_histogram, len(warned("loss scale"))) == (not fused, fused)
+
+
+def test_under_manual_optimization_there_are_no_gradient_norms(tmp_path, log_dir, warned):
+    class Manual(Sloped):
+        def training_step(self, batch):
+            self.manual_backward(super().training_step(batch))
+            self.clip_gradients(self.optimizers(), 0.1)
+            self.optimizers().step()
+
+    (model := Manual()).automatic_optimization = False
+    trainer(tmp_path, TensorboardLogger(tmp_path, log_norms_every_n_iters=1), 1).fit(model, [0, 1])
+    assert "Training/Gradient_norm" not in curves(log_dir) and len(warned("manual optimization")) == 1

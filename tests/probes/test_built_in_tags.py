@@ -94,3 +94,36 @@ def test_activations_that_cannot_be_seen_warn(started, warned):
             model(torch.ones(1))
             hook.on_step(step)
     assert len(warned("no activation statistics")) == 1
+
+
+@pytest.mark.parametrize("with_on_backward", [True, False])
+def test_a_loop_that_clips_and_clears_before_on_step(started, log_dir, warned, with_on_backward):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with started(0, model, optimizer, log_norms_every_n_iters=1, log_params_every_n_iters=1) as hook:
+        for step, size in enumerate((3.0, 500.0)):
+            model(torch.tensor([size])).backward()
+            if with_on_backward:
+                hook.on_backward(step)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            hook.on_step(step)
+    found = curves(log_dir)
+    assert len(found["Training/Parameter_norm"]) == 2
+    if with_on_backward:
+        assert found["Training/Gradient_norm"] == [(0, 3), (1, 500)] and not warned()
+        assert found["Training/Learning_rate"] == [(0, 1), (1, 0.5)]
+        assert [it.histogram_value.max for it in accumulator(log_dir).Histograms("Gradients/weight")] == [
+            3,
+            500,
+        ]
+    else:
+        assert "Training/Gradient_norm" not in found and len(warned()) == len(warned("on_backward")) == 1
+
+
+def test_norms_with_no_model_warn(started, warned):
+    started(log_norms_every_n_iters=1).close()
+    assert len(warned("no model")) == 1

@@ -73,6 +73,8 @@ def train(folder, model, stage=None):
         for step in range(2):
             model.zero_grad()
             (model(torch.ones(2, 4)).sum() * (step + 1)).backward()
+            if step:
+                hook.on_backward(step)
             hook.on_step(step)
             hook.flush()
     return children.warnings

@@ -31,7 +31,8 @@ CHECKPOINT: {{DIR: {folder}, AUTO_RESUME: true, CHECKPOINT_FREQUENCY: 1}}
 HOOKS:
   LOG_GPU_STATS: false
   MEMORY_SUMMARY: {{PRINT_MEMORY_SUMMARY: false}}
-  TENSORBOARD_SETUP: {{USE_TENSORBOARD: true, LOG_PARAMS_EVERY_N_ITERS: -1, FOLLOW_CHECKPOINT: true}}
+  TENSORBOARD_SETUP: {{USE_TENSORBOARD: true, LOG_PARAMS_EVERY_N_ITERS: -1, FOLLOW_CHECKPOINT: true,
+    LOG_NORMS_EVERY_N_ITERS: 1}}
 DATA:
   NUM_DATALOADER_WORKERS: 0
   PIN_MEMORY: false
@@ -39,6 +40,7 @@ DATA:
   TEST:{SPLIT}
 METERS: {{name: accuracy_list_meter, accuracy_list_meter: {{num_meters: 1, topk_values: [1]}}}}
 MODEL:
+  GRAD_CLIP: {{USE_GRAD_CLIP: true, NORM_TYPE: 2, MAX_NORM: 0.001}}
   TRUNK: {{NAME: resnet, RESNETS: {{DEPTH: 50}}}}
   HEAD: {{PARAMS: [[mlp, {{dims: [2048, 4]}}]]}}
 LOSS: {{name: cross_entropy_multiple_output_single_target}}
@@ -57,7 +59,7 @@ MACHINE: {{DEVICE: cpu}}
 
 def hooks_with_a_kill(cfg):
     hooks = hook_generator(cfg)
-    (ours,) = (hook for hook in hooks if "vissl_tb" in type(hook).__module__)
+    _, ours = (hook for hook in hooks if "vissl_tb" in type(hook).__module__)
     assert not any(type(hook).__name__ == "SSLTensorboardHook" for hook in hooks)
 
     def on_step(task):

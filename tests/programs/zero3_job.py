@@ -11,6 +11,7 @@ import vissl_tb
 def log(name, model, **options):
     with vissl_tb.TensorboardHook(sys.argv[1], job_id=name, log_norms_every_n_iters=1, **options) as hook:
         hook.on_start(0, model=model)
+        hook.on_backward(0)  # there are no gradients, which is no mistake here
         hook.on_step(0)
 
 

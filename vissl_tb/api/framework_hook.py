@@ -16,7 +16,7 @@ from vissl_tb.common.records import Scalars
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import read_metrics, read_step
-from vissl_tb.probes.probe import TrainingSetup
+from vissl_tb.probes.probe import Backward, TrainingSetup
 
 
 class FrameworkHook(TensorboardHook):
@@ -55,6 +55,10 @@ class FrameworkHook(TensorboardHook):
             record = Scalars(read_step(step), time.time(), *read_metrics(metrics), on_repeat="write")
             record.sub_run, record.only_below_end = EVALUATION_SUB_RUN, True
             self._started_parts().attempt.local_sink.put(record)
+
+    def on_gradients(self, backward: Backward) -> None:
+        """Call `on_backward`, together with what the adapter knows about the gradients."""
+        self._on_backward(backward)
 
     def on_epoch_end(self, step: int) -> None:
         """Tell the probes that `step` was an epoch's last. Only a framework knows about epochs."""

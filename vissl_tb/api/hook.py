@@ -30,7 +30,7 @@ from vissl_tb.device.compiling import is_compiling, never_compiled, run_uncompil
 from vissl_tb.device.cuda import gpu, refuses_capture
 from vissl_tb.device.hparams import read_hparams
 from vissl_tb.device.values import read_amount, read_metrics, read_step, read_tag, read_weight
-from vissl_tb.probes.probe import Step, TrainingSetup
+from vissl_tb.probes.probe import Backward, Step, TrainingSetup
 
 _REDUCTIONS = {it.value: it for it in (Reduction.MEAN, Reduction.SUM, Reduction.MIN, Reduction.MAX)}
 
@@ -163,6 +163,24 @@ class TensorboardHook:
         max_steps = None if max_steps is None else read_step(max_steps)
         self._start(TrainingSetup(start_step, model, optimizer, max_steps))
 
+    @never_compiled
+    def on_backward(self, step: int) -> None:
+        """Measure this step's gradients and learning rates now, and not in `on_step`. This is optional.
+
+        Call it on every rank, once for each optimizer step: after the last `backward()` and any unscaling,
+            and
+        before clipping. Then `on_step` may come after the gradients are cleared and the schedule has moved
+        on.
+
+        Args:
+            step: The step that the following `on_step` will report.
+
+        Raises:
+            RuntimeError: If the hook is not started.
+            TypeError, ValueError: If the step is not valid.
+        """
+        self._on_backward(Backward(read_step(step)))
+
     def on_step(
         self,
         step: int,
@@ -172,7 +190,9 @@ class TensorboardHook:
         tokens: Any = None,
         flops: Any = None,
     ) -> None:
-        """Report one optimizer step. Call this on every rank, before the gradients are cleared.
+        """Report one optimizer step. Call this on every rank.
+
+        Unless you use `on_backward`, call it before the gradients are cleared.
 
         When `step % log_frequency == 0`, it writes `metrics` and the built-in tags. It never waits for the
         disk, the GPU or another rank.
@@ -392,6 +412,13 @@ class TensorboardHook:
                 attempt.local_sink, self._early_hparams, list(dict.fromkeys(self._early_hparam_metrics))
             )
         self._early_hparams, self._early_hparam_metrics = {}, []
+
+    def _on_backward(self, backward: Backward) -> None:
+        if self._options.enabled:
+            parts = self._started_parts()
+            parts.status.call_count += 1
+            if not refuses_capture(parts.attempt.reporter):
+                parts.probes.on_backward(backward)
 
     def _find_job_id(self) -> str:
         followed = self._loaded.job_id if self._options.follow_checkpoint else None

@@ -1,17 +1,21 @@
 """A callback for the Hugging Face `Trainer`, with the tags of its own `TensorBoardCallback`."""
 
 import os
+import sys
+import traceback
 from numbers import Real
+from types import FrameType
 from typing import Any
 
 import torch
 
 from vissl_tb.api.framework_hook import FrameworkHook
-from vissl_tb.cluster.guard import entered_guard
+from vissl_tb.cluster.guard import entered_guard, reclaim_signals
 from vissl_tb.integrations._framework import DataTimer, importing
+from vissl_tb.probes.probe import Backward
 
 with importing("transformers"):
-    from transformers import TrainerCallback, TrainerState, TrainingArguments
+    from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
     from transformers.integrations.integration_utils import rewrite_logs
     from transformers.trainer_callback import ExportableState
 
@@ -31,6 +35,9 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         TypeError: If an option is unknown.
         ValueError: If an option has a bad value.
     """
+
+    _trainer: Any = None  # while it trains
+    _has_seen_gradients = False
 
     def __init__(self, **options: Any) -> None:
         self._options = {
@@ -63,6 +70,7 @@ class TensorboardCallback(TrainerCallback, ExportableState):
             start_step, model=model, optimizer=parts.get("optimizer"), max_steps=state.max_steps + 1
         )
         self._is_training = True
+        self._watch_trainer(sys._getframe(1))
         if not start_step:
             self._hook.writer.add_text("args", args.to_json_string())
             if hasattr(config := getattr(model, "config", None), "to_json_string"):
@@ -73,21 +81,48 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self._timer.end()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
-        if (guard := entered_guard()) is not None and guard.should_stop():
+        if self._is_stopping or ((guard := entered_guard()) is not None and guard.should_stop()):
             self._is_stopping = control.should_save = True
         self._timer.begin(self._hook)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
         self._timer.begin(self._hook)
         if self._is_stopping:  # `train` must not return, or the program would take the model for finished
-            self._hook.close()
-            self._is_training = self._is_open = self._is_stopping = False
+            self._end_training()
             raise SystemExit(1)  # the guard gives it its code
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
+    ) -> None:
+        """Report the gradients, unless that was done when the trainer unscaled them in order to clip."""
+        if not self._has_seen_gradients:
+            is_untouched = not (args.max_grad_norm or args.fp16 or args.deepspeed)
+            why = (
+                "" if is_untouched else "this trainer shows only clipped or scaled ones; see train/grad_norm"
+            )
+            self._hook.on_gradients(Backward(state.global_step + 1, why_no_norms=why))
+        self._has_seen_gradients = False
+
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
+    ) -> None:
+        """After a signal, save at once, since a kill may come before the evaluation's end.
+
+        Then save again.
+        """
+        guard = entered_guard()
+        if self._trainer is not None and guard is not None and not self._is_stopping and guard.should_stop():
+            self._is_stopping = True
+            self._trainer._save_checkpoint(self._trainer.model, self._trainer._trial)
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
+        if self._is_stopping:
+            control.should_save = True
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
     ) -> None:
-        """Report the step now, because by `on_step_end` the gradients are gone."""
+        """Report the step. The trainer counts it only afterwards."""
         self._hook.on_step(state.global_step + 1)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
@@ -113,8 +148,30 @@ class TensorboardCallback(TrainerCallback, ExportableState):
             self._timer.begin(self._hook)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
+        self._end_training()
+
+    def _end_training(self) -> None:
         self._hook.close()
-        self._is_training = self._is_open = False
+        if self._trainer is not None:
+            vars(self._trainer.accelerator).pop("unscale_gradients", None)
+        self._trainer = None
+        self._is_training = self._is_open = self._is_stopping = False
+
+    def _watch_trainer(self, caller: FrameType) -> None:
+        """Find the trainer, which gives callbacks neither itself nor an event between unscaling and clipping."""
+        if (guard := entered_guard()) is not None:
+            reclaim_signals(guard)  # from `enable_jit_checkpoint`, which exits with 0
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(caller))
+        self._trainer = next((it for it in callers if isinstance(it, Trainer)), None)
+        if self._trainer is not None:
+            self._trainer.accelerator.unscale_gradients = self._unscale_and_report
+
+    def _unscale_and_report(self, *args: Any, **kwargs: Any) -> None:
+        accelerator = self._trainer.accelerator
+        type(accelerator).unscale_gradients(accelerator, *args, **kwargs)
+        if not self._has_seen_gradients:
+            self._has_seen_gradients = True
+            self._hook.on_backward(self._trainer.state.global_step + 1)
 
     def _make_hook(self, args: TrainingArguments, state: TrainerState) -> None:
         self._hook.close()

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.config.checking import options_of
 from vissl_tb.integrations._framework import STATE_KEY, importing
+from vissl_tb.probes.probe import Backward
 
 with importing("vissl"):
     from classy_vision.hooks.classy_hook import ClassyHook
@@ -39,7 +41,25 @@ def hook_generator(cfg: Any) -> list[Any]:
         hook = FrameworkHook(**{**vars(options), "checkpoint_dir": get_checkpoint_folder(cfg)})
         # Ahead of the checkpoint hook, so that meters are logged before they are saved.
         hooks.insert([type(other) for other in hooks].index(LogLossMetricsCheckpointHook), _VisslHook(hook))
+        hooks.insert(0, _GradientHook(hook))  # ahead of the hook that clips
     return hooks
+
+
+class _GradientHook(ClassyHook):  # type: ignore[misc]
+    """Measures the gradients before they are clipped, and before an optimizer such as LARC rewrites them."""
+
+    on_start = on_phase_start = on_step = on_phase_end = on_end = ClassyHook._noop
+
+    def __init__(self, hook: FrameworkHook) -> None:
+        super().__init__()
+        self._hook = hook
+
+    def on_backward(self, task: Any) -> None:
+        scaler, scale = getattr(task, "amp_grad_scaler", None), None
+        if scaler is not None:
+            scale = scaler.scale(torch.ones((), device=task.device))
+        # VISSL sets the learning rates in the optimizer's step, which is yet to come.
+        self._hook.on_gradients(Backward(task.iteration, scale, has_learning_rates=False))
 
 
 class _VisslHook(ClassyHook):  # type: ignore[misc]

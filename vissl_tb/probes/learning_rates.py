@@ -1,8 +1,10 @@
 """Writes the learning rate of each of the optimizer's parameter groups."""
 
+import time
+
 from vissl_tb.common.records import Scalars
 from vissl_tb.device.values import read_values
-from vissl_tb.probes.probe import Probe, ProbeContext, Step
+from vissl_tb.probes.probe import Backward, Probe, ProbeContext, Step
 
 _TAG = "Training/Learning_rate"
 
@@ -14,14 +16,20 @@ class LearningRates(Probe):
         if context.is_primary and self._optimizer is not None:
             self.every = context.options.log_frequency
 
+    def on_backward(self, backward: Backward) -> None:
+        if backward.has_learning_rates:
+            step = Step(backward.number, time.time(), None, None, None)
+            self.on_step(step)
+            self.context.local_sink.put(Scalars(step.number, step.wall_time, step.tags, step.values))
+
     def on_step(self, step: Step) -> None:
+        if step.backward is not None and step.backward.has_learning_rates:
+            return
         for index, group in enumerate(self._optimizer.param_groups):
             tags = (f"{_TAG}_{index}" if index else _TAG,)
-
             if type(rate := group.get("lr")) is float:
                 step.tags += tags
                 step.values += (rate,)
             elif rate is not None:
-                self.context.local_sink.put(
-                    Scalars(step.number, step.wall_time, tags, read_values(tags, (rate,)))
-                )
+                values = read_values(tags, (rate,))
+                self.context.local_sink.put(Scalars(step.number, step.wall_time, tags, values))

@@ -1,6 +1,6 @@
 """The base of the probes that measure parameters and gradients. It decides which rank measures what."""
 
-from vissl_tb.probes.probe import Probe, ProbeContext
+from vissl_tb.probes.probe import Probe, ProbeContext, Step
 from vissl_tb.probes.shards import Shard, fingerprint, is_replicated_everywhere, shards_of
 
 
@@ -39,3 +39,20 @@ class ModelProbe(Probe):
             return shards
         is_replica = not context.is_primary and context.exchange.model_of_rank_0 == self._fingerprint
         return [shard for shard in shards if not shard.is_plain] if is_replica else shards
+
+    def shards_at_step(self, step: Step, *, wants_gradients: bool) -> list[Shard]:
+        """Return what `on_step` should measure: the parameters, and the gradients unless that is done."""
+        shards = self.shards()
+        if step.backward is not None or not wants_gradients:
+            return [shard for shard in shards if not shard.is_gradient]
+        is_trained = any(shard.is_plain and shard.tensor.requires_grad for shard in shards)
+        if is_trained and self.context.is_primary and not any(shard.is_gradient for shard in shards):
+            self.context.reporter.warn(
+                "no gradients",
+                f"the model had no gradients at step {step.number}, so none were logged. "
+                "If the loop clears them before on_step, call hook.on_backward(step) after backward().",
+            )
+        return shards
+
+    def gradient_shards(self) -> list[Shard]:
+        return [shard for shard in self.shards() if shard.is_gradient]

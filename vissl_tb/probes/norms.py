@@ -1,6 +1,7 @@
 """Writes the L2 norm of each parameter and gradient, and of all of them together."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -13,36 +14,55 @@ from vissl_tb.device.histograms import plain_cpu_tensor, real_values
 from vissl_tb.device.values import PendingTensors
 from vissl_tb.merge.shard_stats import pack_norms, total_tags, with_totals
 from vissl_tb.probes.model_probe import ModelProbe
-from vissl_tb.probes.probe import ProbeContext, Step
+from vissl_tb.probes.probe import Backward, ProbeContext, Step
 from vissl_tb.probes.shards import Shard
 
 
 class Norms(ModelProbe):
+    """Writes `Parameter_norms/`, `Gradient_norms/` and their totals.
+
+    Gradients' are unscaled and unclipped.
+    """
+
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context, context.options.log_norms_every_n_iters)
+        setup = context.training
+        is_wanted = context.options.log_norms_every_n_iters and context.is_primary
+        if is_wanted and setup.model is None and setup.start_step is not None:
+            message = "there are no norms, since the hook has no model. Only on_start(model=...) and the "
+            context.reporter.warn("no model", message + "adapters for a Trainer or VISSL can give it one.")
+
+    def on_backward(self, backward: Backward) -> None:
+        if not backward.why_no_norms:
+            self._measure(backward.number, self.gradient_shards(), backward.loss_scale)
+        elif self.context.is_primary:
+            self.context.reporter.warn("no norms", f"there are no gradient norms, as {backward.why_no_norms}")
 
     def on_step(self, step: Step) -> None:
-        shards = [
-            it for it in self.shards() if (kind := it.tensor.dtype).is_floating_point or kind.is_complex
-        ]
+        self._measure(step.number, self.shards_at_step(step, wants_gradients=True), None)
+
+    def _measure(self, step: int, shards: list[Shard], scale: torch.Tensor | None) -> None:
+        shards = [it for it in shards if it.tensor.dtype.is_floating_point or it.tensor.dtype.is_complex]
+        if not shards:
+            return
         if not self.is_alone:
-            values = MappedValues(_norms_of(shards), partial(pack_norms, [shard.part for shard in shards]))
-            if shards:
-                tags = tuple(map(_tag_of, shards))
-                self.context.merge_sink.put(
-                    ShardStats(step.number, step.wall_time, tags, values, reduction=Reduction.NORMS)
-                )
+            values = MappedValues(_norms_of(shards, scale), partial(pack_norms, [it.part for it in shards]))
+            tags = tuple(map(_tag_of, shards))
+            self.context.merge_sink.put(
+                ShardStats(step, time.time(), tags, values, reduction=Reduction.NORMS)
+            )
             return
         whole = [shard for shard in shards if shard.is_whole]
-        norms = _norms_of(whole)  # first, so that the device works while the tags are made
+        norms = _norms_of(whole, scale)  # first, so that the device works while the tags are made
         tags = tuple(map(_tag_of, whole))
-        totals = total_tags(tags) if len(whole) == len(shards) else ()
+        incomplete = total_tags(_tag_of(shard) for shard in shards if not shard.is_whole)
+        totals = tuple(tag for tag in total_tags(tags) if tag not in incomplete)
         values = MappedValues(norms, partial(with_totals, tags, totals), len(tags + totals))
-        self.context.local_sink.put(Scalars(step.number, step.wall_time, tags + totals, values))
+        self.context.local_sink.put(Scalars(step, time.time(), tags + totals, values))
 
 
-def _norms_of(shards: list[Shard]) -> Sequence[float]:
-    """Compute each shard's norm, in one fused call for each device and dtype."""
+def _norms_of(shards: list[Shard], scale: torch.Tensor | None) -> Sequence[float]:
+    """Compute each shard's norm, divided by `scale`, in one fused call for each device and dtype."""
     tensors, groups = [shard.tensor for shard in shards], defaultdict(list)
     for index, tensor in enumerate(tensors):
         if tensor.layout is not torch.strided or tensor.dtype.is_complex:
@@ -55,7 +75,10 @@ def _norms_of(shards: list[Shard]) -> Sequence[float]:
         # The CPU sums in a row, which in float32 would lose digits of a large tensor.
         wide = torch.float64 if device.type == "cpu" or dtype is torch.float64 else torch.float32
         with torch.no_grad():
-            norms.append((indices, torch._foreach_norm([tensors[index] for index in indices], 2, dtype=wide)))
+            found = torch._foreach_norm([tensors[index] for index in indices], 2, dtype=wide)
+            if scale is not None:
+                found = (torch.stack([*found]) / scale.to(device)).unbind()
+        norms.append((indices, found))
     return PendingTensors([math.nan] * len(shards), norms)
 
 

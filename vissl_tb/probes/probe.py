@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from vissl_tb.common.records import Sink, Tags
@@ -61,6 +62,17 @@ class Step:
     flops: Number | None
     tags: Tags = ()
     values: tuple[float, ...] = ()
+    backward: "Backward | None" = None  # if `on_backward` was called for this step
+
+
+@dataclass(frozen=True)
+class Backward:
+    """One call of `on_backward`, and what an adapter knows about the gradients at that moment."""
+
+    number: int
+    loss_scale: torch.Tensor | None = None  # the gradients are still multiplied by this
+    why_no_norms: str = ""  # if they may not be the unscaled and unclipped ones
+    has_learning_rates: bool = True  # False if the framework sets this step's only later
 
 
 class Probe:
@@ -73,6 +85,9 @@ class Probe:
 
     def __init__(self, context: ProbeContext) -> None:
         self.context = context
+
+    def on_backward(self, backward: Backward) -> None:
+        """Measure what clipping or the optimizer would change. It is optional, and comes before `on_step`."""
 
     def on_step(self, step: Step) -> None:
         """Measure, and put the results into a sink."""

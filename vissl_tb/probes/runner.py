@@ -10,7 +10,7 @@ from vissl_tb.probes.histograms import ParameterHistograms
 from vissl_tb.probes.learning_rates import LearningRates
 from vissl_tb.probes.memory import Memory
 from vissl_tb.probes.norms import Norms
-from vissl_tb.probes.probe import Probe, ProbeContext, Step, TrainingSetup
+from vissl_tb.probes.probe import Backward, Probe, ProbeContext, Step, TrainingSetup
 from vissl_tb.probes.sections import Section, Sections
 from vissl_tb.probes.speed import Speed
 
@@ -25,6 +25,7 @@ class ProbeRunner:
         self._reporter, self._clock, self._local_sink = context.reporter, context.clock, context.local_sink
         self._context = context
         self._sections: Sections | None = None
+        self._backward: Backward | None = None
         self._probes: list[Probe] = []
         for kind in PROBES:
             with self._reporter.warn_on_error(f"the probe {kind.__name__}"):
@@ -44,7 +45,17 @@ class ProbeRunner:
             probe for probe in self._probes if type(probe).first_pending_step is not Probe.first_pending_step
         ]
 
+    def on_backward(self, backward: Backward) -> None:
+        self._backward = backward
+        for probe in self._stepping:
+            if backward.number % probe.every == 0:
+                with self._reporter.warn_on_error(_name_of(probe)):
+                    probe.on_backward(backward)
+
     def on_step(self, step: Step) -> None:
+        if self._backward is not None:
+            backward, self._backward = self._backward, None
+            step.backward = backward if backward.number == step.number else None
         for probe in self._stepping:
             if step.number % probe.every == 0:
                 try:  # `warn_on_error` would double this loop's time
@@ -82,6 +93,7 @@ class ProbeRunner:
                 probe.close()
         self._probes, self._stepping, self._late = [], [], []
         self._context, self._sections = replace(self._context, training=TrainingSetup(None)), None
+        self._backward = None
         self._clock.close()
 
 

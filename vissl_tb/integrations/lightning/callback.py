@@ -88,10 +88,11 @@ class TrainerCallback(pl.Callback):
             self._flush()
         self._has_saved = False
 
-    def on_before_optimizer_step(self, trainer: Any, *others: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         step = internals.logging_step(trainer)
         if self._deferred.is_started and step != self._stepped_at:  # of several optimizers, only the first
             self._stepped_at = step
+            self._hook.on_gradients(internals.describe_gradients(trainer, module, optimizer, step))
             self._hook.on_step(step)
 
     def on_train_batch_end(self, trainer: Any, *others: Any) -> None:

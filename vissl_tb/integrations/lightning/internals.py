@@ -12,7 +12,10 @@ from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from vissl_tb.integrations._framework import importing
+from vissl_tb.probes.probe import Backward
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -61,6 +64,21 @@ def is_accumulating(trainer: Any) -> bool:
 def model_with_parameters(trainer: Any, module: Any) -> Any:
     """Return the module to measure. Under FSDP1, the parameters are in the outermost wrapper."""
     return trainer.model if type(trainer.model).__name__ == "FullyShardedDataParallel" else module
+
+
+def describe_gradients(trainer: Any, module: Any, optimizer: Any, step: int) -> Backward:
+    """Say what the gradients are in `on_before_optimizer_step`. Mostly they are unscaled and unclipped."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    is_scaled = scaler is not None and scaler.is_enabled()
+    why_no_norms = ""
+    if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
+        why_no_norms = "DeepSpeed keeps the gradients to itself"
+    elif not module.automatic_optimization:
+        why_no_norms = "under manual optimization they may be clipped already. Log them in training_step."
+    # A fused optimizer unscales only inside its step. Unscaling here would make the module's own call fail.
+    is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    scale = scaler.scale(torch.ones((), device=module.device)) if scaler and is_scaled and is_fused else None
+    return Backward(step, scale, why_no_norms)
 
 
 def let_cli_overwrite_its_config(callback: Any) -> None:
