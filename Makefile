@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=worksteal
 SLURM_TESTS := tests/cluster/test_slurm.py
 
-.PHONY: demo test test-fast test-slurm test-all test-heavy test-clusters test-oldest lint bench storm
+.PHONY: demo test test-fast test-slurm test-all test-heavy test-clusters test-cuda-lab test-oldest lint bench storm
 
 demo: $(VENV)/.demo
 	$(BIN)/vissl-tb demo
@@ -25,7 +25,11 @@ test-fast: $(VENV)/.dev
 test-slurm: $(VENV)/.dev
 	REQUIRE_SLURM=1 $(BIN)/pytest --numprocesses=2 $(SLURM_TESTS) $(ARGS)
 
-test-all: lint test test-slurm test-clusters test-heavy
+test-all: lint test test-slurm test-clusters test-heavy test-cuda-lab
+
+test-cuda-lab: $(HEAVY)/.installed $(OLDEST)/.installed
+	$(LAB)/cuda/run.sh $(HEAVY) $(ARGS)
+	$(LAB)/cuda/run.sh $(OLDEST) $(ARGS)
 
 test-heavy: $(HEAVY)/.installed
 	PATH="$(abspath $(HEAVY))/bin:$$PATH" pytest $(wildcard tests/heavy/test_*.py) $(ARGS)
