@@ -172,6 +172,7 @@ def test_without_gloo_the_ranks_agree_through_the_store():
             raise RuntimeError("gloo cannot connect")
 
         torch.distributed.get_backend_config, torch.distributed.new_group = lambda group: "cpu:nccl", refuse
+        torch.distributed.all_gather = torch.distributed.all_reduce = refuse
         stops, requeued = [], []
         for _ in range(2):  # the second must not meet the first one's keys
             with pytest.raises(SystemExit), PreemptionGuard(requeue=lambda: requeued.append(rank)) as guard:

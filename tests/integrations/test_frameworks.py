@@ -11,8 +11,9 @@ from vissl_tb import read_scalars
 from vissl_tb.log.read.index import load_index
 
 from support.children import Child
+from support.fork_server import TORCH
 from support.logs import accumulator, curves, event_files, histogram_steps, raw_points
-from support.processes import PROGRAMS, forked_python, python
+from support.processes import PROGRAMS, forked_python
 from support.ranks import run_ranks
 from support.sharding import FSDP2_ON_CPUS
 
@@ -118,16 +119,19 @@ def test_a_loop_of_ones_own(tmp_path, kind, world_size):
     assert (curves(resumed), len(event_files(resumed))) == (curves(unbroken), 1)
 
 
-def test_with_only_pytorch_lightning(tmp_path):
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_program_that_uses_pytorch_lightning(tmp_path, is_alone):
     source = """
-        import sys
-        sys.modules["lightning"] = None
         import pytorch_lightning
         from pytorch_lightning.demos.boring_classes import BoringModel
         from vissl_tb.integrations.lightning import TensorboardLogger
+        assert issubclass(TensorboardLogger, pytorch_lightning.loggers.TensorBoardLogger)
         pytorch_lightning.Trainer(logger=TensorboardLogger("."), max_steps=3).fit(BoringModel())
     """
-    python(source, cwd=tmp_path)
+    if is_alone:  # and the adapter is imported first
+        hidden = 'import sys; sys.modules["lightning"] = None; import vissl_tb.integrations.lightning'
+        source = f"\n        {hidden}{source}"
+    forked_python(source, cwd=tmp_path, preloaded=TORCH)
     assert curves(tmp_path / "tb_logs" / "local")["Training/Learning_rate"]
 
 

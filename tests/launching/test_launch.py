@@ -158,7 +158,12 @@ def test_workers_that_were_forked_before_the_guard_leave_a_signal_to_the_trainer
 
 @pytest.mark.parametrize(
     ("variables", "visible", "chosen"),
-    [({}, 4, ("nccl", 3)), ({}, 1, ("gloo", 3)), ({"SLURM_GPUS_PER_TASK": "1"}, 1, ("nccl", 0))],
+    [
+        ({}, 4, ("nccl", 3)),
+        ({}, 1, ("gloo", 3)),
+        ({"SLURM_GPUS_PER_TASK": "1"}, 1, ("nccl", 0)),
+        ({"SLURM_GPUS_PER_TASK": "1"}, 4, ("nccl", 3)),
+    ],
 )
 def test_a_rank_that_sees_only_its_own_gpu_uses_it(variables, visible, chosen):
     with changed_environment(variables):

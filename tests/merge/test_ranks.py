@@ -391,12 +391,17 @@ def test_a_gather_uses_the_device_that_its_group_is_bound_to(monkeypatch):
         gather_and_merge({"a": 1})
 
 
-def test_a_job_whose_store_is_a_file(tmp_path, log_dir):
+@pytest.mark.slow
+def test_a_store_in_a_file_does_not_grow(tmp_path, log_dir):
     def main(rank):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
-        train(tmp_path, rank)
-        return children.warnings
+        dist.barrier()
+        size = (tmp_path / "store").stat().st_size
+        train(tmp_path, rank, steps=200)
+        grown = (tmp_path / "store").stat().st_size - size
+        dist.barrier()
+        return grown, children.warnings
 
-    assert [child.result() for child in [children.Child(main, rank) for rank in range(2)]] == [[], []]
-    assert curves(log_dir) == {"loss": means()}
+    assert [child.result() for child in [children.Child(main, rank) for rank in range(2)]] == [(0, [])] * 2
+    assert curves(log_dir) == {"loss": means(200)} and (tmp_path / ".store.vissl_tb").stat().st_size < 2000

@@ -1,12 +1,17 @@
 """Lets all ranks agree on whether a stop signal has come, over the job's network and with no GPU sync."""
 
 import json
+import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from vissl_tb.cluster.file_store import store_for_frequent_use
 from vissl_tb.cluster.process_group import gloo_of, group_store, process_group
+
+_LATEST_PREFIX_KEY = "vissl_tb/guard"
+_POLL_SEC = 0.02
 
 
 class SignalAgreement:
@@ -61,13 +66,12 @@ class _OverStore(SignalAgreement):
     with a signal stops the job at the call after that one, so no rank has to wait for another.
     """
 
-    def __init__(self, world_size: int) -> None:
-        from vissl_tb.cluster.collectives import gather_results
-
-        self._prefix = f"vissl_tb/guard/{gather_results(lambda: uuid.uuid4().hex)[0]}"
+    def __init__(self, rank: int, world_size: int) -> None:
         self._store, self._world_size = group_store(), world_size
+        self._prefix = _agree_on_prefix(self._store, rank, world_size)
+        self._busy_store = store_for_frequent_use(self._store)
         self._calls = self._meetings = 0
-        self._seen = self._store.compare_set(self._prefix, "", "[0]")
+        self._seen = self._busy_store.compare_set(self._prefix, "", "[0]")
 
     def highest(self, numbers: Sequence[int]) -> Sequence[int]:
         self._meetings += 1
@@ -85,7 +89,29 @@ class _OverStore(SignalAgreement):
             if signals or (passed >= self._calls and not any(numbers)):
                 return signals if signals and self._calls > passed else [0] * len(numbers)
             wanted = [passed, *numbers] if any(numbers) else [self._calls]
-            self._seen = self._store.compare_set(self._prefix, self._seen, json.dumps(wanted))
+            self._seen = self._busy_store.compare_set(self._prefix, self._seen, json.dumps(wanted))
+
+
+def _agree_on_prefix(store: Any, rank: int, world_size: int) -> str:
+    """Return a new prefix for keys, the same on all ranks. It uses the store alone, and no collective.
+
+    The store may outlive a restart. So a rank trusts a prefix only once rank 0 has seen it sign in.
+    """
+    if rank == 0:
+        prefix = f"{_LATEST_PREFIX_KEY}/{uuid.uuid4().hex}"
+        store.set(_LATEST_PREFIX_KEY, prefix)
+        store.wait([f"{prefix}/here/{other}" for other in range(1, world_size)])
+        store.set(f"{prefix}/all here", "")
+        return prefix
+    deadline, seen, signed_in = time.monotonic() + store.timeout.total_seconds(), "", ""
+    while time.monotonic() < deadline:
+        latest = str(store.get(_LATEST_PREFIX_KEY).decode())
+        if signed_in and store.check([f"{signed_in}/all here"]):
+            return signed_in
+        if latest != seen:
+            seen, signed_in = latest, latest if store.add(f"{latest}/here/{rank}", 1) == 1 else ""
+        time.sleep(_POLL_SEC)
+    raise RuntimeError("not all ranks have called PreemptionGuard.should_stop")
 
 
 def open_agreement() -> SignalAgreement | None:
@@ -95,4 +121,4 @@ def open_agreement() -> SignalAgreement | None:
         return None
     import torch.distributed as dist
 
-    return _OverGloo() if "gloo" in dist.get_backend_config(group) else _OverStore(group.size())
+    return _OverGloo() if "gloo" in dist.get_backend_config(group) else _OverStore(group.rank(), group.size())

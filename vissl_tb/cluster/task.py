@@ -149,9 +149,9 @@ def _requeue_unguarded(trainer_pid: int, number: int, frame: FrameType | None) -
 
 def choose_devices(backend: str, visible: int, local_rank: int, per_node: int) -> tuple[str, int]:
     """Return the backend to use, and the `LOCAL_RANK` that names this rank's GPU."""
-    # With `--gpus-per-task`, a rank sees only its own.
+    # With `--gpus-per-task`, a rank sees only its own, unless `--gpu-bind=none` shows it all of them.
     has_own = bool(os.getenv("SLURM_GPUS_PER_TASK")) or "gpu" in os.getenv("SLURM_TRES_PER_TASK", "")
-    has_own = has_own and visible > 0 and not under_local_executor()
+    has_own = has_own and 0 < visible < per_node and not under_local_executor()
     if backend == "auto":
         backend = "nccl" if has_own or visible >= per_node else "gloo"
     return backend, 0 if has_own else local_rank

@@ -43,6 +43,7 @@ SORTED_VIEW = re.compile(r"(?P<prefix>.*)\.sorted-(?P<parts>\d{9})-(?P<revision>
 LAST_CHECKPOINT_NAME = "last_checkpoint"
 SUBMITIT_FOLDER = "submitit"
 REQUEUE_COUNT_NAME = "{}_requeues"
+FILE_STORE_NAME = ".{}.vissl_tb"  # beside the file of a process group's `FileStore`
 TABLE_PART = ".{table}.{token}.part"  # one rank's rows of a `SampleTable`
 DRAFT = ".{}.draft"  # what is about to replace a file
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed
 
+from vissl_tb.cluster.file_store import innermost_store, store_for_frequent_use
+
 GROUP_RANKS = 128
 _EMPTY = b"-"
 _LARGEST_COMPARED = 1 << 20
@@ -98,11 +100,9 @@ class Channel:
     def _connect(self) -> Any:
         """Open a connection of our own, which never waits behind the training thread's."""
         dist: Any = torch.distributed  # its stubs lack half of a store's methods
-        store = self._address.store
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
+        store = innermost_store(self._address.store)
         if not isinstance(store, dist.TCPStore):
-            return self._address.store
+            return store_for_frequent_use(self._address.store)
         if self._has_failed:  # torch would retry a dead host, with pages of C++ warnings
             socket.create_connection((store.host, store.port), _CONNECT_SEC).close()
         # Unlike `clone`, this has its own timeout, and works on every version of torch.

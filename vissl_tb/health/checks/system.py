@@ -10,10 +10,9 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-import psutil
-
 from vissl_tb.common.records import Scalars
 from vissl_tb.health.context import HealthCheck, HealthContext, RankQuery
+from vissl_tb.health.job_resources import cpu_percent, memory_percent
 from vissl_tb.health.status import TrainingStatus
 
 _THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80  # by the power cap, by heat, or by the hardware's brakes
@@ -26,14 +25,14 @@ class SystemSampler:
     def __init__(self, status: TrainingStatus) -> None:
         self._status = status
         self._of_host: dict[str, Callable[[], float]] = {
-            "CPU_percent": psutil.cpu_percent,  # since the call before
-            "Host_memory_percent": lambda: psutil.virtual_memory().percent,
+            "CPU_percent": cpu_percent,
+            "Host_memory_percent": memory_percent,
         }
 
     def prime(self) -> None:
         """Start the CPU's counter, since its first reading has nothing to compare with."""
         with suppress(Exception):
-            psutil.cpu_percent()
+            cpu_percent()
 
     def sample(self) -> dict[str, float]:
         found = {}

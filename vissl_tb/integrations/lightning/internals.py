@@ -6,6 +6,7 @@ between two steps.
 
 import itertools
 import signal
+import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -21,10 +22,14 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
 else:
     with importing("lightning"):
-        try:
-            import lightning.pytorch as pl
-        except ModuleNotFoundError:
+        # Installing `lightning` brings both packages, so take the one that the program has imported.
+        if sys.modules.get("pytorch_lightning") and not sys.modules.get("lightning.pytorch"):
             import pytorch_lightning as pl
+        else:
+            try:
+                import lightning.pytorch as pl
+            except ModuleNotFoundError:
+                import pytorch_lightning as pl
 
 __all__ = ["pl"]
 
