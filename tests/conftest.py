@@ -29,7 +29,8 @@ def outside_any_job(monkeypatch):
     """The tests may themselves run in a job."""
     for name in {*os.environ.keys() - job_environment(to_slurm=True).keys(), "VISSL_TB_JOB_ID"}:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(PreemptionGuard, "_latest_signal", None)
+    for name, value in {"_latest_signal": None, "_is_training_done": None, "_left_over": 0}.items():
+        monkeypatch.setattr(PreemptionGuard, name, value)
 
 
 @pytest.fixture(autouse=True)

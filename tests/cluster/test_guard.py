@@ -1,7 +1,10 @@
 import itertools
+import multiprocessing
 import os
 import signal
+import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import submitit
@@ -16,6 +19,7 @@ from vissl_tb.testing import fake_job
 
 from support import children
 from support.children import Child, on_ranks
+from support.health import job_in
 
 
 @pytest.mark.parametrize(
@@ -202,3 +206,84 @@ def test_leaving_right_after_a_collective_does_not_hang():
         return stops
 
     assert on_ranks(2, main) == [[False] * 100] * 2
+
+
+@pytest.mark.parametrize("signal_at", [2, "after the loop"])
+def test_a_job_that_has_done_its_last_step_finishes(tmp_path, signal_at):
+    requeued = []
+    with PreemptionGuard(requeue=lambda: requeued.append(1)) as guard, TensorboardHook(tmp_path) as hook:
+        hook.on_start(0, max_steps=3)
+        for step in range(3):
+            if step == signal_at:
+                signal.raise_signal(signal.SIGUSR1)
+            hook.on_step(step, {"loss": 1.0})
+            assert not guard.should_stop()
+        signal.raise_signal(signal.SIGUSR1)
+    assert (requeued, job_in(tmp_path)["state"]) == ([], "finished")
+
+    with pytest.raises(SystemExit), PreemptionGuard(requeue=lambda: requeued.append(1)) as guard:
+        assert guard.should_stop()  # a second training in this job has still been warned
+    assert requeued == [1]
+
+
+@pytest.mark.parametrize(
+    ("shown", "calls"),
+    [
+        ("JobState=RUNNING PreemptTime=None", ["show job 7", "requeue 7"]),
+        ("JobState=COMPLETING", ["show job 7", "--version"]),
+    ],
+)
+def test_term_as_a_warning_requeues_unless_the_job_was_cancelled(scontrol, shown, calls):
+    made = scontrol(f"echo {shown}")
+    with fake_job("slurm", 7), pytest.raises(SystemExit), PreemptionGuard(requeue_on=[signal.SIGTERM]):
+        signal.raise_signal(signal.SIGTERM)
+    assert made() == calls
+
+
+def test_off_the_main_thread_the_error_names_the_guard():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match=r"PreemptionGuard.*main thread"):
+        pool.submit(PreemptionGuard().__enter__).result()
+
+
+def end_a_helper(batch):
+    helper = subprocess.Popen(["sleep", "30"])
+    helper.terminate()
+    return helper.wait(10)
+
+
+def test_workers_and_their_programs_end_as_they_would_without_a_guard():
+    def main():
+        with PreemptionGuard():
+            (helper,) = DataLoader(
+                [0], num_workers=1, collate_fn=end_a_helper, multiprocessing_context="fork"
+            )
+            context = multiprocessing.get_context("fork")
+            ready = context.Event()
+            worker = context.Process(target=lambda: (ready.set(), time.sleep(30)))
+            worker.start()
+            ready.wait()
+            worker.terminate()
+            worker.join(10)
+        return helper, worker.exitcode
+
+    assert Child(main).result() == (-signal.SIGTERM, -signal.SIGTERM)
+
+
+def test_workers_from_before_the_guard_get_a_warning():
+    def main():
+        def start_workers():
+            loader = DataLoader(
+                range(4), num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+            )
+            return loader, next(iter(loader))
+
+        with PreemptionGuard():
+            kept = [start_workers()]
+        with PreemptionGuard():
+            assert not children.warnings
+        kept.append(start_workers())
+        with PreemptionGuard():
+            return children.warnings
+
+    (warning,) = Child(main).result()
+    assert "1 worker processes were started before" in warning

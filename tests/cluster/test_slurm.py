@@ -180,3 +180,21 @@ def test_lightnings_cli_survives_a_preemption(slurm, tmp_path):
         weight -= 0.01 * velocity
     assert curves(log_dir)["loss"] == expected and len(event_files(log_dir)) == 1
     assert [attempt.start_step for attempt in load_index(log_dir).overview.attempts] == [0, 14]
+
+
+def test_a_site_that_warns_with_term(slurm, tmp_path):
+    """The first TERM is a warning, and the second is `scancel`'s, which must not bring the job back."""
+    (tmp_path / "job.py").write_text(
+        "import pathlib, signal, time, vissl_tb\n"
+        "with vissl_tb.PreemptionGuard(requeue_on=[signal.SIGTERM]) as guard:\n"
+        "    pathlib.Path(f'waiting-{vissl_tb.detect_job().restart_count}').touch()\n"
+        "    while not guard.should_stop():\n"
+        "        time.sleep(0.1)\n"
+    )
+    job = slurm.sbatch("--requeue", f"--wrap=exec {sys.executable} job.py", cwd=tmp_path)
+    wait_for((tmp_path / "waiting-0").exists)
+    slurm.run("scancel", "--batch", "--signal=TERM", job)
+    wait_for((tmp_path / "waiting-1").exists, 200)
+    slurm.run("scancel", job)
+    slurm.wait_for_state(job, "CANCELLED")
+    assert "stopping after SIGTERM" in (tmp_path / f"slurm-{job}.out").read_text()

@@ -12,6 +12,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.utils.data import DataLoader
 
 import vissl_tb
 from vissl_tb.integrations.lightning import TensorboardLogger
@@ -217,3 +218,33 @@ def test_under_manual_optimization_there_are_no_gradient_norms(tmp_path, log_dir
     (model := Manual()).automatic_optimization = False
     trainer(tmp_path, TensorboardLogger(tmp_path, log_norms_every_n_iters=1), 1).fit(model, [0, 1])
     assert "Training/Gradient_norm" not in curves(log_dir) and len(warned("manual optimization")) == 1
+
+
+@pytest.mark.parametrize("batch", [-1, 2], ids=["just before", "inside"])
+@pytest.mark.parametrize("interval", [1.0, 5], ids=["at the epoch's end", "in mid-epoch"])
+def test_a_signal_in_a_validation_saves_within_a_batch_and_loses_no_point(tmp_path, log_dir, batch, interval):
+    class Validating(Model):
+        def val_dataloader(self):
+            return DataLoader(range(8))
+
+        def validation_step(self, value, index):
+            super().validation_step(value)
+            if self.global_step == signal_step:
+                saved.append(bool(list(tmp_path.glob("hpc_ckpt_*"))))
+                if index == batch:
+                    signal.raise_signal(signal.SIGTERM)
+
+    saved, signal_step, model = [], 15 if interval == 5 else 20, Validating()
+    model.mid_step = lambda step: (
+        (step, batch) == (signal_step - 1, -1) and signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(SystemExit), vissl_tb.PreemptionGuard():
+        trainer(tmp_path, val_check_interval=interval).fit(model)
+    assert saved == [index > batch for index in range(8)]
+    resumed_at, signal_step = signal_step, None
+    trainer(tmp_path, val_check_interval=interval).fit(Validating(), ckpt_path="last")
+    trainer(tmp_path / "unbroken", val_check_interval=interval).fit(Validating())
+    assert [attempt["start_step"] for attempt in job_in(log_dir)["attempts"]] == [0, resumed_at]
+    unbroken = tmp_path / "unbroken" / "tb_logs" / "local"
+    assert len(curves(unbroken)["val_epoch"]) >= 3 and curves(log_dir) == curves(unbroken)
+    assert curves(log_dir / "validation_batches") == curves(unbroken / "validation_batches")

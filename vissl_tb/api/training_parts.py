@@ -3,8 +3,10 @@
 import os
 import time
 from contextlib import ExitStack
+from functools import partial
 
 from vissl_tb.api.attempt import Attempt, Ending, LogTarget
+from vissl_tb.cluster.guard import watch_training
 from vissl_tb.common.records import Sink
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
@@ -53,6 +55,8 @@ class TrainingParts:
         self._monitor = self._start_monitor() if context.is_reporting else None
         if self.exchange is not None:
             self.exchange.start()
+        if setup.start_step is not None:  # an evaluation says nothing about the training
+            watch_training(partial(self.status.has_reached, setup.max_steps))
         attempt.parts.append(self)
 
     def on_epoch_end(self, step: int) -> None:

@@ -1,16 +1,23 @@
 """`PreemptionGuard`, which turns a scheduler's signal on any rank into a stop of all ranks at one step."""
 
 import signal
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FrameType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from vissl_tb.cluster.agreement import SignalAgreement, open_agreement
 from vissl_tb.cluster.jobs import detect_preemption
 from vissl_tb.cluster.preemption import Preemption
 from vissl_tb.cluster.ranks import is_primary_rank
-from vissl_tb.cluster.signals import ChildSignalFilter, install_handler, restore_handlers
+from vissl_tb.cluster.signals import (
+    ChildSignalFilter,
+    SavedHandlers,
+    install_handler,
+    restore_handlers,
+    unprotected_workers,
+)
 from vissl_tb.common.reporting import logger
 
 
@@ -25,11 +32,14 @@ class PreemptionGuard:
                     break
 
     After a signal, leaving the block raises `SystemExit` with a code other than 0. If the signal was a
-    warning of the time limit, the job is also requeued. After SIGTERM the scheduler decides that.
+    warning of the time limit, the job is also requeued. After SIGTERM the scheduler decides that. A job whose
+    hook has done all of `max_steps` is left to finish.
 
     Args:
         signals: The signals to catch. The default is those that the job's scheduler sends.
         requeue: True requeues in the scheduler's way, and False not at all. A function is called on rank 0.
+        requeue_on: The signals after which the job requeues itself. The default is the scheduler's warnings:
+            under SLURM, SIGUSR1 and SIGUSR2. With `--signal=TERM@300`, give `[signal.SIGTERM]`.
 
     Raises:
         ValueError: If a signal does not exist, or the block is entered outside the main thread.
@@ -38,33 +48,80 @@ class PreemptionGuard:
     _latest_signal: ClassVar[str | None] = None  # lets the hook record how an attempt ended
     _entered: ClassVar["PreemptionGuard | None"] = None  # and the adapters stop their trainers
 
+    # These belong to the process, as signal handlers do.
+    _is_training_done: ClassVar[Callable[[], bool] | None] = None  # asks the latest hook
+    _has_said_stop: ClassVar[bool] = False
+    _left_over: ClassVar[int] = 0  # a signal that came after a training's last step, for the next guard
+    _filtered_pids: ClassVar[set[int]] = set()  # workers that were forked inside a guard
+
+    _requeue_on: list[signal.Signals] | None = None
+
     def __init__(
-        self, *, signals: Iterable[int] | None = None, requeue: bool | Callable[[], object] = True
+        self,
+        *,
+        signals: Iterable[int] | None = None,
+        requeue: bool | Callable[[], object] = True,
+        requeue_on: Iterable[int] | None = None,
     ) -> None:
         self._signals = None if signals is None else [signal.Signals(number) for number in signals]
         self._requeue = requeue
+        self._requeue_on = None if requeue_on is None else [signal.Signals(number) for number in requeue_on]
         self._preemption = Preemption()
-        self._handlers: dict[signal.Signals, Any] = {}
+        self._handlers: SavedHandlers = {}
         self._final = self._warning = 0
         self._agreement: SignalAgreement | None = None
 
     def __enter__(self) -> "PreemptionGuard":
-        self._final = self._warning = 0
-        PreemptionGuard._latest_signal = None
         self._preemption = detect_preemption()
-        signals = self._preemption.signals if self._signals is None else self._signals
+        caught = self._preemption.signals if self._signals is None else self._signals
+        signals = [*dict.fromkeys([*caught, *(self._requeue_on or ())])]
+        if signals and threading.current_thread() is not threading.main_thread():
+            raise ValueError(
+                "PreemptionGuard must be entered on the main thread, as only that can catch signals. Enter "
+                "it there, around the code that starts this thread. If the framework handles preemption "
+                "itself, as Ray does, leave the guard out."
+            )
+        self._final = self._warning = 0
+        self._has_let_finish = False
+        PreemptionGuard._latest_signal, PreemptionGuard._has_said_stop = None, False
+        if _has_done_last_step():  # that was an earlier training
+            watch_training(None)
         self._handlers = install_handler(signals, self._note)
         self._child_filter = ChildSignalFilter(signals)
         self._outer, PreemptionGuard._entered = PreemptionGuard._entered, self
+        self._earlier_workers = set(unprotected_workers()) - self._filtered_pids
+        if self._earlier_workers and signals:
+            logger.warning(
+                "vissl_tb: %d worker processes were started before PreemptionGuard, so the scheduler's "
+                "signal will kill them before a checkpoint is saved. Enter the guard before the first use "
+                "of a DataLoader.",
+                len(self._earlier_workers),
+            )
+        left_over, PreemptionGuard._left_over = PreemptionGuard._left_over, 0
+        if left_over:
+            self._note(left_over)
         return self
 
     def should_stop(self) -> bool:
-        """Return whether any rank has had a signal. All ranks must call this, and get the same answer."""
-        self._agreement = self._agreement or open_agreement()
-        final, warning = (self._agreement or SignalAgreement()).first_signals([self._final, self._warning])
+        """Return whether any rank has had a signal. All ranks must call this, and get the same answer.
+
+        The first call after the hook's last step returns False, so that the job can finish.
+        """
+        ranks = self._open_agreement()
+        final, warning = ranks.first_signals([self._final, self._warning])
+        if not (final or warning):
+            return False
         for number in filter(None, (warning, final)):
             self._note(number)
-        return bool(final or warning)
+        if not self._has_let_finish and ranks.highest([int(_is_finishing())])[0]:
+            self._has_let_finish = True
+            return False
+        PreemptionGuard._has_said_stop = True
+        return True
+
+    def _open_agreement(self) -> SignalAgreement:
+        self._agreement = self._agreement or open_agreement()
+        return self._agreement or SignalAgreement()
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         try:
@@ -76,10 +133,11 @@ class PreemptionGuard:
                 self._agreement.close()
             self._handlers, self._agreement, self._child_filter.signals = {}, None, ()
             PreemptionGuard._entered = self._outer
+            self._filtered_pids.update(set(unprotected_workers()) - self._earlier_workers)
 
     def _note(self, number: int, frame: FrameType | None = None) -> None:
         """Remember a signal. A final one ends the job for good, and a warning asks it to requeue itself."""
-        if self._preemption.is_final(number):
+        if self._preemption.is_final(number) if self._requeue_on is None else number not in self._requeue_on:
             self._final = number
         else:
             self._warning = number
@@ -87,10 +145,11 @@ class PreemptionGuard:
 
     def _leave(self, ranks: SignalAgreement) -> None:
         """Exit if there was a signal. All wait until rank 0 has requeued, as one exit may end the job."""
-        final, warning = self._final, self._warning
+        final, warning, is_finishing = self._final, self._warning, int(_is_finishing())
         with suppress(RuntimeError):
-            final, warning = ranks.highest([final, warning])
-        if not (final or warning):
+            final, warning, is_finishing = ranks.highest([final, warning, is_finishing])
+        if is_finishing or not (final or warning):
+            PreemptionGuard._latest_signal, PreemptionGuard._left_over = None, final or warning
             return
         self._note(final or warning)
         code = self._tell_scheduler() if is_primary_rank() else 0
@@ -101,7 +160,9 @@ class PreemptionGuard:
     def _tell_scheduler(self) -> int:
         """Requeue if that is due, and return the exit code that the scheduler needs, or 0 for any."""
         logger.warning("vissl_tb: stopping after %s", PreemptionGuard._latest_signal)
-        if self._final:
+        # A site may warn with SIGTERM, but `scancel` and a preemption send that too.
+        is_being_ended = self._preemption.is_being_ended
+        if self._final or (self._warning == signal.SIGTERM and is_being_ended and is_being_ended()):
             if self._preemption.before_final_exit is not None:
                 self._preemption.before_final_exit()
         elif callable(self._requeue):
@@ -111,9 +172,28 @@ class PreemptionGuard:
         return 0
 
 
+def watch_training(is_done: Callable[[], bool] | None) -> None:
+    """Tell guards how to find out whether the present training has done its last step."""
+    PreemptionGuard._is_training_done = is_done
+
+
+def _has_done_last_step() -> bool:
+    is_done = PreemptionGuard._is_training_done
+    return is_done is not None and is_done()
+
+
+def _is_finishing() -> bool:
+    return _has_done_last_step() and not PreemptionGuard._has_said_stop
+
+
+def fewest_over_ranks(guard: PreemptionGuard, count: int) -> int:
+    """Return the lowest of the ranks' counts. This is a collective."""
+    return -guard._open_agreement().highest([-count])[0]
+
+
 def latest_signal() -> str | None:
-    """Return the name of the signal that the latest guard has caught, if any."""
-    return PreemptionGuard._latest_signal
+    """Return the name of the signal that the latest guard has caught, unless the job is left to finish."""
+    return None if _is_finishing() else PreemptionGuard._latest_signal
 
 
 def entered_guard() -> PreemptionGuard | None:

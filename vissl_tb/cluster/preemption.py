@@ -26,6 +26,7 @@ class Preemption:
     warning_signals: tuple[Signals, ...] = ()  # beside USR1 and USR2
     requeue: Callable[[], object] | int | None = None
     before_final_exit: Callable[[], None] | None = None
+    is_being_ended: Callable[[], bool] | None = None  # tells a real SIGTERM from one that is a warning
 
     @property
     def signals(self) -> tuple[Signals, ...]:

@@ -108,7 +108,11 @@ SCHEDULERS = (
         ("SLURM_JOB_ID", "SLURM_JOBID"),
         r"\w[\w.+-]*",
         attempts="SLURM_RESTART_COUNT",
-        preemption=Preemption(requeue=slurm.requeue, before_final_exit=slurm.sit_out_grace_time),
+        preemption=Preemption(
+            requeue=slurm.requeue,
+            before_final_exit=slurm.sit_out_grace_time,
+            is_being_ended=slurm.is_being_ended,
+        ),
         waiting=slurm.waiting_jobs,
         sets={
             **dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID"], "{rank}"),

@@ -3,15 +3,18 @@
 When                              Signals                 What happens
 In a rank that `launch` started   USR2                    The job requeues itself, unless it has a guard
 Inside a `PreemptionGuard`        TERM, USR1, USR2, ...   They are noted, and `should_stop` reports them
-In workers forked under either    The same                They are ignored, but for the parent's own TERM
+In workers forked under either    The same                They are ignored, but for a TERM from the parent
 In a Lightning fit with no guard  Its requeue signal      It is put off until the step's end
 While closing after an error      TERM                    It is put off until the log is closed
 In a command that runs a job      TERM, HUP               They act like Ctrl-C, so the job is ended too
 """
 
+import functools
 import multiprocessing.util
 import os
 import signal
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -100,14 +103,55 @@ class ChildSignalFilter:
         install_handler(set(self.signals) - {signal.SIGTERM}, lambda number, frame: None)
         if signal.SIGTERM not in self.signals:
             return
-        if not hasattr(signal, "sigwaitinfo"):  # macOS cannot tell who sent a signal
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        else:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if hasattr(signal, "sigwaitinfo"):  # macOS cannot tell who sent a signal
+            # It must be blocked, since a data loader's worker replaces any handler with a deadly one.
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-            threading.Thread(target=_exit_on_term_from_parent, daemon=True).start()
+            threading.Thread(target=_pass_on_term_from_parent, name="vissl_tb signals", daemon=True).start()
+            _unblock_term_in_descendants()
 
 
-def _exit_on_term_from_parent() -> None:
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid not in (os.getppid(), os.getpid()):
-        pass
-    os._exit(0)
+def unprotected_workers() -> list[int]:
+    """Return the ids of running worker processes that were started with no filter."""
+    if _lasting_filters:
+        return []
+    return [child.pid or 0 for child in multiprocessing.active_children() if child.daemon]
+
+
+def _is_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
+def _pass_on_term_from_parent() -> None:
+    while True:
+        if signal.sigwaitinfo({signal.SIGTERM}).si_pid not in (os.getppid(), os.getpid()):
+            continue
+        if _is_loader_worker():
+            os._exit(0)  # as torch's own handler does, so that the loader reports no error
+        with _term_unblocked():
+            signal.raise_signal(signal.SIGTERM)  # it dies of this, unless it has a handler of its own
+
+
+@contextmanager
+def _term_unblocked() -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _unblock_term_in_descendants() -> None:
+    """Let the programs that this child starts be terminated. They would inherit its blocked SIGTERM."""
+    start = subprocess.Popen.__init__
+
+    @functools.wraps(start)
+    def start_unblocked(*args: Any, **kwargs: Any) -> None:
+        if _is_loader_worker() and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda number, frame: None)  # for the instant that follows
+        with _term_unblocked():
+            start(*args, **kwargs)
+
+    subprocess.Popen.__init__ = start_unblocked  # type: ignore[method-assign]
+    os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM}))

@@ -22,6 +22,12 @@ def requeue() -> bool:
     return done.returncode <= 0
 
 
+def is_being_ended() -> bool:
+    """Return whether SLURM is cancelling or preempting this job. Requeueing would undo a `scancel`."""
+    shown = _scontrol("show", "job", _job_id()).stdout
+    return bool(re.search(r"JobState=(?!RUNNING)|PreemptTime=\d", shown))
+
+
 def sit_out_grace_time() -> None:
     """Wait until a preempted job's GraceTime is over, if SLURM is older than 24.05.
 

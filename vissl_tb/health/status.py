@@ -48,6 +48,10 @@ class TrainingStatus:
             self._step_sec, self.step_size = now - self._stepped_at, step - self.step
         self.step, self._stepped_at = step, now
 
+    def has_reached(self, max_steps: int | None) -> bool:
+        """Return whether the last of `max_steps` has been reported."""
+        return max_steps is not None and self.step is not None and self.step + self.step_size >= max_steps
+
     def inspect(self, step: int, tags: Tags, values: Sequence[float], weight: Sequence[float]) -> None:
         """Queue these metrics for the monitor if any of them may not be finite."""
         if not math.isfinite(sum(values)):  # those on their way are NaN until they arrive

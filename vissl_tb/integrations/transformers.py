@@ -158,7 +158,7 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self._is_training = self._is_open = self._is_stopping = False
 
     def _watch_trainer(self, caller: FrameType) -> None:
-        """Find the trainer, which gives callbacks neither itself nor an event between unscaling and clipping."""
+        """Find the trainer. It gives callbacks neither itself nor an event just before it clips."""
         if (guard := entered_guard()) is not None:
             reclaim_signals(guard)  # from `enable_jit_checkpoint`, which exits with 0
         callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(caller))

@@ -111,6 +111,24 @@ class TrainerCallback(pl.Callback):
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._deferred.close(exception)
 
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        if not self._is_fitting:
+            self._deferred.start(None)
+        elif self._deferred.is_started and not trainer.sanity_checking:
+            self._stopping.before_validation(trainer)
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        self._stopping.after_validation(trainer)
+
+    def on_test_start(self, trainer: Any, module: Any) -> None:
+        self._deferred.start(None)
+
+    def on_predict_start(self, trainer: Any, module: Any) -> None:
+        self._deferred.start(None)
+
+    def on_validation_batch_start(self, trainer: Any, *arguments: Any, **keywords: Any) -> None:
+        self._stopping.before_validation_batch(trainer)
+
     def on_validation_batch_end(self, *arguments: Any, **keywords: Any) -> None:
         self._batch_axis = VALIDATION_BATCHES_SUB_RUN
 

@@ -4,6 +4,7 @@ Lightning has no public way to give a logger its trainer, to tell the step that 
 between two steps.
 """
 
+import importlib
 import itertools
 import signal
 import sys
@@ -33,6 +34,7 @@ else:
 
 __all__ = ["pl"]
 
+_FABRIC = "lightning_fabric" if pl.__name__ == "pytorch_lightning" else "lightning.fabric"
 _BEFORE_FETCH, _AFTER_FETCH = "_on_before_fetch", "_on_after_fetch"
 
 
@@ -114,21 +116,24 @@ def auto_requeue_signal(trainer: Any) -> signal.Signals | None:
     return number if is_set_up else None
 
 
-def save_and_stop(trainer: Any) -> None:
-    """Save a checkpoint, and make the trainer exit once it has logged this step.
-
-    It is saved both where `ckpt_path="last"` looks, and where Lightning looks by itself under SLURM.
-    """
+def save_for_resume(trainer: Any) -> None:
+    """Save a checkpoint where `ckpt_path="last"` looks, and where Lightning looks by itself under SLURM."""
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "save_last", None) is True:
             callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
     trainer.save_checkpoint(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
-    trainer._signal_connector.received_sigterm = True
+
+
+def set_exiting(trainer: Any, is_exiting: bool) -> None:
+    """Make the trainer exit once it has logged this step, as it does after SIGTERM."""
+    trainer._signal_connector.received_sigterm = is_exiting
 
 
 def add_graph(writer: Any, model: Any, example: Any) -> None:
-    """Trace a `LightningModule` into the log, as the stock logger does."""
-    example = model._apply_batch_transfer_handler(model._on_before_batch_transfer(example))
+    """Trace a model into the log, as the stock loggers do."""
+    model = importlib.import_module(_FABRIC + ".wrappers")._unwrap_objects(model)
+    if hasattr(model, "_on_before_batch_transfer"):
+        example = model._apply_batch_transfer_handler(model._on_before_batch_transfer(example))
     with pl.core.module._jit_is_scripting():
         writer.add_graph(model, example)
 
