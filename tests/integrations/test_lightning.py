@@ -1,6 +1,8 @@
 import os
+import pickle
 import signal
 import sys
+from argparse import Namespace
 from contextlib import nullcontext
 
 import lightning
@@ -248,3 +250,67 @@ def test_a_signal_in_a_validation_saves_within_a_batch_and_loses_no_point(tmp_pa
     unbroken = tmp_path / "unbroken" / "tb_logs" / "local"
     assert len(curves(unbroken)["val_epoch"]) >= 3 and curves(log_dir) == curves(unbroken)
     assert curves(log_dir / "validation_batches") == curves(unbroken / "validation_batches")
+
+
+def test_a_test_run_logs_at_once_and_held_calls_keep_their_values(tmp_path, log_dir):
+    class Reusing(Model):
+        def setup(self, stage):
+            self.value = torch.tensor(7.0)
+            self.logger.experiment.add_scalar("early", self.value, 0)
+            self.value.fill_(-1)
+
+        def test_step(self, batch, index):
+            self.logger.experiment.add_scalar("value", self.value.fill_(index), index)
+            self.logger.experiment.flush()
+            assert len(curves(log_dir)["value"]) == index + 1
+
+    trainer(tmp_path).test(Reusing(), DataLoader(range(3)), verbose=False)
+    assert curves(log_dir) == {"early": [(0, 7)], "value": [(0, 0), (1, 1), (2, 2)]}
+
+
+@pytest.mark.parametrize("name", ["version", "name", "log_dir"])
+def test_a_subclass_that_names_its_own_folder(tmp_path, name):
+    found = []
+    for base in (TensorBoardLogger, TensorboardLogger):
+
+        def own(logger, base=base):
+            return f"{base.log_dir.fget(logger)}/{logger.own}" if name == "log_dir" else logger.own
+
+        logger = type("Own", (base,), {name: property(own)})(
+            save_dir=(root := tmp_path / base.__name__), version=1
+        )
+        logger.own = "abc"
+        trainer(tmp_path, logger, 1).fit(Model())
+        found.append(
+            [next(root.rglob(it)).parent.relative_to(root) for it in ("*tfevents*", "*.ckpt", "*.yaml")]
+        )
+    assert found[0] == found[1] and "abc" in str(found[0][0])
+
+
+@pytest.mark.parametrize("kind", [lightning.fabric.loggers.TensorBoardLogger, TensorboardLogger])
+def test_what_fabrics_own_logger_does(tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("LOGS", str(tmp_path))
+    logger = kind(root_dir="$LOGS", name="own", version=2, sub_dir="sub", prefix="p")
+    assert (logger.root_dir, logger.log_dir) == ("$LOGS", str(tmp_path / "own" / "version_2" / "sub"))
+    monkeypatch.chdir(tmp_path)
+    logger.log_graph(torch.nn.Linear(2, 2), torch.ones(1, 2))
+    for example, text in ((None, "is not set"), ({"a": 1}, "can't be traced")):
+        with pytest.warns(UserWarning, match=text):
+            logger.log_graph(torch.nn.Linear(2, 2), example)
+    logger.log_hyperparams(
+        Namespace(layer=torch.nn.Linear, array=torch.ones(2, 2), nested={"a": [1]}), {"m": 1}
+    )
+    logger.log_metrics({"float": 0.5, "tensor": torch.tensor(1), "dict": {"a": 2}}, 3)
+    with pytest.raises(ValueError):
+        logger.log_metrics({"text": "words"}, 3)
+    pickle.dumps(logger)
+    logger.finalize("success")
+    assert accumulator(logger.log_dir).Tags()["graph"]
+    assert curves(logger.log_dir) == {"p-m": [(0, 1)], "p-float": [(3, 0.5)], "p-tensor": [(3, 1)]}
+
+
+def test_a_second_experiment_in_one_folder_gets_its_own_hparams_file(tmp_path):
+    for scale in (2.0, 3.0):
+        trainer(tmp_path, logger := TensorboardLogger(save_dir=tmp_path), 1).fit(Model(scale))
+    files = [tmp_path / logger.log_dir / name for name in ("hparams-earlier-1.yaml", "hparams.yaml")]
+    assert [yaml.safe_load(path.read_text()) for path in files] == [{"scale": 2}, {"scale": 3}]

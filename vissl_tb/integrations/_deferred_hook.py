@@ -5,13 +5,18 @@ import multiprocessing.util
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.device.fast_paths import UnreadableTensor
+from vissl_tb.device.transfer import copy_to_host
 
 
 class DeferredHook:
@@ -59,6 +64,7 @@ class DeferredHook:
 
     def log(self, step: int | None, metrics: Mapping[str, Any]) -> None:
         """Log rank 0's own metrics. Those with no step are not held, or they would pile up."""
+        metrics = metrics if self.is_started else _snapshot(metrics)
         self.call(step, partial(self.hook.log, step or 0, metrics, reduce=None))
         if not self.is_driven:
             self.release_held()
@@ -105,6 +111,18 @@ class DeferredHook:
                 call()
 
 
+def _snapshot(value: Any) -> Any:
+    """Copy the arguments of a held call, since the program may reuse its tensors. They also leave the GPU."""
+    if isinstance(value, torch.Tensor):
+        with suppress(UnreadableTensor):  # the call itself will warn
+            return copy_to_host(value).clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, Mapping):
+        return {key: _snapshot(child) for key, child in value.items()}
+    return type(value)(map(_snapshot, value)) if type(value) in (list, tuple) else value
+
+
 def _close_if_holding(reference: "weakref.ref[DeferredHook]") -> None:
     if (deferred := reference()) is not None and deferred._held:
         deferred.close()
@@ -127,6 +145,8 @@ class _HoldingWriter:
 
         def call(*args: Any, **kwargs: Any) -> None:
             step = signature.bind(None, *args, **kwargs).arguments.get("global_step")
+            if not owner.is_started and name != "add_graph":  # its input must stay on the model's device
+                args, kwargs = _snapshot(args), _snapshot(kwargs)
             owner.call(step, lambda: getattr(owner.hook.writer, name)(*args, **kwargs))
             if name in ("flush", "close") and not owner.is_driven:
                 owner.release_held()

@@ -40,7 +40,7 @@ class StopBetweenSteps:
                 requeue(number, None)
 
     def before_validation(self, trainer: Any) -> None:
-        """Let a validation run to its end even after a signal, because Lightning would skip it on resuming."""
+        """Let a validation end even after a signal, because Lightning would skip it on resuming."""
         self._checks_left = 0
         if self._has_saved:
             internals.set_exiting(trainer, False)
