@@ -178,3 +178,19 @@ def test_whatever_is_written_is_the_whole_jobs_mean(store, seed):
         assert expected and log.items() <= expected.items()
         if victim is None or last_words:
             assert log == {place: value for place, value in expected.items() if place[1] < min(ends)}
+
+
+def test_a_rank_that_outlives_a_restart_leaves_the_new_attempt_to_its_successor(store, monkeypatch):
+    _, old_first, old_second = pair(store)
+    for each in (old_first, old_second):
+        step(each, 0, loss=9.0)
+    turn(old_first, old_second, times=5)
+    monkeypatch.setattr(collector, "_IMPORTED_AT", 0)  # as in another process
+    log = Written()
+    first, second = exchange(store, 0, 2, log, start_step=1), exchange(store, 1, 2)
+    ask(old_second, FlushLevel.SYNCED)  # so that it looks at rank 0's status at once
+    turn(first, old_second, times=5)
+    step(first, 1, loss=0.0)
+    step(second, 1, loss=1.0)
+    turn(first, second, old_second, times=5)
+    assert log == {("loss", 1): 0.5}

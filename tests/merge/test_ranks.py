@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import sys
+import threading
 import time
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from vissl_tb.merge import merger
 from support import children
 from support.children import die, on_ranks
 from support.internals import break_store_connection, impatient, set_exchange_full
-from support.logs import csv_curve, curves, event_files
+from support.logs import csv_curve, curves, event_files, raw_points
 from support.processes import PROGRAMS, free_port, isolated, run, wait_for
 
 
@@ -405,3 +406,38 @@ def test_a_store_in_a_file_does_not_grow(tmp_path, log_dir):
 
     assert [child.result() for child in [children.Child(main, rank) for rank in range(2)]] == [(0, [])] * 2
     assert curves(log_dir) == {"loss": means(200)} and (tmp_path / ".store.vissl_tb").stat().st_size < 2000
+
+
+@pytest.mark.slow
+def test_threads_that_log_one_step_at_different_times_get_the_mean(tmp_path, log_dir):
+    def body(hook, rank):
+        for step in range(20):
+            hook.on_step(step, {"loss": 1.0})
+            if step == 2 + 15 * rank:
+                (scorer := threading.Thread(target=hook.log, args=(1, {"accuracy": rank}))).start()
+                scorer.join()
+            time.sleep(0.03)
+            dist.barrier()
+
+    assert with_hooks(tmp_path, 2, body) == [[], []]
+    assert raw_points(log_dir, "accuracy") == [(1, 0.5)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("others", ["save too", "wait", "go on"])
+def test_a_point_of_rank_0_alone_is_kept_or_the_save_names_the_remedy(tmp_path, log_dir, others):
+    def main(rank):
+        hook = TensorboardHook(tmp_path, log_frequency=1, timeout_sec=3)
+        hook.on_start(0)
+        hook.on_step(0, {"loss": 1.0})
+        if rank == 0:
+            hook.log(0, {"accuracy": 0.5})
+        if rank == 0 or others == "save too":
+            hook.state_dict()
+        elif others == "go on":
+            hook.on_step(1, {"loss": 1.0})
+        is_kept = rank or "accuracy" in curves(log_dir)
+        dist.barrier()
+        return is_kept or any("reduce=None" in warning for warning in children.warnings)
+
+    assert all(on_ranks(2, main))

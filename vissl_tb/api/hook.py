@@ -1,6 +1,7 @@
 """`TensorboardHook`, which takes a training loop's values, checks them, and hands them to the attempt."""
 
 import os
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -288,14 +289,14 @@ class TensorboardHook:
             return
         if reduce is not None or parts.attempt.log is not None:
             parts.status.inspect(step, tags, values, weight)
+        # Another thread may log a step at any time, so rank 0 cannot go by how far training has come.
+        is_in_order = parts.exchange is None or threading.get_ident() == parts.status.thread_id
         if tags and reduce is not None:
-            reduction = _REDUCTIONS[reduce]
-            parts.merge_sink.put(
-                RankScalars(step, time.time(), tags, values, weight, reduction, CompletionRule.LOG)
-            )
+            reduction, rule = _REDUCTIONS[reduce], CompletionRule.LOG if is_in_order else CompletionRule.GIVEN
+            parts.merge_sink.put(RankScalars(step, time.time(), tags, values, weight, reduction, rule))
         elif tags:
             parts.attempt.local_sink.put(Scalars(step, time.time(), tags, values, on_repeat="write"))
-        if parts.exchange is not None:
+        if parts.exchange is not None and is_in_order:
             parts.exchange.logged(step)
         if tags and step > self._last_logged:
             self._last_logged = step

@@ -139,12 +139,13 @@ class RankProgress(NamedTuple):
 class CompletionRule(IntEnum):
     """Selects the counter that tells rank 0 when a rank has finished reporting a step.
 
-    The value is an index into `RankProgress`.
+    The first three values are indices into `RankProgress`.
     """
 
     LOG = 0  # the rank has moved on to a later step
     STEP = 1  # it has called `on_step` for this step
     LATE = 2  # its probes are done with this step; GPU timings come a few steps late
+    GIVEN = 3  # it has given the tag; a call from another thread has no place in the order of steps
 
 
 @dataclass(slots=True)

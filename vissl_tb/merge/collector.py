@@ -1,6 +1,8 @@
 """Rank 0's end of the merge. It feeds all ranks' messages to the merger, and answers their flushes."""
 
 import math
+import os
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,6 +33,7 @@ from vissl_tb.merge.reductions import RankValues
 _FRACTION_FOR_WAITING = 0.8  # of a flush's time; the rest is for the disk and the reply
 _PATIENCE_SEC = 1.0  # for ranks that are unlikely to add anything
 _ROUNDS_AFTER_NEWS = 4  # enough for a rank to see that its packet was lost
+_IMPORTED_AT = time.time()  # a restarted container may have the same host name and process id
 _OWN_RANK = np.zeros(1, np.intp)
 
 
@@ -83,7 +86,7 @@ class Collector(Exchange):
         self._log = log
         self._timeout = timeout
         self._unpacker = Unpacker()
-        self._status = CollectorStatus(0, start_step)
+        self._status = CollectorStatus(0, start_step, f"{socket.gethostname()} {os.getpid()} {_IMPORTED_AT}")
         self._acks = np.zeros(address.world_size, ACK)
         self._flush_results: dict[int, FlushResult] = {}
         self._rounds_to_publish = 0  # for how many more cycles to publish the status

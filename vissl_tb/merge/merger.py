@@ -38,7 +38,7 @@ class Merger:
 
     def __init__(self, world_size: int, sink: Sink, reporter: WarningReporter) -> None:
         self.states = np.full(world_size, RankState.UNHEARD, np.int8)
-        self.reach = np.full((len(CompletionRule), world_size), -1, np.int64)
+        self.reach = np.full((len(RankProgress()), world_size), -1, np.int64)
         self.uneven_tags: set[str] = set()  # those that some rank has been seen to omit
         self.on_section: Callable[[RankValues], None] = lambda given: None
         self._sink = sink
@@ -93,6 +93,8 @@ class Merger:
         for entry in batch.message.entries:
             numbers = batch.numbers[:, start : start + entry.width]
             start += entry.width
+            if entry.rule is CompletionRule.GIVEN:  # a flush should not wait long for another rank's thread
+                self.uneven_tags.update(entry.tags)
             if entry.step not in self._pending:
                 self._pending[entry.step] = PendingStep(entry.horizon, float(numbers[0, 0]))
             self._pending[entry.step].add(entry, Block(ranks, numbers[:, 1], numbers[:, 2:]))
@@ -115,7 +117,7 @@ class Merger:
             is_incomplete = step <= self._given_up_until or any(
                 first <= step <= last for spans in self._lost_steps.values() for first, last in spans
             )
-            if is_incomplete or pending.horizon < passed:
+            if is_incomplete or (pending.horizon < passed and not pending.waits_for_all):
                 complete = list(pending.groups.values())
             else:
                 complete = [group for group, awaited in self._awaited(step) if not awaited.any()]
@@ -162,17 +164,18 @@ class Merger:
 
     def _awaited(self, step: int) -> Iterator[tuple[TagGroup, Mask]]:
         """Yield each pending group of a step, with a mask of the ranks that may still add to it."""
-        pending, awaited_ranks = self._pending[step], self.awaited_ranks
-        may_log = awaited_ranks & (self.reach[_LOG] <= pending.horizon)
+        pending, open_ranks = self._pending[step], self.awaited_ranks
+        may_log = open_ranks & (self.reach[_LOG] <= pending.horizon)
         may_step = may_log | (
-            awaited_ranks & (self.reach[CompletionRule.STEP] >= 0)
+            open_ranks & (self.reach[CompletionRule.STEP] >= 0)
         )  # or it never calls `on_step`
         for group in pending.groups.values():
-            awaited = (
-                may_log.copy()
-                if group.rule is CompletionRule.LOG
-                else may_step & (self.reach[group.rule] < step)
-            )
+            if group.rule is CompletionRule.GIVEN:
+                awaited = open_ranks.copy()
+            elif group.rule is CompletionRule.LOG:
+                awaited = may_log.copy()
+            else:
+                awaited = may_step & (self.reach[group.rule] < step)
             if not group.shard_tags:
                 awaited[group.ranks()] = False
             yield group, awaited

@@ -52,10 +52,12 @@ class PendingStep:
         self.wall_time = wall_time
         self.groups: dict[Tags, TagGroup] = {}
         self.size = 0
+        self.waits_for_all = False  # a group is not complete just because the ranks have moved on
         self._group_of: dict[str, TagGroup] = {}
 
     def add(self, entry: MetricEntry, block: Block) -> None:
         self.horizon = max(self.horizon, entry.horizon)
+        self.waits_for_all |= entry.rule is CompletionRule.GIVEN
         self.size += block.values.nbytes + _BYTES_PER_BLOCK
         if (
             entry.reduction in SHARD_REDUCTIONS

@@ -101,6 +101,7 @@ class CollectorStatus:
 
     attempt: int
     start_step: int | None
+    process: str = ""  # tells rank 0's next hook from a restarted job
     round: int = 0
     position: int = -1
     is_closed: bool = False

@@ -24,6 +24,7 @@ class _Joined:
     """This rank's state in one of rank 0's attempts."""
 
     attempt: int
+    process: str
     packer: Packer = field(default_factory=Packer)
     taken: int = 0  # the serial number of the last message that rank 0 took
     sent_in_round: int | None = None  # rank 0's round when the next message was last sent
@@ -129,10 +130,12 @@ class Sender(Exchange):
 
     def _join(self, status: CollectorStatus) -> bool:
         """Join rank 0's current attempt. Return False if this hook belongs to one that has ended."""
-        earlier, self._joined = self._joined, _Joined(status.attempt)
+        earlier, self._joined = self._joined, _Joined(status.attempt, status.process)
         self._has_waited_in_vain = False
         if earlier is None or not (earlier.taken or earlier.is_second):
             return True
+        if earlier.process != status.process:  # the job has restarted, and this rank has a successor
+            return False
         first_step = earlier.position + 1 if status.start_step is None else status.start_step
         is_over = self._closing and self._reach.position <= earlier.position
         if is_over or self._forgotten_until >= first_step:
