@@ -140,7 +140,13 @@ def test_each_way_to_break_the_promise_warns_once(started, tmp_path, log_dir, wa
     assert curves(log_dir)["epoch_loss"] == [(2, 1.0), (3, 1.0)]
     started(0).close()
     started(500).close()
-    for text in ("logged twice", "hides points up to step 9", "run_name", "supersedes the 9 steps", "gap"):
+    for text in (
+        "average over micro-batches",
+        "hides points up to step 9",
+        "run_name",
+        "supersedes the 9 steps",
+        "gap",
+    ):
         assert len(warned(text)) == 1, text
 
 
@@ -236,3 +242,33 @@ def test_job_tags_count_restarts_and_redone_steps(started, log_dir):
     assert found["Job/restarts"][-1] == (199, 1)
     assert found["Job/steps_redone"][-1] == (199, 50)
     assert 0 < found["Job/goodput"][-1][1] < 1
+
+
+@pytest.mark.parametrize("steps", [100, 250])
+def test_a_metric_that_comes_only_at_unwritten_steps_warns(started, warned, steps):
+    with started(log_frequency=10) as hook:
+        for step in range(steps):
+            sometimes = {"third": 1.0} if step % 3 == 0 else {}
+            hook.on_step(step, {"loss": 1.0, **sometimes, **({"val/acc": 0.5} if step % 100 == 99 else {})})
+        assert len(warned()) == (steps > 200)
+    assert len(warned()) == len(warned("'val/acc' is missing")) == len(warned("hook.log")) == 1
+
+
+def test_logging_a_step_after_its_checkpoint_warns(started, warned):
+    with started() as hook:
+        hook.on_step(0)
+        hook.log(0, {"before": 1.0})
+        hook.state_dict()
+        hook.log(1, {"next": 1.0})
+        assert not warned()
+        hook.log(0, {"after": 1.0})
+    assert len(warned()) == len(warned("Log before saving")) == 1
+
+
+@pytest.mark.parametrize(("start_step", "warnings"), [(2, 1), (200, 0), (195, 0)])
+def test_a_start_step_that_is_an_epoch_number_warns(started, warned, start_step, warnings):
+    for start, steps in ((0, range(250)), (start_step, range(200, 210))):
+        with started(start, log_frequency=10) as hook:
+            for step in steps:
+                hook.on_step(step, {"loss": 1.0})
+    assert len(warned()) == len(warned("not an epoch")) == warnings

@@ -47,6 +47,7 @@ def unbroken(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     shown = cluster.run(*VISSL_TB, "launch", CONFIG, STEPS, f"CHECKPOINT.DIR={folder}").stdout
     job = shown.split()[2]
+    assert re.search(r"Time limit: \d+ h \d+ min", shown)
     assert f"Log directory: {folder / 'tb_logs' / job}" in shown
     cluster.wait_for_state(job, "COMPLETED")
     return folder / "tb_logs" / job

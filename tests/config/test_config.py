@@ -99,6 +99,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ("TENSORBOARD_SETUP: {USE_TENSORBOARD: true}", [], [":1:", "HOOKS.TENSORBOARD_SETUP?"]),
         ("SLRUM: {USE_SLURM: true}", [], ["SLURM.USE_SLURM?"]),
         ("SLURM: {PARTITON: a}", [], ["PARTITION?"]),
+        (CLEAN.replace("JOB_ID", "LOG_FREQUENCY"), [], [":8:", "at the top of the config"]),
+        ("SLURM: {NUM_NODES: 2}", [], ["but under DISTRIBUTED"]),
         ("SLURM: true", [], ["SLURM must be a section"]),
         ("SLURM: {NAME: a, NAME: b}", [], ["SLURM.NAME is repeated"]),
         (CLEAN + "HOOKS: {}", [], [":11:", "HOOKS is repeated"]),
@@ -168,3 +170,12 @@ def test_non_ascii_paths_in_the_c_locale(tmp_path):
 def test_a_near_miss_outside_the_closed_sections_warns_once(load, warned, content, meant):
     TensorboardHook.from_config(load(f"{content}\nOWN: {{DIRS: 1}}"))
     assert len(warned()) == len(warned(f"did you mean {meant}?")) == 1
+
+
+def test_a_section_that_is_never_turned_on_warns_once(load, warned):
+    section = "HOOKS: {TENSORBOARD_SETUP: {CSV: true}}"
+    TensorboardHook.from_config(load(section, "HOOKS.TENSORBOARD_SETUP.USE_TENSORBOARD=false"))
+    assert not warned()
+    TensorboardHook.from_config(load(section))
+    TensorboardHook.from_config({"HOOKS": {"TENSORBOARD_SETUP": {"CSV": True}}})
+    assert len(warned()) == len(warned("nothing will be logged")) == 2

@@ -23,6 +23,7 @@ class FrameworkHook(TensorboardHook):
     """A `TensorboardHook` that also knows of epochs, evaluations and a framework's own folders."""
 
     folder_of: Callable[[str], Path] | None = None  # maps a job id to the log's folder, in place of ours
+    _warns_of_saves = False  # the order of a framework's calls is not its user's to change
 
     @property
     def log_dir(self) -> Path:

@@ -87,6 +87,7 @@ class TensorboardHook:
     """
 
     _parts: TrainingParts | None = None  # set along with `_attempt`
+    _warns_of_saves = True  # of `log` after `state_dict`
 
     @takes_options
     def __init__(self, checkpoint_dir: str | os.PathLike[str], **options: Any) -> None:
@@ -228,6 +229,8 @@ class TensorboardHook:
             weight = UNIT_WEIGHT if batch_size is None else read_weight(images)
             if tags and weight is not None:
                 status.inspect(step, tags, values, weight)
+                if (checks := parts.call_checks) is not None and tags is not checks.latest_tags:
+                    checks.note_step(step, tags, is_written=is_logged)
                 if is_logged:
                     status.first_logged = status.first_logged or (step, tags)
                     parts.merge_sink.put(RankScalars(step, now, tags, values, weight))
@@ -287,6 +290,8 @@ class TensorboardHook:
         parts.status.call_count += 1
         if weight is None:
             return
+        if (checks := parts.call_checks) is not None and step <= checks.saved_step and self._warns_of_saves:
+            checks.warn_of_saved_step(step)
         if reduce is not None or parts.attempt.log is not None:
             parts.status.inspect(step, tags, values, weight)
         # Another thread may log a step at any time, so rank 0 cannot go by how far training has come.
@@ -347,6 +352,8 @@ class TensorboardHook:
         """
         if self._parts is not None:
             self._parts.status.begin_saving()
+            if self._parts.call_checks is not None and self._parts.status.step is not None:
+                self._parts.call_checks.saved_step = self._parts.status.step
         self.flush()
         if self._job_id is None:
             return self._loaded.to_dict()

@@ -10,6 +10,7 @@ from vissl_tb.cluster.guard import watch_training
 from vissl_tb.common.records import Sink
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
+from vissl_tb.health.call_checks import CallChecks
 from vissl_tb.health.checks.slow_rank import SlowRankCheck
 from vissl_tb.health.context import HealthContext
 from vissl_tb.health.monitor import HealthMonitor
@@ -51,6 +52,8 @@ class TrainingParts:
             exchange=self.exchange,
         )
         self.probes = ProbeRunner(context)
+        # All ranks make the same calls, and one warning is enough.
+        self.call_checks = CallChecks(attempt.reporter, options.log_frequency) if context.is_primary else None
         self._pid = os.getpid()
         self._monitor = self._start_monitor() if context.is_reporting else None
         if self.exchange is not None:
@@ -76,6 +79,8 @@ class TrainingParts:
         deadline = time.monotonic() + ending.patience_sec
         self.status.end_saving(time.time())
         ending.last_step = self.status.step
+        if self.call_checks is not None and ending.error is None:
+            self.call_checks.warn_of_unwritten_tags()
         with ExitStack() as finally_:  # its callbacks run from the last to the first
             if self._monitor is not None:
                 finally_.callback(self._monitor.close)

@@ -43,6 +43,7 @@ def launch(config: str, overrides: tuple[str, ...], wait: bool, dry_run: bool) -
         except (FailedJobError, FailedSubmissionError) as error:
             raise click.ClickException(f"sbatch refused the job: {error}") from None
         _announce(job, options, "SLURM_JOB_ID")
+        click.echo(_describe_time_limit(cfg.SLURM))
         failure = _follow(job) if wait else None
     else:
 
@@ -55,6 +56,13 @@ def launch(config: str, overrides: tuple[str, ...], wait: bool, dry_run: bool) -
         raise click.ClickException(f"job {job.job_id} failed: {failure}")
     if wait or not cfg.SLURM.USE_SLURM:
         click.echo(f"Job {job.job_id} completed")
+
+
+def _describe_time_limit(slurm: Any) -> str:
+    if limit := slurm.ADDITIONAL_PARAMETERS.get("time"):
+        return f"Time limit: {limit}, from SLURM.ADDITIONAL_PARAMETERS"
+    hours, minutes = divmod(launcher.time_limit_minutes(slurm), 60)
+    return f"Time limit: {hours} h {minutes} min, the sum of SLURM.TIME_HOURS and SLURM.TIME_MINUTES"
 
 
 def _announce(job: "submitit.Job[Any]", options: Options, id_variable: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from fvcore.common.config import BASE_KEY, CfgNode
 
 from vissl_tb.common.text import nearest
-from vissl_tb.config.checking import ROOT, checked_values, key_paths, unrooted
+from vissl_tb.config.checking import ROOT, checked_values, key_paths, unrooted, warn_if_never_turned_on
 from vissl_tb.config.keys import KeyPath
 from vissl_tb.config.parsing import Document, read_text
 from vissl_tb.config.schema import KEYS, SBATCH_OPTIONS, ConfigError, dotted
@@ -33,9 +33,13 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
         ConfigError: If the file cannot be read, or a key is misspelt or has a bad value.
     """
     tree = _nested({key_path: copy.deepcopy(key.default) for key_path, key in KEYS.items()})
-    _merge(tree, _load(Path(path), [], []))
+    given = _load(Path(path), [], [])
+    _merge(tree, copy.deepcopy(given))
     for override in [overrides] if isinstance(overrides, str) else overrides:
-        _merge(tree, _override(override, tree, str(path)))
+        change = _override(override, tree, str(path))
+        _merge(tree, change)
+        _merge(given, copy.deepcopy(change))
+    warn_if_never_turned_on(given, str(path))
     return CfgNode(tree)
 
 

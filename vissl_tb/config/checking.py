@@ -57,7 +57,19 @@ def settings_of(cfg: Mapping[Any, Any], keys: Mapping[KeyPath, Key] = KEYS) -> d
 def options_of(cfg: Mapping[Any, Any]) -> Options:
     """Return the hook's options as a config sets them."""
     settings = settings_of(cfg, HOOK_KEYS)
+    warn_if_never_turned_on(unrooted(cfg), "config")
     return Options(**{option: settings[path[-1]] for option, path in KEY_OF.items()})
+
+
+def warn_if_never_turned_on(tree: Mapping[Any, Any], origin: str) -> None:
+    """Warn of a `TENSORBOARD_SETUP` section that has settings, but no `USE_TENSORBOARD`."""
+    section = _value_at(tree, TENSORBOARD_SETUP, lambda _: origin)
+    if isinstance(section, Mapping) and len(section) and "USE_TENSORBOARD" not in section:
+        logger.warning(
+            "vissl_tb: %s: HOOKS.TENSORBOARD_SETUP has no USE_TENSORBOARD, so nothing will be logged. "
+            "Set it to true, or to false if that is meant.",
+            origin,
+        )
 
 
 def unrooted(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -88,6 +100,10 @@ def _complaint(path: KeyPath, keys: Mapping[KeyPath, Key], other_case: KeyPath |
     parent, name = path[:-1], str(path[-1])
     if parent in CLOSED_SECTIONS and path not in keys:
         known = [key[-1] for key in keys if key[:-1] == parent]
+        elsewhere = [key for key in keys if key[-1] == name and key[:-1] not in CLOSED_SECTIONS]
+        if known and elsewhere:
+            where = f"under {dotted(elsewhere[0][:-1])}" if elsewhere[0][:-1] else "at the top of the config"
+            return f"{name} does not go under {dotted(parent)}, but {where}"
         if known and name not in _SWITCHES:
             return f"unknown key {dotted(path)}; did you mean {nearest(name, known)}?"
     switch = nearest(name, _SWITCHES, cutoff=0.88) if len(name) < 24 else None

@@ -60,6 +60,10 @@ def batch_script(cfg: Mapping[Any, Any]) -> str:
     return executor._make_submission_file_text(executor._submitit_command_str, uid="")
 
 
+def time_limit_minutes(settings: Mapping[str, Any]) -> int:
+    return int(math.ceil(60 * settings["TIME_HOURS"] + settings["TIME_MINUTES"]))
+
+
 def job_environment(*, to_slurm: bool) -> dict[str, str]:
     """Return this environment without the variables of a parent job. A local job keeps its parent's id."""
     names = {*INNER_RANK_VARIABLES, "MASTER_ADDR", "MASTER_PORT", *(JOB_VARIABLES if to_slurm else ())}
@@ -96,7 +100,7 @@ class _SlurmExecutor(submitit.SlurmExecutor):
 
 
 def _slurm_executor(settings: dict[str, Any]) -> submitit.SlurmExecutor:
-    minutes = math.ceil(60 * settings["TIME_HOURS"] + settings["TIME_MINUTES"])
+    minutes = time_limit_minutes(settings)
     if not minutes:
         raise ConfigError("SLURM.TIME_HOURS and SLURM.TIME_MINUTES are both 0")
     gpus, delay = settings["GPUS_PER_NODE"], settings["SIGNAL_DELAY_SEC"]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vissl_tb.common.records import CompletionRule, RankProgress, Reduction, Sink
-from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.common.reporting import WarningReporter, repeat_warning
 from vissl_tb.common.text import name_ranks
 from vissl_tb.merge.pending_step import Block, PendingStep, TagGroup
 from vissl_tb.merge.protocol import MessageBatch, RankState, StepSpan
@@ -218,8 +218,7 @@ class Merger:
         differs = ((first != second) & ~(np.isnan(first) & np.isnan(second))).any(axis=0)
         if differs.any():
             tag = group.tags[differs.argmax()]
-            message = f"{tag!r} was logged twice at step {step} with different values; keeping the first"
-            self._reporter.warn("repeat", message)
+            self._reporter.warn("repeat", repeat_warning(tag, step))
 
     def _give_up_until(self, step: int) -> None:
         self._given_up_until = max(self._given_up_until, step)

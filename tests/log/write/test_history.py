@@ -200,3 +200,12 @@ def test_independent_tasks_are_told_of_standalone(tmp_path, warned):
         with fake_job(rank=rank, world_size=3), TensorboardHook(tmp_path / folder) as hook:
             hook.on_start(0)
     assert len(warned()) == len(warned("rank 2")) == len(warned("standalone")) == 1
+
+
+def test_a_run_that_was_ended_with_ctrl_c_is_kept(started, log_dir):
+    with pytest.raises(KeyboardInterrupt), started() as hook:
+        log_ramp(hook, 0, 5)
+        raise KeyboardInterrupt
+    with started() as hook:
+        log_ramp(hook, 0, 2)
+    assert (curves(log_dir / "earlier-1"), curves(log_dir)) == ({"loss": ramp(5)}, {"loss": ramp(2)})

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from vissl_tb.common.records import Record
 from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.log.format.entries import Points
 from vissl_tb.log.write.event_log import LogObserver
 from vissl_tb.log.write.run_writer import RunWriter
 
@@ -20,6 +21,8 @@ class StartStepCheck(LogObserver):
 
     def on_open(self, run: RunWriter) -> Iterable[Record]:
         start, end, covered = self.start_step, run.previous_end, self.covered
+        self._longest_gap = max(run.overview.stride, self.stride)
+        self.reads_points = end is not None and end > start + self._longest_gap
         if (
             run.overview.attempts[0].parent and not run.overview.has_copied_history
         ):  # its history is yet to come
@@ -39,7 +42,7 @@ class StartStepCheck(LogObserver):
                 f"starting at step 0 supersedes the {end + 1} steps that {run.directory} holds. {remedy}"
             )
             self.reporter.warn("restart", message)
-        skips = end is not None and start > end + max(run.overview.stride, self.stride)
+        skips = end is not None and start > end + self._longest_gap
         if skips or (covered is not None and (end is None or end < min(covered, start - 1))):
             ends = "is empty" if end is None else f"ends at step {end}"
             self.reporter.warn(
@@ -48,3 +51,17 @@ class StartStepCheck(LogObserver):
                 "If an earlier job logged those steps, set FOLLOW_CHECKPOINT.",
             )
         return ()
+
+    def on_points(self, run: RunWriter, points: Points) -> None:
+        """Warn if the first point is far beyond `start_step`, over steps that the log had."""
+        if points.step < self.start_step:
+            return
+        self.reads_points = False
+        if points.step > self.start_step + 2 * self._longest_gap:
+            self.reporter.warn(
+                "far start",
+                f"start_step={self.start_step} has superseded {run.directory} from there on, but the first step "
+                f"logged is {points.step}, so the steps between are hidden. start_step and purge_step must be the "
+                "first step that this attempt logs, and not an epoch or 0. `vissl-tb export --attempt` still has "
+                "the hidden points.",
+            )

@@ -99,7 +99,7 @@ def archives_to_make(
 ) -> tuple[list[str], str | None]:
     """Return the archives that a new attempt must make, and the one for the run that it starts over, if any.
 
-    A run is archived if it closed with no error and no signal, even short of `max_steps`: it may stop early.
+    A run is archived if it ended by itself, even short of `max_steps`, or if its user ended it with Ctrl-C.
     """
     owed = [
         name
@@ -109,7 +109,7 @@ def archives_to_make(
     ]
     owed = [name for name in owed if name.removeprefix(ARCHIVE_PREFIX).isdecimal()]  # they come from disk
     last = overview.training
-    if start_step != 0 or last is None or not last.closed_cleanly:
+    if start_step != 0 or last is None or not (last.closed_cleanly or last.cause == "SIGINT"):
         return owed, None
     if overview.end is None or overview.end < 0:
         return owed, None

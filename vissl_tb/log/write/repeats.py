@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vissl_tb.common.records import OnRepeat
-from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.common.reporting import WarningReporter, repeat_warning
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points
 from vissl_tb.log.format.scalars import to_float32
 from vissl_tb.log.read.overview import LogOverview
@@ -83,8 +83,7 @@ class RepeatFilter:
             self.has_other_hparams = True
             self._reporter.warn("hparams", message)
         elif points.scalar or step != 0:  # texts with no step come again in each attempt
-            message = f"{tag!r} was logged twice at step {step} with different values; keeping the first"
-            self._reporter.warn("repeat", message)
+            self._reporter.warn("repeat", repeat_warning(tag, step))
 
     def _warn_if_backwards(self, fresh: dict[str, float], step: int, overview: LogOverview) -> None:
         for tag in fresh:
