@@ -121,3 +121,13 @@ def test_a_save_never_takes_away_the_types_that_the_program_has_allowed(tmp_path
         return seen, np.ndarray in torch.serialization.get_safe_globals()
 
     assert Child(main).result() == ({True}, True)
+
+
+@pytest.mark.parametrize("resume_point", [True, False])
+def test_a_copy_of_the_best_model_need_not_be_a_resume_point(tmp_path, warned, resume_point):
+    AtomicCheckpointer(torch.nn.Identity(), tmp_path).save("latest", next_step=5)
+    checkpointer = AtomicCheckpointer(torch.nn.Identity(), tmp_path)
+    checkpointer.resume_or_load("")
+    checkpointer.save("best", resume_point=resume_point)
+    assert checkpointer.resume_or_load("") == ({} if resume_point else {"next_step": 5})
+    assert (tmp_path / "best.pth").exists() and len(warned("lacks next_step")) == resume_point

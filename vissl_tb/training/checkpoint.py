@@ -3,7 +3,7 @@
 import os
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,8 @@ class AtomicCheckpointer(Checkpointer, LoadsOldPickles):  # type: ignore[misc]
         ValueError: If `save_dir` is a URL, or the model is sharded over ranks.
     """
 
+    _resume_keys: frozenset[str] = frozenset()  # the extra values in the last resume point
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -53,11 +55,13 @@ class AtomicCheckpointer(Checkpointer, LoadsOldPickles):  # type: ignore[misc]
         save_to_disk = is_primary_rank() if save_to_disk is None else save_to_disk
         super().__init__(model, os.fspath(save_dir), save_to_disk=save_to_disk, **checkpointables)
 
-    def save(self, name: str, **kwargs: Any) -> None:
-        """Save a checkpoint as `<name>.pth`, and then make `last_checkpoint` name it.
+    def save(self, name: str, *, resume_point: bool = True, **kwargs: Any) -> None:
+        """Save a checkpoint as `<name>.pth`.
 
         Args:
             name: The file's name, with no folder or suffix.
+            resume_point: Make `last_checkpoint` name it, so that `resume_or_load` goes on from here. Turn
+                this off for a copy of the best model.
             **kwargs: More values to save, such as `next_step`. `resume_or_load` returns them.
 
         Raises:
@@ -75,7 +79,9 @@ class AtomicCheckpointer(Checkpointer, LoadsOldPickles):  # type: ignore[misc]
         self.logger.info("Saving checkpoint to %s", path)
         with replacing(path) as file:
             safe_pickles.save({"model": self.model.state_dict(), **states, **kwargs}, file)
-        self.tag_last_checkpoint(path.name)
+        if resume_point:
+            self.tag_last_checkpoint(path.name)
+            self._warn_of_missing_keys(name, kwargs.keys())
         self._check_that_it_loads(path)
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
@@ -84,7 +90,19 @@ class AtomicCheckpointer(Checkpointer, LoadsOldPickles):  # type: ignore[misc]
             file.write(os.fsencode(last_filename_basename))
 
     def _load_file(self, f: str) -> Any:
-        return safe_pickles.load(f)
+        state = safe_pickles.load(f)
+        if Path(f).parent == Path(self.save_dir):  # and not pretrained weights from elsewhere
+            self._resume_keys = frozenset(state) - {"model", *self.checkpointables}
+        return state
+
+    def _warn_of_missing_keys(self, name: str, keys: Iterable[str]) -> None:
+        missing, self._resume_keys = sorted(self._resume_keys.difference(keys)), frozenset(keys)
+        if missing:
+            self._reporter.warn(
+                "missing keys",
+                f"a resume will now start from the checkpoint {name!r}, which lacks {', '.join(missing)}. "
+                f"If it is only a copy to keep, use save({name!r}, resume_point=False).",
+            )
 
     def _check_that_it_loads(self, path: Path) -> None:
         """Warn now if a resume would refuse the file. It is memory-mapped, so no tensor is read."""
