@@ -140,3 +140,16 @@ def test_what_a_lagging_mirror_lost_at_a_kill_is_refilled(started, tmp_path, log
     exact = [(step, step + 0.1) for step in range(14)]
     assert csv_curve(log_dir, "a") == [*exact[:kept_up_for], *rounded[kept_up_for:], exact[13]]
     assert csv_curve(log_dir, "rare") == [(0, 0), (6, 6), (12, 12)]
+
+
+def test_many_tags_cost_a_checkpoint_few_fsyncs_and_lost_rows_are_refilled(started, log_dir, monkeypatch):
+    syncs, tags = [], [f"tag{index}" for index in range(300)]
+    monkeypatch.setattr(os, "fsync", syncs.append)
+    with started(csv=True) as hook:
+        for step in range(3):
+            hook.log(step, dict.fromkeys(tags, step))
+            hook.state_dict()
+    assert len(syncs) < 30
+    (log_dir / "csv" / "tag7.csv").write_text("step,tag7\n0,0.0\n")  # as after a crash of the node
+    started(3, csv=True).close()
+    assert csv_curve(log_dir, "tag7") == csv_curve(log_dir, "tag8") == [(0, 0), (1, 1), (2, 2)]

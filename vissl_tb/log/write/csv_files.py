@@ -4,6 +4,7 @@ Only one file is open at a time, however many tags there are.
 """
 
 import json
+import math
 import os
 import re
 from collections import defaultdict
@@ -68,13 +69,17 @@ class CsvFolder:
         if errors:
             raise errors[0]
 
-    def sync(self) -> None:
+    def sync(self, at_most: float = math.inf) -> bool:
+        """Sync the files that have changed, unless there are more than `at_most`. Return whether it did."""
+        if len(self._unsynced) > at_most:
+            return False
         for path in list(self._unsynced):
             with suppress(FileNotFoundError), open(path, "rb") as file:
                 os.fsync(file.fileno())
             self._unsynced.discard(path)
             if not self._unsynced:
                 sync_directory(self._path)
+        return True
 
     def saved_position(self) -> Position | None:
         """Return the position in the event log up to which the files are known to be complete."""

@@ -1,5 +1,7 @@
 """The CSV mirror, which copies scalars to one file for each tag, on a thread of its own."""
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,10 @@ from vissl_tb.log.write.csv_files import CsvFolder
 from vissl_tb.log.write.run_writer import RunSettings, RunWriter
 from vissl_tb.log.write.storage_worker import StorageWorker
 
+# A checkpoint should not wait for more fsyncs than this. The next attempt can refill rows from the log.
+_MOST_SYNCED_FILES = 100
+_WRITE_BACK_SEC = 60  # Linux writes dirty pages back within about 35 s
+
 
 @dataclass
 class _Mirror(Record):
@@ -27,6 +33,7 @@ class _Mirror(Record):
     is_caught_up: bool = False
     reached: Position | None = None
     saved: Position | None = None
+    unsynced: tuple[float, Position] | None = None  # a position that was left to the OS to sync, and when
 
 
 @dataclass(slots=True)
@@ -117,13 +124,24 @@ class CsvMirror(StorageWorker):
     def _store_run(self, mirror: _Mirror, *, sync: bool) -> None:
         if not mirror.is_caught_up:
             self._catch_up(mirror)
+            mirror.folder.sync(_MOST_SYNCED_FILES)
         mirror.folder.write_rows()
         # The first position is saved at once: replaying this attempt's rewind would round its rows.
-        if sync or (mirror.reached and not mirror.saved):
-            mirror.folder.sync()
-            if mirror.reached and mirror.reached != mirror.saved:
-                mirror.folder.save_position(mirror.reached)
-                mirror.saved = mirror.reached
+        if not (sync or (mirror.reached and not mirror.saved)):
+            return
+        is_synced = mirror.folder.sync(_MOST_SYNCED_FILES)
+        position = mirror.reached if is_synced or not mirror.saved else self._written_back(mirror)
+        if position is not None and position != mirror.saved:
+            mirror.folder.save_position(position)
+            mirror.saved = position
+
+    def _written_back(self, mirror: _Mirror) -> Position | None:
+        """Return a position whose rows are old enough for the OS to have synced them by itself."""
+        since, position = mirror.unsynced or (-math.inf, None)
+        if time.monotonic() - since < _WRITE_BACK_SEC or mirror.reached is None:
+            return None
+        mirror.unsynced = (time.monotonic(), mirror.reached)
+        return position
 
     def _catch_up(self, mirror: _Mirror) -> None:
         """Rewind a run's files to this attempt's start, and add the rows that a kill has cost them."""
