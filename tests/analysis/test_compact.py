@@ -1,5 +1,6 @@
 import csv
 import io
+import os
 import tracemalloc
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 import vissl_tb
 
 from support.boards import boards
+from support.children import die_at_call, until_killed
 from support.commands import command
 from support.logs import accumulator, curves, event_files, raw_points
 from support.ramps import log_ramp, ramp
@@ -98,3 +100,20 @@ def test_it_streams(tmp_path):
         )
     finally:
         tracemalloc.stop()
+
+
+def test_a_copy_that_was_killed_says_so_and_a_rerun_finishes_it(tmp_path):
+    def killed():
+        die_at_call(1, (os, "replace"))
+        command("compact", tmp_path / "old", tmp_path / "new")
+
+    for job in "12":
+        with vissl_tb.TensorboardHook(tmp_path / "old", job_id=job) as hook:
+            hook.on_start(0)
+            log_ramp(hook, 0, 3)
+    until_killed(killed)
+    assert "not whole" in (tmp_path / "new" / "UNFINISHED.txt").read_text()
+    assert "has event files" in command("compact", tmp_path / "old", tmp_path / "new", "--every=2", code=2)
+    command("compact", tmp_path / "old", tmp_path / "new")
+    assert [curves(tmp_path / "new" / "tb_logs" / job) for job in "12"] == [{"loss": ramp(3)}] * 2
+    assert os.listdir(tmp_path / "new") == ["tb_logs"]

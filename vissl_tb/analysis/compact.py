@@ -10,7 +10,7 @@ from pathlib import Path
 from vissl_tb.analysis.curves import warn_of_damage
 from vissl_tb.analysis.export import Selection
 from vissl_tb.analysis.folders import matches
-from vissl_tb.common.file_names import COPIED_EVENT_FILE
+from vissl_tb.common.file_names import COPIED_EVENT_FILE, UNFINISHED_COPY_NAME
 from vissl_tb.common.reporting import InputError
 from vissl_tb.log.layout import find_logs
 from vissl_tb.log.read.current_events import CurrentEvents
@@ -42,8 +42,10 @@ def compact(selection: Selection, target: Path, thinning: Thinning, on_bytes: Ca
     """Copy the selected runs to `target`, and return how many were written."""
     if target.resolve().is_relative_to(selection.folder.resolve()):
         raise InputError(f"{target} is inside {selection.folder}, which is never changed")
-    if present := find_logs(target):
-        raise InputError(f"{present[0]} has event files already")
+    marker, command = target / UNFINISHED_COPY_NAME, _describe(selection, thinning)
+    is_rerun = marker.is_file() and marker.read_bytes() == command
+    if not is_rerun and (present := find_logs(target)):
+        raise InputError(f"{present[0]} has event files already; choose a new folder")
     attempts = written = 0
     for name, logs in selection.runs().items():
         events = CurrentEvents(
@@ -56,11 +58,21 @@ def compact(selection: Selection, target: Path, thinning: Thinning, on_bytes: Ca
         attempts = max(attempts, events.attempts)
         if (selection.attempt or 0) > events.attempts:
             continue
+        if not written:
+            target.mkdir(parents=True, exist_ok=True)
+            marker.write_bytes(command)
         try:
             publish(target / name / COPIED_EVENT_FILE, events)
         except sqlite3.OperationalError as error:
             raise InputError(f"cannot sort in the temporary folder: {error}") from None
         copy_embeddings(logs[-1], target / name)
         written += 1
+    marker.unlink(missing_ok=True)
     selection.check_attempt(attempts)
     return written
+
+
+def _describe(selection: Selection, thinning: Thinning) -> bytes:
+    """Return the text of the marker. Only the same command may finish the copy, or it would be a mixture."""
+    source = (str(selection.folder.resolve()), selection.attempt, selection.stitch, thinning)
+    return f"This copy is not whole. Run the same `vissl-tb compact` again.\n{source!a}\n".encode()

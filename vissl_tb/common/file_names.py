@@ -34,6 +34,8 @@ HISTORY_DRAFT = ".history-{}.draft"  # a branch's copy of its parent's points, w
 FIRST_EVENT_FILE = "events.out.tfevents.0000000000"
 COPIED_EVENT_FILE = f"{FIRST_EVENT_FILE}.copy"  # all of an archived or compacted run
 
+UNFINISHED_COPY_NAME = "UNFINISHED.txt"  # in the target of `vissl-tb compact`, until the copy is whole
+
 # A log whose steps come in any order keeps each write as a part, and shows them in sorted event files.
 PARTS_FOLDER = "unordered"
 PART = re.compile(r"\d{9}-\w+\.part")
