@@ -170,9 +170,8 @@ class TensorboardHook:
         """Measure this step's gradients and learning rates now, and not in `on_step`. This is optional.
 
         Call it on every rank, once for each optimizer step: after the last `backward()` and any unscaling,
-            and
-        before clipping. Then `on_step` may come after the gradients are cleared and the schedule has moved
-        on.
+        and before clipping. Then `on_step` may come after the gradients are cleared and the schedule has
+        moved on.
 
         Args:
             step: The step that the following `on_step` will report.

@@ -61,6 +61,6 @@ class WarningReporter(LoadsOldPickles):
 
 def repeat_warning(tag: str, step: int) -> str:
     return (
-        f"{tag!r} was logged twice at step {step} with different values, and only the first is kept. Log once "
-        "for each step: average over micro-batches or validation batches first."
+        f"{tag!r} was logged twice at step {step} with different values, and only the first is kept. "
+        "Log once for each step: average over micro-batches or validation batches first."
     )

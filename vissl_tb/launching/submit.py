@@ -61,7 +61,8 @@ def batch_script(cfg: Mapping[Any, Any]) -> str:
 
 
 def time_limit_minutes(settings: Mapping[str, Any]) -> int:
-    return int(math.ceil(60 * settings["TIME_HOURS"] + settings["TIME_MINUTES"]))
+    minutes: float = 60 * settings["TIME_HOURS"] + settings["TIME_MINUTES"]
+    return math.ceil(minutes)
 
 
 def job_environment(*, to_slurm: bool) -> dict[str, str]:

@@ -60,8 +60,8 @@ class StartStepCheck(LogObserver):
         if points.step > self.start_step + 2 * self._longest_gap:
             self.reporter.warn(
                 "far start",
-                f"start_step={self.start_step} has superseded {run.directory} from there on, but the first step "
-                f"logged is {points.step}, so the steps between are hidden. start_step and purge_step must be the "
-                "first step that this attempt logs, and not an epoch or 0. `vissl-tb export --attempt` still has "
-                "the hidden points.",
+                f"start_step={self.start_step} has superseded {run.directory} from there on, but the first "
+                f"step logged is {points.step}, so the steps between are hidden. start_step and purge_step "
+                "must be the first step that this attempt logs, and not an epoch or 0. "
+                "`vissl-tb export --attempt` still has the hidden points.",
             )
