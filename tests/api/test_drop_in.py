@@ -13,7 +13,9 @@ from torch.utils import tensorboard as stock_module
 from vissl_tb import SummaryWriter
 from vissl_tb.testing import fake_job
 
+from support.internals import record_sleeps
 from support.logs import curves, event_files
+from support.processes import wait_for
 from support.ramps import ramp
 from support.writer_calls import CALLS
 
@@ -99,3 +101,14 @@ def test_under_callers_that_are_handed_a_writer(tmp_path):
     logger.log_metrics({"accuracy": torch.tensor(0.25)}, 4)
     logger.finalize("success")
     assert curves(tmp_path) == {"train/loss": [(3, 0.5)], "hp_metric": [(0, -1)], "accuracy": [(4, 0.25)]}
+
+
+def test_a_point_reaches_the_os_with_no_flush_and_an_idle_writer_sleeps(tmp_path, monkeypatch):
+    with SummaryWriter(tmp_path) as writer:
+        sleeps = record_sleeps(writer, monkeypatch)
+        for step in range(3):
+            writer.add_scalar("loss", 1.0, step)
+            wait_for(lambda step=step: len(curves(tmp_path).get("loss", ())) > step)
+        wait_for(lambda: sleeps[-1] > 1)
+    # It sleeps either until the next point, or for a moment so that a step is written whole.
+    assert {round(seconds, 2) for seconds in sleeps if seconds} <= {10.0, 0.02, 0.05}

@@ -38,3 +38,11 @@ def set_exchange_full(hook, is_full):
 def break_store_connection(hook):
     with suppress(RuntimeError):  # the store hangs up on a value of this size
         hook._parts.exchange._channel._connection.set("key", bytes(9 << 20))
+
+
+def record_sleeps(writer, monkeypatch):
+    """Return a list that gets the longest time of each of the writer thread's sleeps."""
+    log, sleeps = writer._attempt.log, []
+    real = log._collect_requests
+    monkeypatch.setattr(log, "_collect_requests", lambda timeout: (sleeps.append(timeout), real(timeout)))
+    return sleeps

@@ -43,6 +43,7 @@ class LogTarget:
     covered: int | None = None  # a step that the loaded checkpoint says is in this log
     is_guess: bool = False  # `start_step` is only the first step that was logged
     suffix: str = ""  # for the name of a new event file
+    is_told_of_saves: bool = False  # a hook is, so its points may wait for up to a second
 
 
 @dataclass
@@ -140,6 +141,7 @@ class Attempt:
             ordered=options.ordered,
             is_guess=target.is_guess,
             suffix=target.suffix,
+            is_prompt=options.ordered and not target.is_told_of_saves,  # each unordered write makes a file
         )
         if target.start_step is not None and not target.is_guess:
             check = StartStepCheck(target.start_step, target.covered, options.log_frequency, self.reporter)

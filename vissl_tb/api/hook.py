@@ -403,7 +403,7 @@ class TensorboardHook:
             self._last_logged = -1
         else:
             self._last_logged = covered
-        target = LogTarget(self.log_dir, setup.start_step, covered, is_guess)
+        target = LogTarget(self.log_dir, setup.start_step, covered, is_guess, is_told_of_saves=True)
         self._parts = TrainingParts(self._options, target, setup)
         self._attempt = attempt = self._parts.attempt
         if attempt.log is None:

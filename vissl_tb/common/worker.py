@@ -62,8 +62,9 @@ class FlushRequest:
 class Worker(ABC):
     """Runs `_cycle` on a thread of its own: every `period` seconds, and at once when a flush is requested.
 
-    Callers write the `_offered` counters, `dropped` and `_closing`. The worker's thread writes everything
-    else. The backlog is offered bytes less taken bytes, so no counter is written from both sides.
+    Callers write the `_offered` counters, `dropped` and `_closing`, and clear `_is_asleep`. The worker's
+    thread writes everything else. The backlog is offered bytes less taken bytes, so no counter is written
+    from both sides.
     """
 
     def __init__(self, name: str, period: float, reporter: WarningReporter) -> None:
@@ -73,6 +74,7 @@ class Worker(ABC):
         self._has_ended = False
         self._period = period
         self._hurried_period = period  # while a flush waits
+        self._is_asleep = False  # it waits for the next record, whose caller must wake it
         self._reporter = reporter
         self._inbox: deque[Record | Scalar] = deque()
         self._offered = self._taken = self._heavy_offered = self._heavy_taken = 0  # in bytes
@@ -96,6 +98,10 @@ class Worker(ABC):
     def offered_bytes(self) -> int:
         return self._offered + self._heavy_offered
 
+    @property
+    def _has_backlog(self) -> bool:
+        return self._offered - self._taken > _BUSY_BYTES
+
     def put(self, record: Record) -> bool:
         """Queue a record without waiting, and return whether it was taken."""
         size = record.size
@@ -105,6 +111,8 @@ class Worker(ABC):
             return False
         self._offered += size
         self._inbox.append(record)
+        if self._is_asleep:
+            self.wake()
         return True
 
     def put_scalar(self, scalar: Scalar) -> None:
@@ -112,6 +120,13 @@ class Worker(ABC):
         if self._offered - self._taken <= self._easy_backlog or self._admits():
             self._offered += SCALAR_BYTES
             self._inbox.append(scalar)
+            if self._is_asleep:
+                self.wake()
+
+    def wake(self) -> None:
+        """End the thread's sleep."""
+        self._is_asleep = False
+        self._wakeups.put(None)
 
     def abandon_devices_in(self, seconds: float) -> None:
         """Stop waiting for values on a device after this time, so that later records can go on."""
@@ -224,6 +239,8 @@ class Worker(ABC):
             return False
         self._heavy_offered += size
         self._inbox.append(record)
+        if self._is_asleep:
+            self.wake()
         return True
 
     def _admits(self) -> bool:
@@ -249,7 +266,7 @@ class Worker(ABC):
         try:
             while not any(map(self._ends_thread, self._flush_requests)):
                 self._flush_requests = [it for it in self._flush_requests if self._is_still_open(it)]
-                self._collect_requests(self._seconds_to_sleep())
+                self._sleep()
                 self.run_once()
             self._release()
         except BaseException:
@@ -262,6 +279,10 @@ class Worker(ABC):
     def _ends_thread(self, request: FlushRequest) -> bool:
         is_over = request.is_done or not (request.seconds_left or self._outlives_close_timeout())
         return request.level is FlushLevel.CLOSED and is_over
+
+    def _sleep(self) -> None:
+        """Wait until the next cycle is due."""
+        self._collect_requests(self._seconds_to_sleep())
 
     def _is_still_open(self, request: FlushRequest) -> bool:
         return request.level is FlushLevel.CLOSED or (not request.is_done and request.seconds_left > 0)
@@ -299,3 +320,10 @@ def _disown_workers() -> None:
 
 
 os.register_at_fork(after_in_child=_disown_workers)
+
+
+def wake_all_workers() -> None:
+    """Make every worker of this process run a cycle soon."""
+    with suppress(RuntimeError):  # another thread is adding one; then each wakes at its own time
+        for worker in list(_workers):
+            worker.wake()

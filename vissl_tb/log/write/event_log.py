@@ -27,7 +27,7 @@ from vissl_tb.common.worker import FlushLevel
 from vissl_tb.log.format.entries import Points, checksum_of, new_points
 from vissl_tb.log.format.notes import NoteBody, StopNote, SubRunNote
 from vissl_tb.log.format.summaries import histogram_summary
-from vissl_tb.log.read.liveness import HeartbeatFile
+from vissl_tb.log.read.liveness import BEAT_SEC, HeartbeatFile
 from vissl_tb.log.write.csv_mirror import CsvMirror
 from vissl_tb.log.write.ownership import TakenOverError
 from vissl_tb.log.write.run_writer import RunSettings, RunWriter
@@ -36,6 +36,7 @@ from vissl_tb.log.write.storage_worker import StorageWorker
 from vissl_tb.log.write.unordered import UnorderedRunWriter
 
 _LATE_CSV_CLOSE_SEC = 60
+_PROMPT_WRITE_SEC = 0.02  # saving a checkpoint takes longer, so a kill just after it loses no point
 
 
 class LogObserver:
@@ -240,6 +241,19 @@ class EventLog(StorageWorker):
             for observer in self._observers:
                 with self._reporter.warn_on_error(type(observer).__name__):
                     self._add_all(moment(observer, run))
+
+    def _sleep(self) -> None:
+        """Wait for the next cycle. A prompt log sleeps until a record comes, and then writes it soon."""
+        is_busy = self._flush_requests or self._failing or self._awaits_device or self._opened is None
+        if is_busy or not self._settings.is_prompt:
+            super()._sleep()
+            return
+        self._is_asleep = True  # first, so that a record which comes after the next line wakes us
+        if not self._inbox:
+            self._collect_requests(timeout=BEAT_SEC)
+        self._is_asleep = False
+        if self._inbox and not self._flush_requests and not self._has_backlog:
+            self._collect_requests(timeout=_PROMPT_WRITE_SEC)  # the rest of the step joins the same write
 
     def _cycle(self) -> None:
         """Run a cycle. After a later attempt has taken the log over, only discard what is put."""

@@ -51,6 +51,7 @@ class RunSettings:
     ordered: bool = True
     is_guess: bool = False  # `start_step` is only the first step that was logged, and no checkpoint's
     suffix: str = ""  # of a new event file's name
+    is_prompt: bool = False  # write each point at once, because nobody flushes before a checkpoint
 
     @property
     def rewind(self) -> Rewind:
