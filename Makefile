@@ -66,7 +66,7 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 $(HEAVY)/.installed: pyproject.toml constraints-heavy.txt
 	test -x $(HEAVY)/bin/pip || $(PYTHON) -m venv $(HEAVY)
 	$(HEAVY)/bin/pip install --quiet --constraint constraints-heavy.txt --editable '.[vissl,deepspeed]' \
-		pytest pytest-timeout
+		pytest pytest-timeout mmengine stable-baselines3 transformers accelerate
 	$(HEAVY)/bin/pip install --quiet --constraint constraints-heavy.txt --no-deps vissl classy-vision
 	touch $@
 

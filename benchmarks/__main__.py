@@ -11,6 +11,7 @@ from benchmarks.revisions import side_by_side
 
 GROUPS = {
     "scalars": "writers.scalars",
+    "run": "writers.under_run",
     "histograms": "writers.histograms",
     "loop": "writers.training_loop",
     "resume": "long_logs.resume",

@@ -33,6 +33,17 @@ def _grow_and_die(folder, size):
     die()
 
 
+def _infer(folder):
+    def work():
+        writer = vissl_tb.SummaryWriter(folder / "tb_logs" / "job")
+        for tag in TAGS:
+            writer.add_scalar(tag, 1.5, step)
+        writer.flush()
+
+    step = int((folder / "steps").read_text()) - 200
+    return seconds_of(work)
+
+
 def _resume(folder):
     def work():
         hook.on_start(step)
@@ -53,6 +64,8 @@ def resume(scratch):
         assert len(event_files(scratch / str(size) / "tb_logs" / "job")) == 1
     large, small = duration(took[10**9]), duration(took[10**7])
     yield "Resuming a 1 GB log", large, f"10 MB: {small}", large, "under 100 ms"
+    large, small = (duration(Child(_infer, scratch / str(size)).result()) for size in (10**9, 10**7))
+    yield "The same, with the step inferred", large, f"10 MB: {small}", large, "under 100 ms"
 
 
 def _log_10_million(folder):

@@ -1,8 +1,15 @@
 """Side by side with torch's `SummaryWriter` and tensorboardX. Each time runs through `close()`."""
 
+import io
 import itertools
+import os
 import random
+import runpy
+import subprocess
+import sys
 import time
+from contextlib import redirect_stderr
+from functools import partial
 from statistics import median
 
 import tensorboardX
@@ -12,6 +19,7 @@ from torch.utils.tensorboard import SummaryWriter
 import vissl_tb
 from benchmarks.measuring import duration, seconds_of
 
+from support.children import Child
 from support.logs import accumulator, curves
 
 TAGS = [f"Training/metric_{index}" for index in range(20)]
@@ -72,6 +80,42 @@ def scalars(scratch, steps=5000):
     yield row("`writer.add_scalar`, per call", times, "writer", "20x", 20 * steps)
     values = [{tag: torch.rand(()) for tag in TAGS} for _ in range(steps)]
     yield row("20 one-element CPU tensors, per step", race(scratch, entrants, curves), "hook", "25x", steps)
+
+
+def _under_run(scratch, steps):
+    """Race torch's writer before and after the swap, which cannot be undone and so needs its own process."""
+
+    def one_by_one(writer):
+        for step in range(steps):
+            for tag in TAGS:
+                writer.add_scalar(tag, step + 0.5, step)
+
+    from vissl_tb.injection import swap_variables  # not at the top, since `--against` revisions lack it
+
+    torch.set_num_threads(1)
+    stock = [timed(scratch, "torch", one_by_one) for _ in range(3)]
+    os.environ.update(swap_variables(None))
+    runpy.run_path(os.environ["PYTHONPATH"].split(os.pathsep)[0] + "/sitecustomize.py")
+    with redirect_stderr(io.StringIO()):
+        ours = [timed(scratch, "torch", one_by_one) for _ in range(3)]
+    assert curves(ours[0][2]) == curves(stock[0][2]) != {}
+    return [median(took for _, took, _ in turns) / (len(TAGS) * steps) for turns in (ours, stock)]
+
+
+def under_run(scratch, steps=5000, starts=40):
+    from vissl_tb.injection import swap_variables
+
+    ours, stock = Child(_under_run, scratch, steps).result()
+    work = "torch's `add_scalar` under `vissl-tb run`, per call"
+    yield work, duration(ours), f"torch: {duration(stock)}", f"{stock / ours:.3g}x", "10x"
+    plain, swapped = [], []
+    for _ in range(starts):
+        for times, variables in ((plain, {}), (swapped, swap_variables(None))):
+            start = partial(subprocess.run, [sys.executable, "-c", ""], env={**os.environ, **variables})
+            times.append(seconds_of(start))
+    ours, stock = median(swapped), median(plain)
+    work = "Starting Python under `vissl-tb run`"
+    yield work, duration(ours), f"without: {duration(stock)}", f"{1e3 * (ours - stock):+.2f} ms", "under 5 ms"
 
 
 def histograms(scratch):

@@ -1,12 +1,15 @@
 """`make storm`: random kills in every phase, judged by TensorBoard's readers and the CSV mirror."""
 
 import argparse
+import io
 import itertools
 import json
 import logging
 import os
 import random
+import runpy
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -14,8 +17,11 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+from torch.utils.tensorboard import SummaryWriter
+
 import vissl_tb
 from vissl_tb.common.files import replacing
+from vissl_tb.injection import swap_variables
 
 from support.boards import boards
 from support.children import Child, die, on_ranks
@@ -82,6 +88,33 @@ def attempt(folder, number, owners, seed, victim, rank):
         end("after close") if end else time.sleep(100)
 
 
+def unchanged_values(attempt, step):
+    """Return a step's points on three axes, as (tag, step, value)."""
+    value = 1000.0 * attempt + step
+    points = [("every", step, value), ("by samples", 64 * step, value)]
+    return points + [("rare/tag", step // 7, value)] * (step % 7 == 6)
+
+
+def unchanged_attempt(folder, number, owners, seed, victim, rank):
+    """Log as a script under `vissl-tb run` does: with torch's writer, no start step and no flush."""
+    logging.disable(logging.WARNING)
+    sys.stderr = io.StringIO()
+    os.environ.update(swap_variables(folder), VISSL_TB_JOB_ID="job")
+    runpy.run_path(os.environ["PYTHONPATH"].split(os.pathsep)[0] + "/sitecustomize.py")
+    end = None if victim is None else arm(random.Random(seed + 1), folder / "verdict")
+    rng, start = random.Random(seed), len(owners)
+    with SummaryWriter(folder / f"stamp-{number}") as writer:
+        for step in range(start, start + (20 if victim is None else rng.randrange(60))):
+            for tag, own_step, value in unchanged_values(number, step):
+                writer.add_scalar(tag, value, own_step)
+            if rng.random() < 0.06:
+                writer.flush()  # stands for the time that a save takes, which a busy machine would stretch
+                with replacing(folder / "checkpoint", durable=False) as file:
+                    file.write(json.dumps(owners + [number] * (step + 1 - start)).encode())
+    if end is not None:
+        end("after close")
+
+
 def _die_after(verdict, seconds):
     while not verdict.exists():
         time.sleep(0.005)
@@ -89,14 +122,14 @@ def _die_after(verdict, seconds):
     die()
 
 
-def run_job(folder, world_size, rng, phases):
+def run_job(folder, world_size, rng, phases, program=attempt):
     """Returns the curves that the log must have."""
     folder.mkdir()
     owners = []
     for number in range(KILLS_PER_JOB + 1):
         victim = None if number == KILLS_PER_JOB else rng.choice([0, rng.randrange(world_size)])
         work, code = (
-            partial(attempt, folder, number, owners, rng.getrandbits(32), victim),
+            partial(program, folder, number, owners, rng.getrandbits(32), victim),
             -9 * (victim is not None),
         )
         (folder / "checkpoint").write_text(json.dumps(owners))
@@ -109,6 +142,9 @@ def run_job(folder, world_size, rng, phases):
         owners = json.loads((folder / "checkpoint").read_text())
         if rng.random() < 0.1:  # a fall back to an older checkpoint
             del owners[rng.randint(0, len(owners)) :]
+    if program is unchanged_attempt:
+        points = [point for step, owner in enumerate(owners) for point in unchanged_values(owner, step)]
+        return {tag: [point[1:] for point in points if point[0] == tag] for tag, _, _ in points}
     means = [values_at(owner, step, (world_size - 1) / 2) for step, owner in enumerate(owners)]
     return {tag: [(step, it[tag]) for step, it in enumerate(means) if tag in it] for tag in PERIODS}
 
@@ -119,16 +155,22 @@ def storm(kills, seed, root):
         served, expectations = root / str(first), {}
         served.mkdir()
         for job in range(first, min(jobs, first + JOBS_PER_SERVER)):
-            expected = run_job(served / str(job), 3 if job % 5 == 1 else 1, rng, phases)
+            program = unchanged_attempt if job % 5 in (2, 4) else attempt
+            expected = run_job(served / str(job), 3 if job % 5 == 1 else 1, rng, phases, program)
             log = served / str(job) / "tb_logs" / "job"
             assert all(expected.values())
-            assert curves(log) == expected, log
-            assert {tag: vissl_tb.read_scalars(log)[tag] for tag in PERIODS} == expected, log
-            assert {tag: csv_curve(log, tag) for tag in PERIODS} == expected, log
-            expectations[str(log.relative_to(served))] = expected
+            found = {tag: vissl_tb.read_scalars(log)[tag] for tag in expected}
+            assert curves(log) == found, log
+            if program is attempt:
+                assert {tag: csv_curve(log, tag) for tag in expected} == expected, log
+            else:  # the tail of a run that was longer before a fresh start stays, for the rarer tag
+                found["rare/tag"] = found["rare/tag"][: len(expected["rare/tag"])]
+            assert found == expected, log
+            expectations[str(log.relative_to(served))] = curves(log)
         with boards(served) as servers:
-            for board, (run, expected), tag in itertools.product(servers, expectations.items(), PERIODS):
-                board.expect(lambda it: it.scalars(run, tag), expected[tag])  # noqa: B023
+            for board, (run, expected) in itertools.product(servers, expectations.items()):
+                for tag, curve in expected.items():
+                    board.expect(lambda it: it.scalars(run, tag), curve)  # noqa: B023
         shutil.rmtree(served)
         print(f"{phases.total()} kills, all exact: {dict(phases.most_common())}", flush=True)
     return phases

@@ -58,6 +58,36 @@ def test_a_version_2_log_resumes_with_its_alerts_branch_rerun_and_scores(tmp_pat
     assert [alert.kind for alert in load_index(log_dir).overview.alerts] == ["non_finite"]
 
 
+@pytest.mark.parametrize("with_index", [True, False])
+def test_version_3_logs_resume_on_each_axis(tmp_path, with_index):
+    folder = shutil.copytree(ROOT / "tests" / "data" / "format_3", tmp_path / "checkpoints")
+    for index in () if with_index else list(folder.rglob("vissl_tb.index")):
+        index.unlink()
+    with vissl_tb.TensorboardHook(folder, csv=True, follow_checkpoint=True, log_frequency=1) as hook:
+        hook.load_state_dict(json.loads((folder / "state.json").read_text()))
+        hook.on_start(35)
+        hook.on_step(35, {"Training/Loss": 2.5})
+        hook.writer.add_scalar("by samples", 2.5, 3500)
+    with vissl_tb.SummaryWriter(folder / "plain") as writer:
+        writer.add_scalar("loss", 2.5, 35)
+        writer.add_scalar("by samples", 2.5, 3500)
+    loss = list(enumerate([0.5] * 30 + [1.5] * 5 + [2.5]))
+    others = {"by samples": [(100 * step, value) for step, value in loss], "val": loss[:3]}
+    assert curves(folder / "plain") == vissl_tb.read_scalars(folder / "plain") == {"loss": loss, **others}
+    assert curves(hook.log_dir) == {"Training/Loss": loss, **others}
+    assert csv_curve(hook.log_dir, "by samples") == others["by samples"]
+    assert curves(folder / "plain" / "aside-2") == {"val": [(0, 9.5)]}
+
+
+@pytest.mark.parametrize(("version", "step"), [(1, 5), (2, 6)])
+def test_a_rewind_is_inferred_in_a_log_of_an_earlier_version(tmp_path, version, step):
+    log = shutil.copytree(ROOT / "tests" / "data" / f"format_{version}" / "tb_logs" / "7", tmp_path / "log")
+    before = curves(log)["Training/Loss"]
+    with vissl_tb.SummaryWriter(log) as writer:
+        writer.add_scalar("Training/Loss", 2.5, step)
+    assert curves(log)["Training/Loss"] == [*before[:step], (step, 2.5)] and len(before) > step
+
+
 def test_a_version_1_index_spares_the_scan(monkeypatch):
     scanned, real = [], records.split
     monkeypatch.setattr(records, "split", lambda data: scanned.append(len(data)) or real(data))

@@ -14,6 +14,7 @@ from support.logs import curves, event_files
 from support.processes import PROGRAMS, ROOT, forked_python
 
 START = "host pid machine born csv again sound_tags since scheduler job_id world_size max_steps parent keeps"
+START += " restart rank"
 ATTEMPT = f"{START} started last_write start_step first_step last_step ended cause foreign first_write spent"
 ATTEMPT += " folded folded_gap_sec"
 SPENT = "checkpoint_sec stalled_sec is_stalled step_size uses_gpu"
@@ -21,6 +22,8 @@ ALERT = "kind step ranks hosts message details attempt"
 NOTES = {
     "start": START,
     "stop": "ended cause last_step",
+    "rewind": "by_tag start_step archive",
+    "main_axis": "tags",
     "spent": SPENT,
     "alert": ALERT,
     "sub_run": "name",
@@ -30,7 +33,7 @@ NOTES = {
 }
 LEDGER = (
     "attempts latest ceilings unordered sub_runs alerts spans end stride has_rewind sound_tags kept "
-    "is_restated"
+    "is_restated counts has_all_counts main_axis_tags progress_tag"
 )
 
 
@@ -49,14 +52,16 @@ def log(tmp_path_factory):
                 hook.on_step(step, {"loss": 0.5, "other": math.nan})
                 hook.writer.add_scalars("group", {"a": 1.0}, step)
                 hook.state_dict()
+    with vissl_tb.SummaryWriter(folder / "plain") as writer:
+        writer.add_scalar("loss", 0.5, 0)
     return folder / "tb_logs" / "local"
 
 
 def test_the_keys_of_each_kind_of_note(log):
-    paths = [*event_files(log), *event_files(log / "other")]
+    paths = [*event_files(log), *event_files(log / "other"), *event_files(log.parents[1] / "plain")]
     events = [event for path in paths for event in LegacyEventFileLoader(str(path)).Load()]
     notes = [json.loads(event.session_log.msg) for event in events if event.session_log.msg]
-    assert {note["vissl_tb"] for note in notes} == {2}
+    assert {note["vissl_tb"] for note in notes} == {3}
     found = {note["event"]: note.keys() - {"vissl_tb", "event"} for note in notes}
     assert found == {kind: keys(names) for kind, names in NOTES.items()}
 
@@ -70,6 +75,7 @@ def test_the_keys_and_positions_of_the_index(log):
     assert ledger["attempts"][-1]["spent"].keys() == keys(SPENT)
     assert ledger["alerts"][-1].keys() == keys(ALERT)
     assert ledger["latest"]["loss"] == [3, 0.5]
+    assert ledger["counts"]["loss"] == [0, 4, 3]  # the lowest step, the points, the last attempt
     assert ledger["spans"].keys() == {"closed", "low", "high"}
     size = path.stat().st_size
     end, _low, _high, tag_count, weight = ledger["spans"]["closed"][-1]

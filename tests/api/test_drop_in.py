@@ -112,3 +112,19 @@ def test_a_point_reaches_the_os_with_no_flush_and_an_idle_writer_sleeps(tmp_path
         wait_for(lambda: sleeps[-1] > 1)
     # It sleeps either until the next point, or for a moment so that a step is written whole.
     assert {round(seconds, 2) for seconds in sleeps if seconds} <= {10.0, 0.02, 0.05}
+
+
+def test_it_takes_what_frameworks_ask_of_torchs(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_scalar("", 1.0, 0)
+        writer.add_histogram("", torch.ones(3), 1)
+        assert [Path(writer.file_writer.event_writer._file_name)] == event_files(tmp_path)
+        with pytest.raises(NotImplementedError):
+            writer.add_scalar("absent", None, 0)
+    assert writer.file_writer is None and curves(tmp_path) == {"": [(0, 1)]}
+
+
+def test_a_url_gets_torchs_writer(warned):
+    with SummaryWriter("memory://logs") as writer:
+        writer.add_scalar("loss", 1.0, 0)
+    assert type(writer) is stock_module.SummaryWriter and len(warned("torch's own writer")) == 1

@@ -69,10 +69,14 @@ PLAIN = [str(PROGRAMS / "plain_job.py"), "{dir}"]
     [
         ([sys.executable, *PLAIN], 0, "resumes exactly: 1 tags and 60 points"),
         ([sys.executable, *PLAIN, "forgetful"], 1, "points to optimizer"),
-        ([sys.executable, *PLAIN, "stock"], 1, "logs through another writer"),
+        ([sys.executable, *PLAIN, "stock"], 0, "resumes exactly: 1 tags and 60 points"),
+        ([sys.executable, *PLAIN, "stock recounting"], 1, "step counter starts again"),
+        ([sys.executable, *PLAIN, "stock clock"], 1, "the step of 'lap' went far back"),
+        ([sys.executable, *PLAIN, "stock late"], 1, "Log first, and then save"),
+        ([sys.executable, "-I", *PLAIN, "stock"], 1, "out of reach"),
         ([sys.executable, PLAIN[0]], 2, "must have {dir}"),
     ],
-    ids=["plain", "forgetful", "stock", "no folder"],
+    ids=["plain", "forgetful", "stock", "recounting", "clock", "late", "isolated", "no folder"],
 )
 def test_a_command(drill, tmp_path, command, code, text):
     assert text in drill("--kills=1", "--", *command, code=code)

@@ -22,6 +22,7 @@ class Difference(NamedTuple):
     tag: str
     first: float | None
     second: float | None
+    run: str = ""  # the log's path inside each job; `tag` begins with it too
 
     def describe(self, first_name: str, second_name: str) -> str:
         first, second = ("no point" if value is None else repr(value) for value in (self.first, self.second))
@@ -49,12 +50,13 @@ def compare(first: Path, second: Path, ignore: Sequence[str] = (), rtol: float =
             for run, found in enumerate(logs):
                 if name in found:
                     store.read(run, found[name])
-            _compare_runs(store, f"{name}: " if name.parts else "", rtol, comparison)
+            _compare_runs(store, str(name) if name.parts else "", rtol, comparison)
     comparison.differences.sort(key=lambda difference: difference[:2])
     return comparison
 
 
-def _compare_runs(store: PointStore, prefix: str, rtol: float, comparison: Comparison) -> None:
+def _compare_runs(store: PointStore, name: str, rtol: float, comparison: Comparison) -> None:
+    prefix = name and f"{name}: "
     differs: dict[str, bool] = {}
     sides = [zip(store.rows(run), repeat(run), strict=False) for run in (0, 1)]
     for (step, tag), found in groupby(heapq.merge(*sides, key=_place), _place):
@@ -62,7 +64,7 @@ def _compare_runs(store: PointStore, prefix: str, rtol: float, comparison: Compa
         comparison.points += 1
         if not differs.setdefault(tag, False) and not _agree(values.get(0), values.get(1), rtol):
             differs[tag] = True
-            comparison.differences.append(Difference(step, prefix + tag, values.get(0), values.get(1)))
+            comparison.differences.append(Difference(step, prefix + tag, values.get(0), values.get(1), name))
     comparison.tags += len(differs)
 
 

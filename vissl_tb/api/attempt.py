@@ -4,6 +4,7 @@ A job that is preempted twice has three attempts. Hooks and writers both log thr
 """
 
 import multiprocessing.util
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -11,12 +12,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from vissl_tb.cluster.guard import latest_signal
 from vissl_tb.cluster.jobs import scheduler_job
 from vissl_tb.cluster.log_paths import parent_of_branch
 from vissl_tb.cluster.process_group import process_group
-from vissl_tb.cluster.ranks import Ranks, detect_ranks
+from vissl_tb.cluster.ranks import Ranks, detect_ranks, own_rank
 from vissl_tb.cluster.signals import defer_sigterm, signal_behind
 from vissl_tb.common.records import NullSink, Sink
 from vissl_tb.common.reporting import InputError, WarningReporter
@@ -27,7 +29,7 @@ from vissl_tb.health.observers.start_step import StartStepCheck
 from vissl_tb.log.format.notes import StartNote, StopNote
 from vissl_tb.log.read.liveness import this_process
 from vissl_tb.log.write.event_log import EventLog, LogObserver
-from vissl_tb.log.write.run_writer import RunSettings
+from vissl_tb.log.write.run_settings import RunSettings
 
 _OPEN_WAIT_SEC = 0.05  # on a healthy disk, the log exists and has warned by the time `on_start` returns
 _WAIT_AFTER_ERROR_SEC = 2.0  # the other ranks may be stuck in a collective until this process exits
@@ -39,10 +41,11 @@ class LogTarget:
     """Says which log an attempt opens, and from which step it supersedes earlier points."""
 
     directory: Path
-    start_step: int | None  # None supersedes nothing
+    start_step: int | None  # None supersedes nothing, unless `infers_start`
     covered: int | None = None  # a step that the loaded checkpoint says is in this log
-    is_guess: bool = False  # `start_step` is only the first step that was logged
+    infers_start: bool = False  # find out from the first points what a resume has abandoned
     suffix: str = ""  # for the name of a new event file
+    is_shared: bool = False  # plain writers share it, and begin a new one if another attempt ends it
     is_told_of_saves: bool = False  # a hook is, so its points may wait for up to a second
 
 
@@ -83,6 +86,7 @@ class Attempt:
         self.directory = target.directory
         self.reporter = WarningReporter(strict=options.strict)
         self.closed = False
+        self.is_shared = target.is_shared
         self.known_tags: set[str] = set()  # tags that `add_scalar` has checked; emptied at the close
         self.ranks = Ranks() if options.standalone else detect_ranks()
         self.parts: list[AttemptPart] = []
@@ -132,18 +136,22 @@ class Attempt:
     def _open_log(
         self, target: LogTarget, max_steps: int | None, observers: Sequence[LogObserver]
     ) -> EventLog:
-        options = self.options
+        options, present = self.options, open_attempt_in(target.directory)
+        if present is not None and present.is_shared and target.start_step is not None:
+            present.close()  # its writers join this one at their next call
+        if options.ordered and (present is None or target.start_step is not None):
+            _attempts[os.getpid(), target.directory] = self
         settings = RunSettings(
             target.start_step if options.ordered else None,
             self._start_note(max_steps),
             append=options.append,
             sync_every_sec=60 * options.flush_every_n_min,
             ordered=options.ordered,
-            is_guess=target.is_guess,
+            infers_start=target.infers_start,
             suffix=target.suffix,
             is_prompt=options.ordered and not target.is_told_of_saves,  # each unordered write makes a file
         )
-        if target.start_step is not None and not target.is_guess:
+        if target.start_step is not None:
             check = StartStepCheck(target.start_step, target.covered, options.log_frequency, self.reporter)
             observers = [check, *observers]
         log = EventLog(target.directory, settings, observers, self.reporter)
@@ -164,10 +172,24 @@ class Attempt:
         with suppress(InputError):
             job = scheduler_job()
             note.scheduler, note.job_id = job.scheduler, job.id
+            note.restart = f"{job.restart_count}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+            note.rank = own_rank()
         return note
 
     def _close_at_exit(self) -> None:
         self.close(getattr(sys, "last_value", None))
+
+
+_attempts: WeakValueDictionary[tuple[int, Path], Attempt] = WeakValueDictionary()
+
+
+def open_attempt_in(directory: Path) -> Attempt | None:
+    """Return this process's open attempt in a folder.
+
+    Writers join it, as TensorBoard follows only one file.
+    """
+    attempt = _attempts.get((os.getpid(), directory))
+    return None if attempt is None or attempt.closed else attempt
 
 
 @dataclass

@@ -75,7 +75,7 @@ class FrameworkHook(TensorboardHook):
         )
         return writer_for(options, LogTarget(directory, start_step))
 
-    def on_first_step(self, step: int) -> None:
-        """Start a run that has loaded no state, so that its first step is the only hint of a resume."""
+    def start_and_infer(self) -> None:
+        """Start a run that has loaded no state, so that only its first points can show a resume."""
         if self._options.enabled:
-            self._start(TrainingSetup(read_step(step)), is_guess=True)
+            self._start(TrainingSetup(None), infers_start=True)

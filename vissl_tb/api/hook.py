@@ -87,6 +87,7 @@ class TensorboardHook:
     """
 
     _parts: TrainingParts | None = None  # set along with `_attempt`
+    _tags_of_log: tuple[str, ...] = ()  # those of the last `log` call in this attempt
     _warns_of_saves = True  # of `log` after `state_dict`
 
     @takes_options
@@ -289,6 +290,9 @@ class TensorboardHook:
         parts.status.call_count += 1
         if weight is None:
             return
+        if tags != self._tags_of_log and parts.attempt.log is not None:
+            self._tags_of_log = tags
+            parts.attempt.log.any_axis_tags.update(tags)
         if (checks := parts.call_checks) is not None and step <= checks.saved_step and self._warns_of_saves:
             checks.warn_of_saved_step(step)
         if reduce is not None or parts.attempt.log is not None:
@@ -394,16 +398,16 @@ class TensorboardHook:
         """Pickle the hook as an unstarted one, since threads and locks stay with this process."""
         return {**vars(self), "_attempt": None, "_parts": None, "_writer": None}
 
-    def _start(self, setup: TrainingSetup, *, is_guess: bool = False) -> None:
+    def _start(self, setup: TrainingSetup, *, infers_start: bool = False) -> None:
         self.close()
-        self._job_id = self._find_job_id()
+        self._job_id, self._tags_of_log = self._find_job_id(), ()
         # The last step of this log that the loaded checkpoint covers.
         covered = self._loaded.last_step if self._loaded.job_id == self._job_id else None
         if covered is None or (setup.start_step is not None and setup.start_step <= covered):
             self._last_logged = -1
         else:
             self._last_logged = covered
-        target = LogTarget(self.log_dir, setup.start_step, covered, is_guess, is_told_of_saves=True)
+        target = LogTarget(self.log_dir, setup.start_step, covered, infers_start, is_told_of_saves=True)
         self._parts = TrainingParts(self._options, target, setup)
         self._attempt = attempt = self._parts.attempt
         if attempt.log is None:

@@ -18,7 +18,6 @@ from vissl_tb.health.observers.alert_text import AlertText
 from vissl_tb.health.observers.job_tags import JobTags
 from vissl_tb.health.observers.resume_mismatch import ResumeMismatchCheck
 from vissl_tb.health.status import TrainingStatus
-from vissl_tb.log.write.event_log import LogObserver
 from vissl_tb.merge.collector import Collector
 from vissl_tb.merge.joining import open_exchange
 from vissl_tb.probes.device_clock import DeviceClock
@@ -35,8 +34,7 @@ class TrainingParts:
 
     def __init__(self, options: Options, target: LogTarget, setup: TrainingSetup) -> None:
         self.status = TrainingStatus()
-        observers: list[LogObserver] = [] if target.start_step is None else [JobTags()]
-        observers += [AlertText(), ResumeMismatchCheck(self.status)]
+        observers = [JobTags(), AlertText(), ResumeMismatchCheck(self.status)]
         self.attempt = attempt = Attempt(options, target, setup.max_steps, observers)
         self.exchange = open_exchange(options, attempt.ranks, setup.start_step, attempt.log, attempt.reporter)
         self.merge_sink: Sink = self.exchange or attempt.local_sink  # takes this rank's part of a metric

@@ -103,6 +103,20 @@ class _EventRouter(FileWriter):
     def get_logdir(self) -> str:
         return str(self._writer.log_dir)
 
+    @property
+    def event_writer(self) -> "_EventRouter":
+        """Stand in for the layer below too, which some frameworks reach into."""
+        return self
+
+    @property
+    def _file_name(self) -> str:
+        """Return the event file's path, which some frameworks read in order to upload it."""
+        self._writer._sink()
+        self._writer.flush()
+        attempt = self._writer._attempt
+        assert attempt is not None and attempt.log is not None
+        return str(attempt.log.event_file)
+
     def add_event(self, event: Event, step: Any = None, walltime: float | None = None) -> None:
         """Queue a copy of the event. Its scalars are split off, so that they are treated like all others."""
         sink = self._writer._sink()
@@ -151,14 +165,13 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
         self._known_tags: set[str] = set()
         self._router = _EventRouter(self)
         super().__init__(str(target.directory))
-        self.file_writer = self._router  # type: ignore[assignment]
-        self.all_writers = {self.log_dir: self._router}  # type: ignore[assignment]
 
     def attach(self, attempt: Attempt) -> None:
         """Write to this attempt's log from now on."""
         assert attempt.log is not None
         self._attempt, self._put_scalar, self._reporter = attempt, attempt.log.put_scalar, attempt.reporter
         self._known_tags = attempt.known_tags
+        self._get_file_writer()
         if attempt.directory != self._target.directory:
             self.log_dir = str(attempt.directory)
         # If this writer opens a later attempt, that goes on in the same log and supersedes nothing.
@@ -205,6 +218,9 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
             self._put_scalar((global_step, time.time(), tag, scalar_value))
             return
         if refuses_capture(self._reporter):
+            return
+        if isinstance(tag, str) and not tag:  # a hook refuses an empty tag, but torch's writer takes it
+            super().add_scalar(tag, scalar_value, global_step, walltime)
             return
         record = _read_scalars({tag: scalar_value}, global_step, walltime)
         if record.tags:
@@ -265,7 +281,7 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
         With the default `bins`, a CUDA tensor is counted on its GPU. If some values are NaN or infinite,
         their number goes to the scalar `<tag>/non_finite`.
         """
-        tag, step, wall_time = read_tag(tag), _step_of(global_step), _time_of(walltime)
+        tag, step, wall_time = "" if tag == "" else read_tag(tag), _step_of(global_step), _time_of(walltime)
         sink = self._sink()
         if isinstance(values, torch.Tensor):
             values = None if is_flattened_shard(values) else whole_tensor(values)
@@ -357,10 +373,14 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
             self._attempt.close(error)
         elif self._attempt is not None:
             self._attempt.flush()
+        if self._owns_attempts:
+            self.file_writer = self.all_writers = None  # as torch's writer does
         if error is None:
             self._reporter.raise_pending()
 
     def _get_file_writer(self) -> FileWriter:
+        self.file_writer = self._router  # type: ignore[assignment]
+        self.all_writers = {self.log_dir: self._router}  # type: ignore[assignment]
         return self._router
 
     def _sink(self) -> Sink:

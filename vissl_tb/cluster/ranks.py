@@ -100,9 +100,13 @@ def detect_ranks(env: Env | None = None) -> Ranks:
     return explain_ranks(os.environ if env is None else env)[0]
 
 
+def own_rank() -> int:
+    return detect_ranks().rank
+
+
 def is_primary_rank() -> bool:
     """Return whether this process is rank 0, the one that writes logs and checkpoints."""
-    return detect_ranks().rank == 0
+    return own_rank() == 0
 
 
 def explain_ranks(env: Env) -> tuple[Ranks, str]:

@@ -155,3 +155,9 @@ def _unblock_term_in_descendants() -> None:
 
     subprocess.Popen.__init__ = start_unblocked  # type: ignore[method-assign]
     os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM}))
+
+
+def restore_default_dispositions() -> None:
+    """Stop ignoring the signals that Python ignores at its start, which an `exec` would pass on."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)

@@ -25,6 +25,7 @@ CSV_POSITION_NAME = "vissl_tb.csv-position"
 PROJECTOR_CONFIG_NAME = "projector_config.pbtxt"
 
 ARCHIVE_PREFIX = "earlier-"  # with a number: a finished run that a new one has started over
+ASIDE_PREFIX = "aside-"  # with an attempt's number: its points that would have hidden history
 EVALUATION_SUB_RUN = "evaluation"
 VALIDATION_BATCHES_SUB_RUN = "validation_batches"
 TEST_BATCHES_SUB_RUN = "test_batches"

@@ -12,7 +12,7 @@ from vissl_tb.analysis.comparison import MAY_DIFFER, compare
 from vissl_tb.analysis.curves import read_scalars
 from vissl_tb.analysis.folders import matches
 from vissl_tb.cluster.environment import changed_environment
-from vissl_tb.common.file_names import LOGS_FOLDER
+from vissl_tb.common.file_names import ARCHIVE_PREFIX, ASIDE_PREFIX, LOGS_FOLDER
 from vissl_tb.drill.causes import likely_cause, resume_steps
 from vissl_tb.drill.injected_signal import InjectedSignal
 from vissl_tb.drill.targets import DrillTarget
@@ -21,6 +21,7 @@ from vissl_tb.log.read.index import load_index
 from vissl_tb.testing import fake_job
 
 _JOB_ID = "1000"
+_SPARE_RUNS = (ASIDE_PREFIX, ARCHIVE_PREFIX)
 
 
 class DrillFailure(Exception):
@@ -49,24 +50,26 @@ class Drill:
         self.say("Running unbroken")
         if failure := self._attempt(unbroken, 0):
             raise DrillFailure(f"the unbroken run failed: {failure}")
-        steps = self._kill_steps(unbroken)
-        killed = self._run_with_kills(resumed, steps)
+        tag, steps = self._kill_steps(unbroken)
+        killed = self._run_with_kills(resumed, tag, steps)
         resumes = resume_steps(resumed)
         found = compare(unbroken, resumed, self.ignore, self.rtol)
-        if found.differences:
-            first = found.differences[0]
+        # Points that were set aside hide nothing, so they are no fault by themselves.
+        differences = [it for it in found.differences if not Path(it.run).name.startswith(_SPARE_RUNS)]
+        if differences:
+            first = min(differences, key=lambda it: it.tag != f"{it.run}: {tag}")  # others may count epochs
             described = first.describe("the unbroken run", "the resumed run").removeprefix(
                 f"{LOGS_FOLDER}/{_JOB_ID}: "
             )
             raise DrillFailure(
                 f"the job does not resume exactly.\nFirst difference: "
-                f"{described}\nLikely cause: {likely_cause(first, resumes)}"
+                f"{described}\nLikely cause: {likely_cause(first, unbroken, resumed)}"
             )
         if not resumes:
             raise DrillFailure(
                 "every attempt started from the beginning, so nothing was resumed. Save a checkpoint under "
-                f"{self.target.folder_name} before step {steps[killed - 1]}, and pass its step to on_start, "
-                "or as purge_step."
+                f"{self.target.folder_name} before step {steps[killed - 1]}, and go on from its step when "
+                "there is one. With a hook, pass that step to on_start."
             )
         shutil.rmtree(self.scratch, ignore_errors=True)
         within = f", within rtol={self.rtol:g}" if self.rtol else ""
@@ -81,10 +84,10 @@ class Drill:
         with fake_job("slurm", _JOB_ID, restart_count=restart_count), changed_environment(variables):
             return self.target.attempt(folder)
 
-    def _kill_steps(self, unbroken: Path) -> list[int]:
-        """Pick the steps to kill at: one in each of `kills` equal parts of the run's last two thirds."""
+    def _kill_steps(self, unbroken: Path) -> tuple[str, list[int]]:
+        """Pick a tag, and its steps to kill at: one in each of `kills` parts of the run's last two thirds."""
         curves = [
-            curve
+            (tag, curve)
             for log in find_logs(unbroken)
             for tag, curve in read_scalars(log).items()
             if not matches(tag, (*MAY_DIFFER, *self.ignore))
@@ -97,21 +100,21 @@ class Drill:
             attempt.foreign for log in find_logs(unbroken) for attempt in load_index(log).overview.attempts
         ):
             raise DrillFailure(
-                "the job logs through another writer, in which a drill cannot kill it. "
-                "Import SummaryWriter from vissl_tb, and give it the first step as purge_step."
+                "the job's writer was out of reach, so a drill cannot kill it. Use torch's or tensorboardX's "
+                "SummaryWriter, do not replace PYTHONPATH, and start Python without -I, -E or -S."
             )
-        steps = [step for step, _ in max(curves, key=len)]
+        tag, longest = max(curves, key=lambda named: len(named[1]))
+        steps = [step for step, _ in longest]
         first, last = steps[len(steps) // 3], steps[max(0, len(steps) - 2)]
         stride, generator = (last - first) / self.kills, random.Random(self.seed)
-        return [first + int((part + generator.random()) * stride) for part in range(self.kills)]
+        return tag, [first + int((part + generator.random()) * stride) for part in range(self.kills)]
 
-    def _run_with_kills(self, folder: Path, steps: list[int]) -> int:
+    def _run_with_kills(self, folder: Path, tag: str, steps: list[int]) -> int:
         """Run the job with a kill at each of these steps and then to its end. Return the number of kills."""
         for killed, step in enumerate(steps):
             self.say(f"Running attempt {killed + 1}, with {self.signal_number.name} at step {step}")
-            injected = InjectedSignal(
-                step, self.signal_number, str(folder.resolve()), str(folder.with_name(f"kill-{killed + 1}"))
-            )
+            marker = str(folder.with_name(f"kill-{killed + 1}"))
+            injected = InjectedSignal(step, self.signal_number, str(folder.resolve()), marker, tag)
             failure = self._attempt(folder, killed, injected)
             if failure is None:
                 if not killed:

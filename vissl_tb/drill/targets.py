@@ -14,6 +14,7 @@ import psutil
 
 from vissl_tb.common.reporting import InputError
 from vissl_tb.config import load_config
+from vissl_tb.injection import swap_variables
 from vissl_tb.launching.foreground import entry_point, run_locally
 
 _ON_A_LAPTOP = (
@@ -57,7 +58,10 @@ class ConfiguredJob:
 
 
 class Command:
-    """A command line with `{dir}` in it. However an attempt ends, none of its processes is left."""
+    """A command line with `{dir}` in it. It runs as under `vissl-tb run --checkpoint-dir {dir}`.
+
+    However an attempt ends, none of its processes is left.
+    """
 
     folder_name = "{dir}"
 
@@ -70,6 +74,7 @@ class Command:
         words = [word.replace(self.folder_name, str(folder)) for word in self._words]
         # The command starts its own ranks, and a launcher would believe the fake job's.
         env = {name: it for name, it in os.environ.items() if not _SLURM_RANK_VARIABLES.fullmatch(name)}
+        env.update(swap_variables(folder))
         env[_TOKEN_VARIABLE] = token = uuid.uuid4().hex
         output = folder.with_name(f"{folder.name}.txt")
         with output.open("ab") as file:

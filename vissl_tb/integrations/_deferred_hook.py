@@ -23,7 +23,7 @@ class DeferredHook:
     """Holds logging calls until the hook can be started, and then makes them.
 
     If a trainer drives it (`is_driven`), the trainer's callback starts it. Otherwise the first call does:
-    after the last step that a loaded state covers, or with no state at that call's own step.
+    after the last step that a loaded state covers, or with no state wherever the log infers.
     """
 
     def __init__(self, hook: FrameworkHook) -> None:
@@ -52,7 +52,7 @@ class DeferredHook:
             if self._next_step is not None:
                 self.start(self._next_step)
             elif step is not None:
-                self.hook.on_first_step(step)
+                self.hook.start_and_infer()
                 self.start_step = None
                 self._release()
         if self.is_started:

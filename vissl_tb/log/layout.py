@@ -8,6 +8,8 @@ from pathlib import Path
 
 from vissl_tb.common.file_names import event_file_name, format_1_fence_name, is_event_file
 
+_IS_SAFE = re.compile(r"(?!\.)[^\0]{1,255}")
+
 
 def event_files(directory: Path) -> list[Path]:
     """List a log's event files in the order in which TensorBoard reads them."""
@@ -29,7 +31,7 @@ def find_logs(root: Path) -> list[Path]:
 
 def safe_names(sub_runs: list[str]) -> list[str]:
     """Keep the names that stay inside the log's folder. Names that were read from a log may be anything."""
-    return [name for name in sub_runs if re.fullmatch(r"(?!\.)[\w.%=+~-]{1,255}", name, re.ASCII)]
+    return [name for name in sub_runs if all(map(_IS_SAFE.fullmatch, name.split("/")))]
 
 
 def format_1_fence(event_file: Path) -> Path:

@@ -62,7 +62,7 @@ def test_a_writer_that_is_opened_for_every_point_does_not_grow_the_index(tmp_pat
         sizes.append((tmp_path / INDEX_NAME).stat().st_size)
     assert sizes[-1] < 1.2 * sizes[29] and curves(tmp_path) == {"loss": ramp(60)}
     told = command("why", tmp_path)
-    assert "Attempts 1 to 40 " in told and "ran steps 0 to 39" in told and "Attempt 60 " in told
+    assert "Attempts 2 to 40 " in told and "ran steps 1 to 39" in told and "Attempt 60 " in told
     assert "closed x60" in command("runs", tmp_path)
     (tmp_path / INDEX_NAME).unlink()
     assert command("why", tmp_path) == told

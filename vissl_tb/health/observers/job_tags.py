@@ -37,7 +37,7 @@ class JobTags(LogObserver):
     def _report(self, run: RunWriter, *, with_table: bool) -> Iterator[Record]:
         attempts = run.overview.attempts
         step = attempts[-1].first_step if self._step is None else attempts[-1].last_step
-        if step is None or (self._step is not None and step <= self._step):
+        if step is None or not attempts[-1].is_training or (self._step is not None and step <= self._step):
             return
         self._step, self._written_at = step, time.monotonic()
         wall_time, account = attempts[-1].last_write, account_time(attempts)

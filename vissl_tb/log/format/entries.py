@@ -4,7 +4,7 @@ It also builds the events that mark a file's start and a rewind.
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -19,6 +19,8 @@ from vissl_tb.log.format.scalars import STEP_OFFSET, ScalarLayout, read_step
 
 HPARAMS_PREFIX = "_hparams_/"
 ALERTS_TAG = "Job/alerts"
+TIMED_PREFIXES = ("Job/", "System/")  # our tags that are written by the clock, at the main axis's latest step
+_LAST_STEP = (1 << 63) - 1
 
 
 class Points(NamedTuple):
@@ -61,11 +63,10 @@ def new_points(step: int, wall_time: float, tags: tuple[str, ...], values: Seque
     return _new_tuple(Points, (step, wall_time, tags, values, True))
 
 
-def version_event(wall_time: float) -> Event:
+def version_event(wall_time: float, version: int = 2) -> Event:
     """Make the event that every event file begins with."""
-    return Event(
-        wall_time=wall_time, file_version="brain.Event:2", source_metadata=SourceMetadata(writer=WRITER_NAME)
-    )
+    writer = SourceMetadata(writer=WRITER_NAME)
+    return Event(wall_time=wall_time, file_version=f"brain.Event:{version}", source_metadata=writer)
 
 
 def framed(event: Event) -> bytes:
@@ -90,6 +91,22 @@ def placeholder_event(step: int, wall_time: float, tags: Sequence[str]) -> Event
     return Event(wall_time=wall_time, step=step, summary=Summary(value=values))
 
 
+def tag_rewind_events(by_tag: Mapping[str, int], wall_time: float) -> list[Event]:
+    """Make the events that rewind each tag to its own step in all of TensorBoard's readers.
+
+    While the last version that they saw is 1, the Python readers take a falling step for a rewind of that
+    event's tags alone. So each placeholder follows an empty summary at a higher step.
+    """
+    tags_by_step: dict[int, list[str]] = {}
+    for tag, step in by_tag.items():
+        tags_by_step.setdefault(step, []).append(tag)
+    events = [version_event(wall_time, version=1)]
+    for step, tags in tags_by_step.items():
+        events.append(Event(wall_time=wall_time, step=min(step + 1, _LAST_STEP), summary=Summary()))
+        events.append(placeholder_event(step, wall_time, tags))
+    return [*events, version_event(wall_time)] if by_tag else []
+
+
 def checksum_of(value: Summary.Value) -> float:
     """Return a number that stands for a value which is not a scalar, to tell repeats of it."""
     return float(crc32c(value.SerializeToString(deterministic=True)))
@@ -108,9 +125,7 @@ class Decoder:
     def __init__(self, *, joins_scalars: bool = False) -> None:
         self.unreadable = 0
         self._joins_scalars = joins_scalars
-        self._lone_tags: Cache[bytes, str] = (
-            Cache()
-        )  # for events of one scalar: the tag, by the bytes around it
+        self._lone_tags: Cache[bytes, str] = Cache()  # for events of one scalar: by the bytes around it
         self._layouts: Cache[int, ScalarLayout] = Cache()  # for events of several: by their length
         self._scalar_tags: set[str] = set()  # writers may give a tag's metadata only once
 
@@ -159,18 +174,20 @@ class Decoder:
         return entries
 
     def _learn(self, tags: tuple[str, ...], summary: bytes) -> None:
-        if (len(tags) == 1 or len(summary) not in self._layouts) and (layout := ScalarLayout(tags)).decode(
-            summary
-        ):
-            if len(tags) == 1:
-                self._lone_tags.keep(summary[:-4], tags[0], size_of_tags(tags))
-            else:
-                self._layouts.keep(len(summary), layout, 3 * size_of_tags(tags))
+        if len(tags) > 1 and len(summary) in self._layouts:
+            return
+        layout = ScalarLayout(tags)
+        if not layout.decode(summary):
+            return
+        if len(tags) == 1:
+            self._lone_tags.keep(summary[:-4], tags[0], size_of_tags(tags))
+        else:
+            self._layouts.keep(len(summary), layout, 3 * size_of_tags(tags))
 
     def _interpret(self, event: Event) -> Iterator[Entry]:
         kind = event.WhichOneof("what")
         if kind == "summary":
-            yield from self._points(event)
+            yield from self.points_of(event)
         elif kind == "session_log":
             rewinds = event.session_log.status == SessionLog.START
             yield Note(event.step, event.wall_time, rewinds, parse_body(event.session_log.msg))
@@ -179,7 +196,8 @@ class Decoder:
         elif kind not in (None, "file_version"):
             yield Stepless(is_content=True)
 
-    def _points(self, event: Event) -> Iterator[Points]:
+    def points_of(self, event: Event) -> Iterator[Points]:
+        """Yield an event's scalars, and then the checksums of its other values."""
         scalars: dict[str, float] = {}
         others: dict[str, float] = {}
         for value in event.summary.value:

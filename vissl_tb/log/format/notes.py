@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from vissl_tb.common.typed_json import from_json, stored_as, to_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 WRITER_NAME = "vissl_tb"
 
 
@@ -31,11 +31,20 @@ class StartNote:
     startup_began_at: float | None = stored_as("since", default=None)
     scheduler: str = ""
     job_id: str = ""
+    restart: str = ""  # how often the scheduler and the launcher have restarted the job, as in "2.0"
+    rank: int = 0
     world_size: int | None = None
     max_steps: int | None = None
     parent: str = ""  # for a branch: the relative path of the log whose history it begins with
     # The `earlier-N` folders that are still to be filled with what came before this attempt.
     pending_archives: list[str] = stored_as("keeps", default_factory=list)
+
+    @property
+    def process(self) -> "Process":
+        return (self.host, self.pid, self.process_started_at)
+
+
+Process = tuple[str, int, float | None]  # tells one process from all others
 
 
 @dataclass
@@ -45,6 +54,22 @@ class StopNote:
     ended: str = "closed"  # or "signalled"
     cause: str = ""  # the name of the signal or of the exception
     last_step: int | None = None  # the last one that was run, which may not have been logged
+
+
+@dataclass
+class RewindNote:
+    """Supersedes the earlier points of each tag in `by_tag`, from that tag's own step on."""
+
+    by_tag: dict[str, int] = field(default_factory=dict)
+    start_step: int | None = None  # if given, the attempt trains, from this step of the main axis
+    archive: str = ""  # the `earlier-N` folder that is to be filled with what came before this note
+
+
+@dataclass
+class MainAxisNote:
+    """Names tags that are known to count the hook's steps, because they came through `on_step`."""
+
+    tags: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -108,6 +133,8 @@ class UnknownNote:
 NoteBody = (
     StartNote
     | StopNote
+    | RewindNote
+    | MainAxisNote
     | TimeSpentNote
     | AlertNote
     | SubRunNote
@@ -119,6 +146,8 @@ NoteBody = (
 _KINDS: dict[str, type[NoteBody]] = {
     "start": StartNote,
     "stop": StopNote,
+    "rewind": RewindNote,
+    "main_axis": MainAxisNote,
     "spent": TimeSpentNote,
     "alert": AlertNote,
     "sub_run": SubRunNote,

@@ -48,6 +48,17 @@ class AttemptInfo(StartNote):
         reached = (-1 if log_end is None else log_end) + self.time_spent.step_size
         return self.closed_cleanly and (self.max_steps is None or reached >= self.max_steps)
 
+    def move_to_axis(self, lowest: int, step: int) -> None:
+        """Correct steps that were taken from a faster axis.
+
+        The main one began at `lowest`, and is at `step`.
+        """
+        if self.start_step is not None and self.start_step > step:
+            self.start_step = lowest
+        if self.first_step is None or self.first_step > step:
+            self.first_step = max(lowest, self.start_step or 0)
+        self.last_step = step
+
     def fold_in(self, later: "AttemptInfo") -> None:
         """Make this entry stand for the next attempt too."""
         self.folded += 1

@@ -7,18 +7,19 @@ import math
 import sqlite3
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.log.format.entries import Decoder, Points, Stepless
+from vissl_tb.log.format.notes import Note
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import Damage, read_file
-from vissl_tb.log.read.rewind import NEVER, Rewind, UpcomingRewinds
-from vissl_tb.log.read.timeline import AttemptStart, Timeline
+from vissl_tb.log.read.rewind import Rewind, UpcomingRewinds
+from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
 
 _CHUNK_RECORDS = 256
 
@@ -37,9 +38,9 @@ class CurrentEvents:
     """
 
     logs: Sequence[Path]
-    below: int = NEVER  # leave out this step and later ones
+    limit: Rewind = field(default_factory=Rewind)  # also leave out what this would supersede
     attempt: int | None = None  # give only what this attempt wrote, superseded or not
-    ends_at: Callable[[AttemptStart], bool] = lambda start: False
+    ends_at: Callable[[Change], bool] = lambda change: False  # is asked of attempts' starts and of notes
     wanted: Callable[[str, int], bool] | None = None  # asked once for each surviving point, in order
     on_bytes: Callable[[int], None] = lambda count: None  # for a progress bar
     on_damage: Callable[[Damage], None] = lambda damage: None
@@ -51,12 +52,12 @@ class CurrentEvents:
         overview = LogOverview()
         rewinds = self._find_rewinds(overview)
         self._upcoming = UpcomingRewinds(rewinds if self.attempt is None else [])
-        self._limit = Rewind(self.below)
+
         self._unordered = set(overview.unordered)
 
     def __iter__(self) -> Iterator[bytes]:
         keeps_all = self.wanted is None and self.attempt is None and not self._unordered
-        safe_below = min(self.below, self._upcoming.combined.lowest_step)
+        safe_below = min(self.limit.lowest_step, self._upcoming.combined.lowest_step)
         # Tags whose steps go backwards are sorted in a database, which is deleted when it is closed.
         with closing(sqlite3.connect("")) as sorter:
             sorter.execute("CREATE TABLE points (step INT, tag TEXT, payload BLOB, PRIMARY KEY (step, tag))")
@@ -67,7 +68,7 @@ class CurrentEvents:
                 has_ended = yield from self._filter_chunk(chunk, sorter)
                 if has_ended:
                     break
-                safe_below = min(self.below, self._upcoming.combined.lowest_step)
+                safe_below = min(self.limit.lowest_step, self._upcoming.combined.lowest_step)
             for step, tag, payload in sorter.execute("SELECT * FROM points ORDER BY step, tag"):
                 if self.wanted is None or self.wanted(tag, step):
                     yield payload
@@ -79,7 +80,7 @@ class CurrentEvents:
             top = -math.inf
             self._tops.append(math.inf)
             for change in timeline.interpret(timeline.decoder.decode(payloads)):
-                if isinstance(change, AttemptStart) and self.ends_at(change):
+                if isinstance(change, AttemptStart | Note) and self.ends_at(change):
                     return rewinds
                 top = max(top, change.step) if type(change) is Points else math.inf
                 if isinstance(change, Rewind):
@@ -99,7 +100,7 @@ class CurrentEvents:
                     steps.update(dict.fromkeys(change.tags, change.step))
                 elif isinstance(change, Rewind):
                     self._upcoming.pass_one()
-                elif isinstance(change, AttemptStart) and self.ends_at(change):
+                elif isinstance(change, AttemptStart | Note) and self.ends_at(change):
                     return True
                 elif isinstance(change, Stepless) and change.is_content and self._is_chosen(timeline):
                     yield payload
@@ -117,7 +118,7 @@ class CurrentEvents:
     ) -> Iterator[bytes]:
         kept = set()
         for tag, step in steps.items():
-            if self._upcoming.combined.supersedes(tag, step) or self._limit.supersedes(tag, step):
+            if self._upcoming.combined.supersedes(tag, step) or self.limit.supersedes(tag, step):
                 continue
             if tag in self._unordered:
                 sorter.execute(

@@ -105,11 +105,13 @@ def _read(path: Path) -> Index | None:
     try:
         with open(path, "rb") as file:
             header, _, body = file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_INDEX)).partition(b"\n")
-        if header == _header_of(body):
-            return from_json(json.loads(body), Index)
-        return _upgraded(from_json(json.loads(body), Index)) if header == _header_of(body, 1) else None
+        version = next((it for it in range(FORMAT_VERSION, 0, -1) if header == _header_of(body, it)), None)
+        index = None if version is None else from_json(json.loads(body), Index)
     except (OSError, RecursionError, ValueError):
         return None
+    if index is not None and version != FORMAT_VERSION:
+        index.overview.has_all_counts = False
+    return _upgraded(index) if version == 1 else index
 
 
 def _upgraded(index: Index | None) -> Index | None:

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 from vissl_tb.common.typed_json import stored_as
-from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_PREFIX, Points
+from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_PREFIX, TIMED_PREFIXES, Points
 from vissl_tb.log.format.notes import (
     AlertNote,
     ArchivedRunNote,
     CopiedHistoryNote,
+    MainAxisNote,
     Note,
+    RewindNote,
     StartNote,
     StopNote,
     SubRunNote,
@@ -21,12 +23,14 @@ from vissl_tb.log.format.notes import (
 from vissl_tb.log.read.attempt_info import AttemptInfo
 from vissl_tb.log.read.records import Damage, Position
 from vissl_tb.log.read.rewind import Rewind
-from vissl_tb.log.read.step_ranges import StepRanges
+from vissl_tb.log.read.step_ranges import LOWEST, StepRanges
+from vissl_tb.log.read.tag_stats import TagCount, TagStats, dense_tags
 from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
 
 # The index is written at every sync, so it must stay small. The event files have everything.
 _MOST_ALERTS, _MOST_ALERTS_WITH_DETAILS = 200, 10
 _ATTEMPTS_NEVER_FOLDED = 20  # the latest ones
+_MOST_UNCOUNTED = 256
 
 
 @dataclass
@@ -46,24 +50,48 @@ class LogOverview:
     sub_runs: list[str] = field(default_factory=list)
     alerts: list[AlertNote] = field(default_factory=list)  # the latest ones; a rewind takes none away
     step_ranges: StepRanges = stored_as("spans", default_factory=StepRanges)
-    end: int | None = None  # no surviving point is after this step
+    end: int | None = None  # no surviving point of the main axis is after this step
     stride: int = 1  # the longest distance between two logged steps of one attempt
     has_rewind: bool = False
     # TensorBoard stops reading a file at damage. It has certainly seen this many of `latest`; None is all.
     readable_tag_count: int | None = stored_as("sound_tags", default=None)
     archives: list[str] = stored_as("kept", default_factory=list)  # the `earlier-N` folders that are whole
     has_copied_history: bool = stored_as("is_restated", default=False)  # a branch has its parent's points
+    _counts: dict[str, TagCount] = stored_as("counts", default_factory=dict)
+    has_all_counts: bool = True  # an index of an earlier format has none for the points that it covers
+    main_axis_tags: list[str] = field(default_factory=list)  # as the `MainAxisNote`s say
+    # Set once a faster axis, such as samples, has shown up: a tag by which to measure the job's progress.
+    progress_tag: str | None = None
 
     def __post_init__(self) -> None:
         self._is_in_copied_history = False
         # Not yet entered in `_latest`, because the next step mostly has the same tags and replaces it.
         self._newest: Points | None = None
+        self._newest_since = self._newest_repeats = 0  # of the points in a row with these tags
+        self._uncounted: dict[tuple[str, ...], tuple[int, int]] = {}  # lowest step and points, by tags
         self.attempt_count = sum(1 + attempt.folded for attempt in self.attempts)
+        self.top: int = LOWEST
+        self._find_top()
 
     @property
     def latest(self) -> dict[str, tuple[int, float] | None]:
         self._enter_newest()
         return self._latest
+
+    @property
+    def counts(self) -> dict[str, TagCount]:
+        self._enter_newest()
+        self._enter_counts()
+        return self._counts
+
+    def tag_stats(self) -> dict[str, TagStats]:
+        """Describe each tag that has surviving points, but for hyperparameters and our timed tags."""
+        return {
+            tag: TagStats(count.lowest, highest, count.points)
+            for tag, count in self.counts.items()
+            if (highest := self.highest(tag)) is not None
+            and not tag.startswith((HPARAMS_PREFIX, *TIMED_PREFIXES))
+        }
 
     @property
     def training(self) -> AttemptInfo | None:
@@ -96,21 +124,44 @@ class LogOverview:
 
     def add_points(self, points: Points) -> None:
         step, wall_time, tags, _, scalar = points
-        if self.end is not None and step < self.end:
+        if step < self.top:
             self._note_disorder(step, tags)
+        else:
+            self.top = step
         if self._newest is not None and self._newest.tags != tags:
             self._enter_newest()
+        if self._newest is None:
+            self._newest_since, self._newest_repeats = step, 0
         self._newest = points
+        self._newest_repeats += 1
         if tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
             return
         self.step_ranges.cover(step)
         if not scalar and tags[0] == ALERTS_TAG:
             return
+        if self.end is not None:
+            if self.progress_tag is None:
+                if scalar and _is_faster_axis(self.end, step):
+                    self._look_for_progress_tag(step, tags)
+            elif self.progress_tag not in tags and _is_faster_axis(step, self.end + self.stride):
+                return
         # Copied points are no attempt's work. Other writers' texts and graphs mostly have no real step.
         if not self._is_in_copied_history and (scalar or not self.attempts[-1].foreign):
             self._advance(step, wall_time)
         elif self.end is None or step > self.end:
             self.end = step
+
+    def inherit(self, history: "LogOverview") -> None:
+        """Take in the overview of the points that a branch has copied from its parent."""
+        self.latest.update({tag: point for tag, point in history.latest.items() if tag not in self.latest})
+        for tag, old in history.counts.items():
+            own = self.counts.get(tag, TagCount(old.lowest, 0, old.attempt))
+            self.counts[tag] = TagCount(min(old.lowest, own.lowest), old.points + own.points, own.attempt)
+        self.end = max((end for end in (self.end, history.end) if end is not None), default=None)
+        self.top = max(self.top, history.top)
+        self.has_copied_history = self.has_rewind = True
+        self.step_ranges.cover(LOWEST)
+        self.step_ranges.cover(max(history.top, 0))
 
     def limit_readable_tags(self, count: int | None) -> None:
         if count is not None and (self.readable_tag_count is None or count < self.readable_tag_count):
@@ -121,6 +172,36 @@ class LogOverview:
             step, _, tags, values, _ = self._newest
             self._newest = None
             self._latest.update(zip(tags, zip(repeat(step), values, strict=False), strict=True))
+            lowest, points = self._uncounted.get(tags, (self._newest_since, 0))
+            self._uncounted[tags] = (min(lowest, self._newest_since, step), points + self._newest_repeats)
+            if len(self._uncounted) > _MOST_UNCOUNTED:
+                self._enter_counts()
+
+    def _enter_counts(self) -> None:
+        for tags, (lowest, points) in self._uncounted.items():
+            for tag in tags:
+                old = self._counts.get(tag, TagCount(lowest, 0, 0))
+                self._counts[tag] = TagCount(min(lowest, old.lowest), old.points + points, self.attempt_count)
+        self._uncounted.clear()
+
+    def _find_top(self) -> None:
+        """Set `top` to a step that no surviving point of any axis is after."""
+        steps = [self.end, *map(self.highest, self.latest)]
+        self.top = max((step for step in steps if step is not None), default=LOWEST)
+
+    def _look_for_progress_tag(self, step: int, tags: tuple[str, ...]) -> None:
+        """Check whether these points, far below `end`, show that a faster axis has set `end`."""
+        stats = self.tag_stats()
+        if known := [stats[tag].highest for tag in self.main_axis_tags if tag in stats]:
+            is_end_too_high = _is_faster_axis(self.end or 0, max(known))
+            candidates = set(self.main_axis_tags) if is_end_too_high else set()
+        else:
+            candidates = {tag for tag in dense_tags(stats) if stats[tag].points > 2}
+        for tag in candidates.intersection(tags, stats):
+            if stats[tag].highest == step and stats[tag].stride >= 1:
+                self.progress_tag, self.end, self.stride = tag, step, round(stats[tag].stride)
+                self.attempts[-1].move_to_axis(stats[tag].lowest, step)
+                return
 
     def _note_disorder(self, step: int, tags: tuple[str, ...]) -> None:
         for tag in tags:
@@ -147,6 +228,8 @@ class LogOverview:
             attempt.last_step = step
 
     def _start_attempt(self, start: AttemptStart) -> None:
+        self._enter_newest()
+        self._enter_counts()  # they belong to the attempt before
         note = start.note or StartNote()
         attempt = AttemptInfo(**vars(note), start_step=start.start_step, foreign=start.note is None)
         attempt.started = attempt.last_write = start.wall_time
@@ -170,6 +253,10 @@ class LogOverview:
         body = note.body
         if isinstance(body, SubRunNote) and body.name not in self.sub_runs:
             self.sub_runs.append(body.name)
+        elif isinstance(body, RewindNote) and self.attempts:
+            self._note_start_step(body)
+        elif isinstance(body, MainAxisNote):
+            self.main_axis_tags += body.tags
         elif isinstance(body, ArchivedRunNote):
             self.archives.append(body.name)
         elif isinstance(body, CopiedHistoryNote):
@@ -186,19 +273,49 @@ class LogOverview:
             if body.last_step is not None:
                 self._advance(body.last_step, note.wall_time)
 
+    def _note_start_step(self, note: RewindNote) -> None:
+        attempt, start = self.attempts[-1], note.start_step
+        if note.archive:
+            attempt.pending_archives = [*attempt.pending_archives, note.archive]
+        if start is None:
+            return
+        attempt.start_step, last = start, attempt.last_step
+        if last is not None and last >= start and not _is_faster_axis(last, start):
+            attempt.first_step = start
+        else:  # its points so far were on other axes
+            attempt.first_step = attempt.last_step = last = None
+        if self.end is not None:
+            self.end = min(self.end, start - 1 if last is None else last)
+
     def _add_alert(self, alert: AlertNote) -> None:
         self.alerts = [*self.alerts[-_MOST_ALERTS:], alert]
         for older in self.alerts[:-_MOST_ALERTS_WITH_DETAILS]:
             older.details = ""
 
     def _rewind(self, rewind: Rewind) -> None:
+        self.step_ranges.rewind(rewind)
+        has_lost_top = rewind.is_for_all_tags
+        for tag in rewind.affected(self.latest):
+            if (highest := self.highest(tag)) is not None and rewind.supersedes(tag, highest):
+                self._rewind_tag(tag, rewind.first_superseded(tag), highest)
+                # Other writers' logs are rewound one tag at a time, which would make this quadratic.
+                has_lost_top |= highest == self.top and not self.attempts[-1].foreign
         if rewind.is_for_all_tags:
             self.has_rewind = True
             if self.end is not None:
                 self.end = min(self.end, rewind.step - 1)
-        self.step_ranges.rewind(rewind)
-        for tag in rewind.affected(self.latest):
-            if (highest := self.highest(tag)) is not None and rewind.supersedes(tag, highest):
-                self.ceilings[tag] = rewind.first_superseded(tag) - 1
-                if (latest := self.latest[tag]) is not None and rewind.supersedes(tag, latest[0]):
-                    self.latest[tag] = None
+        if has_lost_top:
+            self._find_top()
+
+    def _rewind_tag(self, tag: str, step: int, highest: int) -> None:
+        self.ceilings[tag] = step - 1
+        if (latest := self.latest[tag]) is not None and latest[0] >= step:
+            self.latest[tag] = None
+        if (count := self.counts.pop(tag, None)) and count.lowest < step:
+            kept = TagStats(count.lowest, highest, count.points).fraction_below(step)
+            self.counts[tag] = count._replace(points=max(1, round(kept * count.points)))
+
+
+def _is_faster_axis(step: int, other: int) -> bool:
+    """Return whether `step` is so far above `other` that the two cannot count the same thing."""
+    return step > 2 * other + 8

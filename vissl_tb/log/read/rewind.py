@@ -44,6 +44,11 @@ class Rewind:
         """Return those of `tags` that may lose points, without visiting the others."""
         return tags if self.is_for_all_tags else [tag for tag in self.by_tag if tag in tags]
 
+    def combined_with(self, other: "Rewind") -> "Rewind":
+        """Return a rewind that supersedes all that either of the two does."""
+        lowered = {tag: min(step, self.by_tag.get(tag, NEVER)) for tag, step in other.by_tag.items()}
+        return Rewind(min(self.step, other.step), {**self.by_tag, **lowered})
+
 
 class UpcomingRewinds:
     """The rewinds that are still ahead of a reader who goes through a log for the second time.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vissl_tb.log.format.entries import Decoder, Entry, ForeignFile, Points, Stepless
-from vissl_tb.log.format.notes import CopiedHistoryNote, Note, StartNote
+from vissl_tb.log.format.notes import CopiedHistoryNote, Note, RewindNote, StartNote
 from vissl_tb.log.read.records import BEGINNING, Damage, Position, read_log
 from vissl_tb.log.read.rewind import Rewind
 
@@ -93,6 +93,8 @@ class Timeline:
             if isinstance(body, CopiedHistoryNote):
                 self.is_in_copied_history, self._foreign_tags = body.begins, None
             yield note
+            if isinstance(body, RewindNote) and body.by_tag:
+                yield Rewind(by_tag=body.by_tag)
         elif note.rewinds and self._is_between_attempts:  # another writer's `purge_step`
             yield self._begin(self._file_began or note.wall_time, start_step, None)
         if note.rewinds:

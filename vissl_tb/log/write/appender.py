@@ -89,11 +89,11 @@ class Appender:
 
     def start_over(self, opening: bytes, in_place_of: int) -> None:
         """Move this attempt's records to a new file. `opening` replaces their first `in_place_of` bytes."""
+        if self._own_from < 0 or self._size - self._own_from > _MOST_REPEATED_BYTES:
+            self.move_to_new_file()
+            return
         with suppress(OSError):
             self.close()
-        if self._own_from < 0 or self._size - self._own_from > _MOST_REPEATED_BYTES:
-            self._leave_file(intact=last_boundary(self.unsynced, self._written))
-            return
         with open(self._path, "rb") as file:
             file.seek(self._own_from)
             self.unsynced[:0] = file.read(self._size - self._own_from)
@@ -102,6 +102,12 @@ class Appender:
         self.unsynced[:in_place_of] = opening
         self._leave_file(intact=0)
         self._own_from = 0
+
+    def move_to_new_file(self) -> None:
+        """Go on in a new file, with the records that are not yet written."""
+        with suppress(OSError):
+            self.close()
+        self._leave_file(intact=last_boundary(self.unsynced, self._written))
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

@@ -42,10 +42,17 @@ class CsvFolder:
         self._unsynced: set[Path] = set()
         self._sizes_before_error: dict[Path, int] = {}
 
-    def rewind(self, rewind: Rewind) -> None:
-        """Remove the rows that `rewind` supersedes, and torn ones."""
+    def drop_waiting_rows(self, rewind: Rewind) -> None:
+        """Remove the superseded ones of the rows that are not yet written."""
+        for tag in list(rewind.affected(self.rows)):
+            self.rows[tag] = [
+                row for row in self.rows[tag] if not rewind.supersedes(tag, int(row.split(",")[0]))
+            ]
+
+    def rewind(self, rewind: Rewind, *, visits_all: bool = False) -> None:
+        """Remove superseded and torn rows from the files that `rewind` affects, or from all files."""
         self._path.mkdir(parents=True, exist_ok=True)
-        if rewind.by_tag and not rewind.is_for_all_tags:
+        if not (visits_all or rewind.is_for_all_tags):
             tags = {self._name_of(tag): tag for tag in rewind.by_tag}
         else:  # a file whose tag the log has lost is rewound too
             known = {name: tag for tag, name in self._names.items()}

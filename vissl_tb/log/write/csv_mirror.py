@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vissl_tb.common.records import Record, Scalar
@@ -13,7 +13,8 @@ from vissl_tb.log.read.records import BEGINNING, Position
 from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.timeline import AttemptStart, Timeline
 from vissl_tb.log.write.csv_files import CsvFolder
-from vissl_tb.log.write.run_writer import RunSettings, RunWriter
+from vissl_tb.log.write.run_settings import RunSettings
+from vissl_tb.log.write.run_writer import RunWriter
 from vissl_tb.log.write.storage_worker import StorageWorker
 
 # A checkpoint should not wait for more fsyncs than this. The next attempt can refill rows from the log.
@@ -31,19 +32,20 @@ class _Mirror(Record):
     rewind: Rewind
     was_on: bool  # in the attempt before, so rows may be missing
     is_caught_up: bool = False
+    later_rewinds: list[Rewind] = field(default_factory=list)  # not yet applied to the files
     reached: Position | None = None
     saved: Position | None = None
     unsynced: tuple[float, Position] | None = None  # a position that was left to the OS to sync, and when
 
 
 @dataclass(slots=True)
-class _Rows(Record):
+class _Change(Record):
     run: Path
-    points: Points
+    change: Points | Rewind
 
     @property
     def size(self) -> int:
-        return 250 + 32 * len(self.points.tags)
+        return 250 + 32 * len(self.change.tags if isinstance(self.change, Points) else self.change.by_tag)
 
 
 @dataclass(slots=True)
@@ -59,36 +61,36 @@ class CsvMirror(StorageWorker):
 
     The event log's thread first holds points here, and releases them once its own file has them. So a writer
     that was taken over mirrors nothing, and the next attempt can refill from the event file what a kill cut
-    off. That thread calls `hold_*` and `release`, and owns what they use. `_mirrors` is this worker's.
+    off. That thread calls `follow`, `_hold` and `release`, and owns what they use. `_mirrors` is this
+    worker's.
     """
 
     def __init__(self, directory: Path, settings: RunSettings, reporter: WarningReporter) -> None:
         super().__init__("CSV mirror", directory, settings.sync_every_sec, reporter)
         self._history_copies: dict[Path, int] = {}
-        self._held: list[_Rows] = []
+        self._held: list[_Change] = []
         self._told: dict[Path, Position] = {}
         self._opening: list[_Mirror] = []
         self._mirrors: dict[Path, _Mirror] = {}
 
-    def hold_opening(self, run: RunWriter) -> None:
-        """Note that a run was opened, so that its files are rewound before its first rows."""
+    def follow(self, run: RunWriter) -> None:
+        """Mirror a run that was just opened. Its files are rewound before its first rows."""
+        run.on_change = self._hold
         folder = CsvFolder(run.directory, run.overview.latest, run.overview.unordered)
         was_on = bool(run.history_copies) or any(attempt.csv for attempt in run.overview.attempts[-2:-1])
-        rewind = Rewind() if run.history_copies else run.settings.rewind
+        rewind = Rewind() if run.history_copies else run.rewind
         self._opening.append(_Mirror(run.directory, folder, run.began_at, rewind, was_on))
         self._history_copies[run.directory] = run.history_copies
 
-    def hold_points(self, run: Path, points: Points) -> None:
-        self._held.append(_Rows(run, points))
+    def _hold(self, run: Path, change: Points | Rewind) -> None:
+        self._held.append(_Change(run, change))
 
     def release(self, stored: Sequence[RunWriter]) -> None:
         """Queue what is held, now that the event files of the `stored` runs have it."""
         for run in stored:
-            if (
-                run.history_copies > self._history_copies[run.directory]
-            ):  # its files are made anew, from the log
+            if run.history_copies > self._history_copies[run.directory]:  # its files are made anew
                 self._held = [rows for rows in self._held if rows.run != run.directory]
-                self.hold_opening(run)
+                self.follow(run)
         while self._opening:
             self._offered += self._opening[0].size
             self._inbox.append(self._opening.pop(0))  # never dropped
@@ -102,10 +104,14 @@ class CsvMirror(StorageWorker):
 
     def _absorb(self, records: list[Record | Scalar]) -> None:
         for record in records:
-            if isinstance(record, _Rows):
-                rows, (step, _, tags, values, _) = self._mirrors[record.run].folder.rows, record.points
-                for tag, value in zip(tags, values, strict=True):
-                    rows[tag].append(f"{step},{value!r}\n")
+            if isinstance(record, _Change):
+                mirror, change = self._mirrors[record.run], record.change
+                if isinstance(change, Rewind):
+                    mirror.folder.drop_waiting_rows(change)
+                    mirror.later_rewinds.append(change)
+                else:
+                    for tag, value in zip(change.tags, change.values, strict=True):
+                        mirror.folder.rows[tag].append(f"{change.step},{value!r}\n")
             elif isinstance(record, _Reached):
                 self._mirrors[record.run].reached = record.position
             elif isinstance(record, _Mirror):
@@ -125,6 +131,10 @@ class CsvMirror(StorageWorker):
         if not mirror.is_caught_up:
             self._catch_up(mirror)
             mirror.folder.sync(_MOST_SYNCED_FILES)
+        while mirror.later_rewinds:
+            mirror.folder.rewind(mirror.later_rewinds[0])
+            del mirror.later_rewinds[0]
+            mirror.saved = None
         mirror.folder.write_rows()
         # The first position is saved at once: replaying this attempt's rewind would round its rows.
         if not (sync or (mirror.reached and not mirror.saved)):
@@ -149,7 +159,7 @@ class CsvMirror(StorageWorker):
         new_rows = dict(folder.rows)
         try:
             folder.rows.clear()
-            folder.rewind(mirror.rewind)
+            folder.rewind(mirror.rewind, visits_all=True)
             position = folder.saved_position()
             if position is not None or mirror.was_on:
                 self._refill(mirror, position)

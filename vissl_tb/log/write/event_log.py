@@ -30,7 +30,8 @@ from vissl_tb.log.format.summaries import histogram_summary
 from vissl_tb.log.read.liveness import BEAT_SEC, HeartbeatFile
 from vissl_tb.log.write.csv_mirror import CsvMirror
 from vissl_tb.log.write.ownership import TakenOverError
-from vissl_tb.log.write.run_writer import RunSettings, RunWriter
+from vissl_tb.log.write.run_settings import RunSettings
+from vissl_tb.log.write.run_writer import RunWriter
 from vissl_tb.log.write.side_outputs import SideOutputs
 from vissl_tb.log.write.storage_worker import StorageWorker
 from vissl_tb.log.write.unordered import UnorderedRunWriter
@@ -63,7 +64,8 @@ class LogObserver:
 class EventLog(StorageWorker):
     """Writes one attempt's records to a log folder. Only `flush` and `close` wait for storage.
 
-    Callers add to the inbox and to `_notes`, and set `_stop`. All else belongs to the writer thread.
+    Callers add to the inbox, `_notes` and `any_axis_tags`, and set `_stop`. All else belongs to the writer
+    thread.
     """
 
     def __init__(
@@ -77,10 +79,12 @@ class EventLog(StorageWorker):
         self._settings = settings
         self._observers = observers
         self._csv = CsvMirror(directory, settings, reporter) if settings.start.csv else None
-        self._side_outputs = SideOutputs(directory, settings, self._csv, reporter)
+        self._side_outputs = SideOutputs(directory, self._csv, reporter)
         self._opened: RunWriter | UnorderedRunWriter | None = None
         self._notes: deque[NoteBody] = deque(maxlen=1000)
         self._readers: list[LogObserver] = []
+        self.any_axis_tags: set[str] = set()  # the hook adds those of `log`, whose steps may be epochs
+        self._noted_tags: tuple[str, ...] = ()
         self._heartbeat = HeartbeatFile(directory)
         self._stop: StopNote | None = None
         self._is_taken_over = False
@@ -101,6 +105,11 @@ class EventLog(StorageWorker):
     def end(self) -> int | None:
         """Return the last step among the points that the writer thread has taken so far."""
         return None if self._opened is None else self._opened.overview.end
+
+    @property
+    def event_file(self) -> Path:
+        """Return the file that is being written. It exists after a flush."""
+        return self.directory / (self._opened.written.file if isinstance(self._opened, RunWriter) else "")
 
     def put_note(self, body: NoteBody) -> None:
         """Queue a note. It overtakes records that wait for a device, and is written at once."""
@@ -208,6 +217,7 @@ class EventLog(StorageWorker):
             histogram = bucket_counts.histogram()
             if len(histogram.counts):
                 event = Event(step=step, wall_time=wall_time, summary=histogram_summary(tag, histogram))
+                self._note_axis((tag,), record.on_repeat)
                 self._main.add_event(event, record.on_repeat)
             if histogram.non_finite:
                 points = Points(step, wall_time, (f"{tag}/non_finite",), (histogram.non_finite,))
@@ -216,17 +226,22 @@ class EventLog(StorageWorker):
     def _add_points(self, points: Points, on_repeat: OnRepeat) -> None:
         run = self._main
         try:
-            written = run.add_scalars(points, on_repeat)
+            self._note_axis(points.tags, on_repeat)
+            run.add_scalars(points, on_repeat)
         except Exception as error:
             self._add_one_by_one(points, on_repeat, error)
             return
-        if self._csv is not None:
-            for part in written:
-                self._csv.hold_points(self.directory, part)
+
         for observer in self._readers:
             if observer.reads_points and isinstance(run, RunWriter):
                 with self._reporter.warn_on_error(type(observer).__name__):
                     observer.on_points(run, points)
+
+    def _note_axis(self, tags: tuple[str, ...], on_repeat: OnRepeat) -> None:
+        """Tell the run which tags come from `on_step` and the probes. A writer's calls have "write"."""
+        if on_repeat == "keep_first" and tags != self._noted_tags:
+            self._noted_tags = tags
+            self._main.note_main_axis([tag for tag in tags if tag not in self.any_axis_tags])
 
     def _add_one_by_one(self, points: Points, on_repeat: OnRepeat, error: Exception) -> None:
         """Split an event that could not be encoded, so that only the tag at fault is lost."""
@@ -288,7 +303,7 @@ class EventLog(StorageWorker):
             return self._opened
         run = self._opened = RunWriter(self.directory, self._settings, self._reporter)
         if self._csv is not None:
-            self._csv.hold_opening(run)
+            self._csv.follow(run)
         self._side_outputs.follow(run)
         self._observe(lambda observer, run: observer.on_open(run))
         self._readers = list(self._observers)
@@ -298,6 +313,7 @@ class EventLog(StorageWorker):
         stop, self._stop = self._stop, None
         if stop is not None:
             deadline = time.monotonic() + max(request.seconds_left for request in self._flush_requests) / 2
+            self._main.settle()
             self._main.add_note(stop)
             self._side_outputs.stop(replace(stop, last_step=None), deadline)
             self._observe(lambda observer, run: observer.on_close(run))

@@ -23,18 +23,20 @@ from typing import Any, TypeVar
 from vissl_tb.common.file_names import ARCHIVE_PREFIX, COPIED_EVENT_FILE, HISTORY_DRAFT
 from vissl_tb.common.files import sync_directory
 from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.common.worker import wake_all_workers
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, framed, note_event, version_event
 from vissl_tb.log.format.framing import frame
-from vissl_tb.log.format.notes import ArchivedRunNote, CopiedHistoryNote, make_note
+from vissl_tb.log.format.notes import ArchivedRunNote, CopiedHistoryNote, Note, RewindNote, make_note
 from vissl_tb.log.layout import event_files, next_event_file, safe_names
 from vissl_tb.log.read.attempt_info import AttemptInfo
 from vissl_tb.log.read.current_events import CurrentEvents
-from vissl_tb.log.read.index import Index, extent_of
+from vissl_tb.log.read.history import History
+from vissl_tb.log.read.index import Index, extent_of, load_index
+from vissl_tb.log.read.main_axis import MainAxis
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import Position, RecordBatch, read_file
 from vissl_tb.log.read.rewind import NEVER
-from vissl_tb.log.read.step_ranges import LOWEST
-from vissl_tb.log.read.timeline import AttemptStart
+from vissl_tb.log.read.timeline import AttemptStart, Change
 from vissl_tb.log.write.appender import publish
 
 
@@ -54,12 +56,15 @@ def draft_history(branch: Path, attempts: list[AttemptInfo]) -> HistoryDraft | N
     for stale in branch.glob(HISTORY_DRAFT.format("*")):
         stale.unlink(missing_ok=True)
     below = min((it.start_step for it in attempts if it.start_step is not None), default=NEVER)
+    overview = load_index(parent).overview
+    parent_history = History(parent, overview)
+    limit = MainAxis(parent_history, below).rewind_of(parent_history, overview.latest)
     history = HistoryDraft(branch / HISTORY_DRAFT.format(uuid.uuid4().hex), LogOverview())
     with history.draft.open("wb") as file:
         file.write(framed(version_event(time.time())))
         # Twice, since the Python server ignores a run's first rewind.
         file.write(2 * framed(note_event(make_note(CopiedHistoryNote(begins=True), rewind_to=0))))
-        file.writelines(map(frame, CurrentEvents([parent], below, wanted=_is_inherited)))
+        file.writelines(map(frame, CurrentEvents([parent], limit, wanted=_is_inherited)))
     timeline = history.overview.timeline()
     for part in read_file(history.draft):
         if isinstance(part, RecordBatch):
@@ -79,14 +84,9 @@ def adopt_history(branch: Path, history: HistoryDraft, index: Index) -> Position
     path = next_event_file(branch, after=index.end.file)
     os.replace(history.draft, path)
     sync_directory(branch)
-    overview, old = index.overview, history.overview
-    overview.latest.update({tag: point for tag, point in old.latest.items() if tag not in overview.latest})
-    overview.end = max((end for end in (overview.end, old.end) if end is not None), default=None)
-    overview.has_copied_history = overview.has_rewind = True
-    overview.step_ranges.cover(LOWEST)
-    overview.step_ranges.cover(old.end or 0)
+    index.overview.inherit(history.overview)
     index.extents.append(extent_of(path, size, size))
-    overview.apply(index.end)
+    index.overview.apply(index.end)
     return index.end
 
 
@@ -113,9 +113,13 @@ def archives_to_make(
         return owed, None
     if overview.end is None or overview.end < 0:
         return owed, None
-    names = (f"{ARCHIVE_PREFIX}{number}" for number in itertools.count(len(overview.archives) + 1))
-    name = next(name for name in names if name not in owed and not (log / name).exists())
+    name = next_archive_name(log, [*overview.archives, *owed])
     return [*owed, name], name
+
+
+def next_archive_name(log: Path, taken: list[str]) -> str:
+    names = (f"{ARCHIVE_PREFIX}{number}" for number in itertools.count(1))
+    return next(name for name in names if name not in taken and not (log / name).exists())
 
 
 def archive_run(log: Path, name: str, sub_runs: list[str]) -> None:
@@ -124,8 +128,12 @@ def archive_run(log: Path, name: str, sub_runs: list[str]) -> None:
     Event files only grow, so it is all there.
     """
 
-    def is_the_rerun(start: AttemptStart) -> bool:
-        return start.note is not None and name in start.note.pending_archives
+    def is_the_rerun(change: Change) -> bool:
+        if isinstance(change, AttemptStart):
+            return change.note is not None and name in change.note.pending_archives
+        return (
+            isinstance(change, Note) and isinstance(change.body, RewindNote) and change.body.archive == name
+        )
 
     for part in ["", *sub_runs]:
         target = log / name / part / COPIED_EVENT_FILE
@@ -160,6 +168,7 @@ class _Copier:
                 future.set_result(work())
             except Exception as error:
                 future.set_exception(error)
+            wake_all_workers()  # the one that takes the result may be asleep
 
 
 in_background = _Copier().submit
@@ -175,13 +184,16 @@ class HistoryCopier:
         # Each copy, with the note that records its end unless it returns a draft to adopt.
         self._under_way: dict[Future[HistoryDraft | None], ArchivedRunNote | CopiedHistoryNote] = {}
         for name in pending_archives:
-            self._under_way[in_background(partial(archive_run, log, name, safe_names(overview.sub_runs)))] = (
-                ArchivedRunNote(name)
-            )
+            self.archive(name, safe_names(overview.sub_runs))
         if overview.attempts[0].parent and not overview.has_copied_history:
-            self._under_way[in_background(partial(draft_history, log, list(overview.attempts)))] = (
-                CopiedHistoryNote()
-            )
+            copy = in_background(partial(draft_history, log, list(overview.attempts)))
+            self._under_way[copy] = CopiedHistoryNote()
+
+    def archive(self, name: str, sub_runs: list[str]) -> None:
+        """Start to copy the run that was started over, and these sub-runs of it, to the folder `name`."""
+        self._under_way[in_background(partial(archive_run, self._log, name, sub_runs))] = ArchivedRunNote(
+            name
+        )
 
     def results(self) -> Iterator[HistoryDraft | ArchivedRunNote | CopiedHistoryNote]:
         """Yield for each copy that has ended either a draft to adopt or a note to write."""

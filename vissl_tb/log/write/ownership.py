@@ -60,11 +60,14 @@ class Takeover:
     append_at: Position = BEGINNING  # the beginning stands for a new file
 
 
-def take_over(directory: Path, reporter: WarningReporter, *, fenced: bool, patient: bool) -> Takeover:
+def take_over(
+    directory: Path, reporter: WarningReporter, *, fenced: bool, patient: bool, may_share: bool
+) -> Takeover:
     """Load the log's index, and decide whether its newest event file is safe to append to.
 
     `fenced` says that the owner token was replaced, so any earlier writer will stop. With `patient`, a writer
-    on another host gets a moment to finish the write that it may be in.
+    on another host gets a moment to finish the write that it may be in. With `may_share`, a living writer is
+    no cause for a warning.
     """
     if not event_files(directory):
         return Takeover(Index())
@@ -72,7 +75,7 @@ def take_over(directory: Path, reporter: WarningReporter, *, fenced: bool, patie
     newest = directory / index.end.file
     last = index.overview.attempts[-1] if index.overview.attempts else None
     alive = last is not None and not last.ended and is_alive(last, newest)
-    if last is not None and alive:
+    if last is not None and alive and not may_share:
         if fenced and last.process_started_at is None:
             format_1_fence(newest).touch()
         reporter.warn(
@@ -86,9 +89,8 @@ def take_over(directory: Path, reporter: WarningReporter, *, fenced: bool, patie
     extent = index.extents[-1]
     is_small = extent.size <= CHECKED_AT_ONCE_BYTES
     if extent.is_undamaged and is_small and first_damage(directory / extent.name, extent.size, extent.size):
-        return Takeover(
-            read_new_records(directory, Index())
-        )  # the index knows tags that TensorBoard cannot read
+        # The index knows tags that TensorBoard cannot read.
+        return Takeover(read_new_records(directory, Index()))
     is_vacant = (alive is False or (alive is None and fenced)) and not SORTED_VIEW.fullmatch(extent.name)
     reusable = is_vacant and extent.is_undamaged and extent.size and not format_1_fence(newest).exists()
     return Takeover(index, index.end if reusable else BEGINNING)

@@ -12,7 +12,7 @@ from vissl_tb.common.file_names import PROJECTOR_CONFIG_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.records import Embedding
 from vissl_tb.log.read.rewind import Rewind
-from vissl_tb.log.write.ownership import OwnerToken
+from vissl_tb.log.write.run_writer import RunWriter
 
 
 class Projector:
@@ -28,11 +28,11 @@ class Projector:
     def add(self, embedding: Embedding) -> None:
         self._unwritten.append(embedding)
 
-    def store(self, owner: OwnerToken | None, *, sync: bool) -> None:
+    def store(self, main: RunWriter | None, *, sync: bool) -> None:
         if self._listed is None:
             self._listed = self._rewound()
-        if owner is not None and (self._unwritten or self._is_list_stale):
-            owner.check()
+        if main is not None and (self._unwritten or self._is_list_stale):
+            main.owner.check()
         while self._unwritten:
             embedding = self._unwritten[0]
             for name, content in embedding.files.items():

@@ -1,4 +1,4 @@
-"""Drops points that repeat a tag's step, and warns of steps that a resume cannot keep exact."""
+"""Drops points that repeat a tag's step, and warns of steps that go backwards."""
 
 import math
 from contextlib import suppress
@@ -9,8 +9,6 @@ from vissl_tb.common.reporting import WarningReporter, repeat_warning
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points
 from vissl_tb.log.format.scalars import to_float32
 from vissl_tb.log.read.overview import LogOverview
-
-_OWN_AXIS = "A second axis, such as epochs, needs a writer with a run_name of its own."
 
 
 class RepeatFilter:
@@ -52,10 +50,7 @@ class RepeatFilter:
             if is_early:
                 self._early_tags.add(tag)
         self.top = max(self.top, step)
-        if is_early and newest:
-            if points.scalar or step != 0:  # text and layouts with no step of their own land on 0
-                self._warn_of_early_step(next(iter(newest)), step)
-        elif step < self.top:
+        if step < self.top and (points.scalar or step != 0):  # text with no step of its own lands on 0
             self._warn_if_backwards(newest, step, overview)
         return events if newest else []
 
@@ -91,15 +86,9 @@ class RepeatFilter:
                 self._reporter.warn(
                     "backwards",
                     f"{tag!r} was logged at step {step} after step {latest[0]}, so TensorBoard may hide its "
-                    f"later points. For steps in any order, set ORDERED to false. {_OWN_AXIS}",
+                    f"later points. For steps in any order, set ORDERED to false. Otherwise give each "
+                    "counter a tag of its own.",
                 )
-
-    def _warn_of_early_step(self, tag: str, step: int) -> None:
-        self._reporter.warn(
-            "early step",
-            f"{tag!r} was logged at step {step}, below start_step={self._start_step}. "
-            f"It is written, but a resume cannot keep it exact. {_OWN_AXIS}",
-        )
 
 
 def _same(earlier: float, value: float, points: Points) -> bool:

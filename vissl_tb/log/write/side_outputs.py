@@ -17,9 +17,8 @@ from vissl_tb.log.layout import safe_names
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.write.csv_mirror import CsvMirror
-from vissl_tb.log.write.ownership import OwnerToken
 from vissl_tb.log.write.projector import Projector
-from vissl_tb.log.write.run_writer import RunSettings, RunWriter
+from vissl_tb.log.write.run_writer import RunWriter
 from vissl_tb.log.write.unordered import UnorderedRunWriter
 
 _ROOM_BYTES = 16 << 20  # for all that failing sides hold
@@ -29,67 +28,56 @@ _RETRY_SEC = 1.0
 class _SideOutput(Protocol):
     directory: Path
 
-    def store(self, owner: OwnerToken | None, *, sync: bool) -> None: ...
+    def store(self, main: RunWriter | None, *, sync: bool) -> None: ...
 
 
 class _SubRun:
     """One sub-run. Its records wait in memory until its folder can be opened."""
 
-    def __init__(
-        self, directory: Path, settings: RunSettings, csv: CsvMirror | None, reporter: WarningReporter
-    ) -> None:
+    def __init__(self, directory: Path, csv: CsvMirror | None, reporter: WarningReporter) -> None:
         self.directory = directory
         self.run: RunWriter | UnorderedRunWriter | None = None
         self.waiting: list[Scalars | Encoded | StopNote] = []
         self.deadline = 0.0  # for what is left to do after a `StopNote`
-        self._settings = settings
         self._csv = csv
         self._reporter = reporter
 
-    def store(self, owner: OwnerToken | None, *, sync: bool) -> None:
-        run = self.run = self.run or self._open(owner)
+    def store(self, main: RunWriter | None, *, sync: bool) -> None:
+        run = self.run = self.run or self._open(main)
         waiting, self.waiting = self.waiting, []
         for record in waiting:
             if isinstance(record, StopNote):
+                run.settle()
                 run.add_note(record)
                 run.finish(self.deadline - time.monotonic())
             elif isinstance(record, Encoded):
                 run.add_event(record.event, "write")
             elif record.tags:
                 points = Points(record.step, record.wall_time, record.tags, record.values)
-                for added in run.add_scalars(points, record.on_repeat):
-                    if self._csv is not None:
-                        self._csv.hold_points(self.directory, added)
+                run.add_scalars(points, record.on_repeat)
         run.store(sync=sync)
 
-    def _open(self, owner: OwnerToken | None) -> RunWriter | UnorderedRunWriter:
-        if owner is None:
+    def _open(self, main: RunWriter | None) -> RunWriter | UnorderedRunWriter:
+        if main is None:
             return UnorderedRunWriter(self.directory)
-        owner.check()
-        start = self._settings.start
+        main.owner.check()
+        start = main.settings.start
         parent = start.parent and f"../{start.parent}/{self.directory.name}"
-        run = RunWriter(
-            self.directory,
-            replace(self._settings, start=replace(start, parent=parent)),
-            self._reporter,
-            owner,
-        )
+        settings = replace(main.settings, start=replace(start, parent=parent))
+        run = RunWriter(self.directory, settings, self._reporter, main)
         if self._csv is not None:
-            self._csv.hold_opening(run)
+            self._csv.follow(run)
         return run
 
 
 class SideOutputs:
     """All sub-runs and embeddings of one attempt. Only the event log's thread uses it."""
 
-    def __init__(
-        self, directory: Path, settings: RunSettings, csv: CsvMirror | None, reporter: WarningReporter
-    ) -> None:
+    def __init__(self, directory: Path, csv: CsvMirror | None, reporter: WarningReporter) -> None:
         self._directory = directory
-        self._settings = settings
         self._csv = csv
         self._reporter = reporter
-        self._claim: OwnerToken | None = None  # a log whose steps come in any order has none
+        self._main: RunWriter | None = None  # a log whose steps come in any order has none
         self._projector = Projector(directory, Rewind())
         self._sub_runs: dict[str, _SubRun] = {}
         self._failed_at: dict[_SideOutput, float] = {}
@@ -98,17 +86,14 @@ class SideOutputs:
 
     def follow(self, main: RunWriter) -> None:
         """Rewind the side outputs as the main run was rewound. A new branch gets its parent's sub-runs."""
-        self._settings, self._claim, overview = (
-            replace(main.settings, is_guess=False),
-            main.owner,
-            main.overview,
-        )
-        self._projector = Projector(self._directory, main.settings.rewind)
+        self._main, overview, start_step = main, main.overview, main.settings.start_step
+        # Embeddings are not in the event files, so nothing shows which axis they are on.
+        self._projector = Projector(self._directory, Rewind() if start_step is None else Rewind(start_step))
         if overview.attempts[0].parent and not overview.has_copied_history:
             with suppress(OSError):
                 for name in load_index(self._directory / overview.attempts[0].parent).overview.sub_runs:
                     main.add_note(SubRunNote(name))
-        if main.settings.start_step is not None:
+        if start_step is not None or main.settings.infers_start:
             for name in safe_names(overview.sub_runs):
                 self._sub_run(name)
 
@@ -132,7 +117,7 @@ class SideOutputs:
             if not sync and side in self._failed_at and time.monotonic() - self._failed_at[side] < _RETRY_SEC:
                 continue
             try:
-                side.store(self._claim, sync=sync)
+                side.store(self._main, sync=sync)
             except OSError as error:
                 self._failed_at[side] = time.monotonic()
                 what = "the embeddings" if side is self._projector else "the sub-run"
@@ -159,7 +144,7 @@ class SideOutputs:
 
     def _sub_run(self, name: str) -> _SubRun:
         if name not in self._sub_runs:
-            self._sub_runs[name] = _SubRun(self._directory / name, self._settings, self._csv, self._reporter)
+            self._sub_runs[name] = _SubRun(self._directory / name, self._csv, self._reporter)
         return self._sub_runs[name]
 
     def _has_room(self, side: _SideOutput, size: int) -> bool:

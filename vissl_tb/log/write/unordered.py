@@ -8,6 +8,7 @@ later. A process writes its part before it lists the others, so of any two, at l
 import math
 import os
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -52,14 +53,19 @@ class UnorderedRunWriter:
         if newest is not None and not SORTED_VIEW.fullmatch(newest.name):  # it was written in order until now
             publish(self._folder / part_name(len(self._part_names()), "0"), CurrentEvents([directory]))
 
-    def add_scalars(self, points: Points, on_repeat: OnRepeat) -> list[Points]:
+    def add_scalars(self, points: Points, on_repeat: OnRepeat) -> None:
         self._unwritten.append(layout_of(points.tags).encode(points.step, points.wall_time, points.values))
-        return []
 
     def add_event(self, event: Event, on_repeat: OnRepeat) -> None:
         self._unwritten.append(event.SerializeToString())
 
     def add_note(self, body: NoteBody) -> None:
+        pass
+
+    def note_main_axis(self, tags: Collection[str]) -> None:
+        pass
+
+    def settle(self) -> None:
         pass
 
     def store(self, *, sync: bool = False) -> None:

@@ -1,0 +1,59 @@
+"""Real training code under `vissl-tb run`, killed and resumed, and compared in both servers."""
+
+import signal
+import sys
+
+import pytest
+
+import vissl_tb
+
+from support.boards import boards
+from support.logs import curves
+from support.processes import PROGRAMS, cli
+
+TIMINGS = ("time", "runtime", "_per_second", "fps", "train/train_loss")  # the last is a mean over one attempt
+
+
+def train(subject, folder, *kill):
+    script = [sys.executable, PROGRAMS / "real_code.py", subject, folder, *kill]
+    cli("run", "--checkpoint-dir", folder, "--", *script, code=-signal.SIGKILL if kill else 0)
+    log = folder / "tb_logs" / "local"
+    return {tag: curve for tag, curve in vissl_tb.read_scalars(log).items() if not tag.endswith(TIMINGS)}
+
+
+def without(curve, step):
+    return [point for point in curve if point[0] != step]
+
+
+@pytest.mark.parametrize("subject", ["mmengine", "sb3", "transformers"])
+def test_a_killed_job_reads_like_an_unbroken_one(tmp_path, subject):
+    unbroken, found = train(subject, tmp_path / "unbroken"), {}
+    assert len(unbroken) >= 4
+    for kill in ("later", "at_save"):
+        before = train(subject, tmp_path / kill, kill)
+        found[kill] = resumed = train(subject, tmp_path / kill)
+        expected = dict(unbroken)
+        if subject == "sb3":
+            # It does not restore its environment, so only steps can be compared. It logs step 320 after
+            # saving it.
+            for tag, curve in unbroken.items():
+                steps = [step for step, _ in resumed[tag]]
+                assert steps == sorted(set(steps)) and {step for step, _ in curve} - set(steps) <= {320, 352}
+                assert [it for it in resumed[tag] if it[0] <= 320] == [
+                    it for it in before[tag] if it[0] <= 320
+                ]
+            continue
+        if (subject, kill) == (
+            "mmengine",
+            "at_save",
+        ):  # it validates after saving, so that point was never logged
+            expected["val/loss"] = without(expected["val/loss"], 3)
+        assert resumed == expected
+    with boards(tmp_path) as servers:
+        for kill, resumed in found.items():
+            log = f"{kill}/tb_logs/local"
+            assert [path.parent for path in (tmp_path / kill).rglob("*tfevents*")] == [tmp_path / log]
+            assert {tag: curves(tmp_path / log)[tag] for tag in resumed} == resumed
+            for board in servers:
+                for tag, curve in resumed.items():
+                    board.expect(lambda it: it.scalars(log, tag), curve)  # noqa: B023
