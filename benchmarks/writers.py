@@ -4,7 +4,6 @@ import io
 import itertools
 import os
 import random
-import runpy
 import subprocess
 import sys
 import time
@@ -90,12 +89,11 @@ def _under_run(scratch, steps):
             for tag in TAGS:
                 writer.add_scalar(tag, step + 0.5, step)
 
-    from vissl_tb.injection import swap_variables  # not at the top, since `--against` revisions lack it
+    from vissl_tb.injection.patches import patch  # not at the top, since `--against` revisions lack it
 
     torch.set_num_threads(1)
     stock = [timed(scratch, "torch", one_by_one) for _ in range(3)]
-    os.environ.update(swap_variables(None))
-    runpy.run_path(os.environ["PYTHONPATH"].split(os.pathsep)[0] + "/sitecustomize.py")
+    patch(torch.utils.tensorboard.writer)
     with redirect_stderr(io.StringIO()):
         ours = [timed(scratch, "torch", one_by_one) for _ in range(3)]
     assert curves(ours[0][2]) == curves(stock[0][2]) != {}

@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import random
-import runpy
 import shutil
 import sys
 import tempfile
@@ -17,11 +16,13 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
 from vissl_tb.common.files import replacing
 from vissl_tb.injection import swap_variables
+from vissl_tb.injection.patches import patch
 
 from support.boards import boards
 from support.children import Child, die, on_ranks
@@ -100,7 +101,7 @@ def unchanged_attempt(folder, number, owners, seed, victim, rank):
     logging.disable(logging.WARNING)
     sys.stderr = io.StringIO()
     os.environ.update(swap_variables(folder), VISSL_TB_JOB_ID="job")
-    runpy.run_path(os.environ["PYTHONPATH"].split(os.pathsep)[0] + "/sitecustomize.py")
+    patch(torch.utils.tensorboard.writer)
     end = None if victim is None else arm(random.Random(seed + 1), folder / "verdict")
     rng, start = random.Random(seed), len(owners)
     with SummaryWriter(folder / f"stamp-{number}") as writer:

@@ -77,7 +77,8 @@ def _enter_child(environment, output, cwd):
     for folder in filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)):
         sys.path.insert(0, folder)
         if Path(folder, "sitecustomize.py").exists():
-            runpy.run_path(str(Path(folder, "sitecustomize.py")))
+            path = Path(folder, "sitecustomize.py")
+            exec(compile(path.read_bytes(), path, "exec"), {"__file__": str(path)})
     if "lightning" in sys.modules:  # it has read the rank already, at import
         from lightning.fabric.utilities.rank_zero import rank_zero_only
 

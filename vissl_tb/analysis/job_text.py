@@ -19,7 +19,7 @@ _TIMES = {
     "redone": "Redone steps",
     "startup": "Start-up",
     "checkpoint": "Checkpoints",
-    "stalled": "StallCheck",
+    "stalled": "Stalls",
 }
 _ENDINGS = {
     "closed": "closed",
@@ -32,7 +32,7 @@ _ENDINGS = {
 
 def format_table(jobs: Sequence[JobReport], metrics: Sequence[str], width: int) -> Iterator[str]:
     """Yield a line for each job. Empty columns are left out, and the last is cut to fit the width."""
-    rows = [["RunWriter", "Step", "State", "ETA", "Goodput", "GPU-h", "Branch of", *metrics, "Attempts"]]
+    rows = [["Run", "Step", "State", "ETA", "Goodput", "GPU-h", "Branch of", *metrics, "Attempts"]]
     rows += [_row(job, metrics) for job in jobs]
     shown = [
         at for at, title in enumerate(rows[0]) if title in metrics or any(it[at] != "-" for it in rows[1:])
