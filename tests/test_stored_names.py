@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import time
 
 import pytest
 import submitit
@@ -14,14 +15,17 @@ from support.logs import curves, event_files
 from support.processes import PROGRAMS, ROOT, forked_python
 
 START = "host pid machine born csv again sound_tags since scheduler job_id world_size max_steps parent keeps"
-START += " restart rank"
+START += " restart rank start_ticks is_sub_run means_to_train"
 ATTEMPT = f"{START} started last_write start_step first_step last_step ended cause foreign first_write spent"
-ATTEMPT += " folded folded_gap_sec"
-SPENT = "checkpoint_sec stalled_sec is_stalled step_size uses_gpu"
-ALERT = "kind step ranks hosts message details attempt"
+ATTEMPT += " folded folded_gap_sec at_exit last_point_at provenance"
+SPENT = "checkpoint_sec stalled_sec is_stalled step_size uses_gpu section_sec"
+ALERT = "kind step ranks hosts message details attempt wall_time is_shared"
 NOTES = {
     "start": START,
-    "stop": "ended cause last_step",
+    "stop": "ended cause last_step at_exit",
+    "provenance": "command stderr commit has_changes",
+    "shared_failure": "",
+    "hparams": "as_json replaces",
     "rewind": "by_tag start_step archive",
     "main_axis": "tags",
     "spent": SPENT,
@@ -33,7 +37,7 @@ NOTES = {
 }
 LEDGER = (
     "attempts latest ceilings unordered sub_runs alerts spans end stride has_rewind sound_tags kept "
-    "is_restated counts has_all_counts main_axis_tags progress_tag"
+    "is_restated summaries is_summarized main_axis_tags progress_tag hparams_json non_scalar_tags"
 )
 
 
@@ -48,17 +52,22 @@ def log(tmp_path_factory):
     for start, branch in ((None, ""), (0, ""), (0, ""), (2, "other")):
         with vissl_tb.TensorboardHook(folder, log_frequency=1, csv=True, branch=branch) as hook:
             hook.on_start(start)
+            hook.log_hparams({"time": time.time()})
             for step in range(start or 0, 4):
-                hook.on_step(step, {"loss": 0.5, "other": math.nan})
+                hook.on_step(step, {"loss": 0.5, "other_loss": math.nan})
                 hook.writer.add_scalars("group", {"a": 1.0}, step)
                 hook.state_dict()
     with vissl_tb.SummaryWriter(folder / "plain") as writer:
         writer.add_scalar("loss", 0.5, 0)
+    with pytest.raises(KeyError), vissl_tb.TensorboardHook(folder, job_id="failed") as hook:
+        hook.on_start(0)
+        raise KeyError
     return folder / "tb_logs" / "local"
 
 
 def test_the_keys_of_each_kind_of_note(log):
     paths = [*event_files(log), *event_files(log / "other"), *event_files(log.parents[1] / "plain")]
+    paths += event_files(log.with_name("failed"))
     events = [event for path in paths for event in LegacyEventFileLoader(str(path)).Load()]
     notes = [json.loads(event.session_log.msg) for event in events if event.session_log.msg]
     assert {note["vissl_tb"] for note in notes} == {3}
@@ -75,7 +84,7 @@ def test_the_keys_and_positions_of_the_index(log):
     assert ledger["attempts"][-1]["spent"].keys() == keys(SPENT)
     assert ledger["alerts"][-1].keys() == keys(ALERT)
     assert ledger["latest"]["loss"] == [3, 0.5]
-    assert ledger["counts"]["loss"] == [0, 4, 3]  # the lowest step, the points, the last attempt
+    assert ledger["summaries"]["loss"] == [0, 3, 4, 3, 0.5, 0.5, True, True, 0, True]
     assert ledger["spans"].keys() == {"closed", "low", "high"}
     size = path.stat().st_size
     end, _low, _high, tag_count, weight = ledger["spans"]["closed"][-1]

@@ -16,7 +16,10 @@ SOURCES = {
     [
         (r"signal\.signal\(", {"cluster/signals.py"}),
         (r"\"(tb_logs|vissl_tb\.(index|owner|pulse)|events\.out)", {"common/file_names.py"}),
-        (r"SIGKILL", {"drill/injected_signal.py", "launching/follow.py"}),  # the latter ends a local job
+        (
+            r"SIGKILL",
+            {"drill/injected_signal.py", "launching/follow.py", "watch/delivery.py"},
+        ),  # these end what we started
         (
             r"\b(trainer|fit_loop|epoch_loop|callback|pl\.core\.module)\._[a-z]",
             {"integrations/lightning/internals.py"},

@@ -51,7 +51,7 @@ def test_a_demo_that_forgets_its_optimizer_is_caught(drill):
         (["MODE=silent"], 1, "logged nothing"),
         (["MODE=bulk"], 1, "ended before it could be killed"),
         (["MODE=random"], 1, "not deterministic"),
-        (["MODE=unflushed"], 1, "not on disk when a checkpoint was saved"),
+        (["MODE=skipping"], 1, "resumes one step too late"),
         (["MODE=unsaved"], 1, "nothing was resumed"),
         (["MODE=rounding", "--rtol=1e-3", "--signal=TERM"], 0, "within rtol"),
     ],

@@ -24,14 +24,14 @@ from support.processes import wait_for
 from support.stand_in import Remote
 
 
-def run(folder, fault, codes=None, **options):
+def run(folder, fault, codes=None, timeout_sec_of_group=100, **options):
     def main(rank):
         socket.gethostname = lambda: f"node{rank}"
         with contextlib.suppress(MemoryError, RuntimeError):
             train(folder, fault, **options)
         return children.warnings
 
-    return on_ranks(3, main, codes)
+    return on_ranks(3, main, codes, timeout_sec=timeout_sec_of_group)
 
 
 @pytest.mark.slow
@@ -63,6 +63,70 @@ def test_a_hang_is_named_while_it_lasts(tmp_path, log_dir):
     assert (summary["state"], len(summary["alerts"])) == ("finished", 1) and summary["seconds"][
         "stalled"
     ] >= 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("limit", "kind"), [(None, "stall"), (1000, "failure")])
+def test_a_hang_that_runs_into_the_groups_timeout(tmp_path, log_dir, limit, kind):
+    options = {"timeout_sec_of_group": 8, "stall_after_sec": limit, "timeout_sec": 3}
+    job = threading.Thread(target=run, args=(tmp_path, "hang"), kwargs=options)
+    job.start()
+    try:
+        wait_for(lambda: event_files(log_dir) and job_in(tmp_path)["attempts"][0]["cause"])
+    finally:
+        (tmp_path / "go").touch()
+        job.join()
+    summary = job_in(tmp_path)
+    assert (summary["state"], blamed(tmp_path)) == ("failed", [(kind, [1])])
+    assert summary["seconds"]["stalled"] > 6 and "stuck_in_the_loader" in command("why", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_rank_that_the_launcher_ends_afterwards_is_not_blamed(tmp_path):
+    def main(rank):
+        with contextlib.suppress(RuntimeError), TensorboardHook(tmp_path) as hook:
+            hook.on_start(0)
+            hook.flush()
+            torch.distributed.barrier()
+            if rank:
+                time.sleep(0.5 if rank == 1 else 0.55)
+                signal.raise_signal(signal.SIGKILL if rank == 1 else signal.SIGTERM)
+            torch.distributed.recv(torch.ones(1), 1)
+
+    on_ranks(3, main, [0, -signal.SIGKILL, -signal.SIGTERM])
+    assert blamed(tmp_path) == [("failure", [1])]
+
+
+@pytest.mark.slow
+def test_hosts_that_keep_failing_are_named(tmp_path):
+    for name, fault in (("a", "exception"), ("b", "kill"), ("c", "shared bug"), ("d", "shared bug")):
+        run(tmp_path / name, fault, [0, -signal.SIGKILL * (fault == "kill"), 0], steps=15)
+    lines = command("runs", tmp_path, "--hosts").splitlines()
+    assert (lines[1].split(), lines[2], lines[-1]) == (
+        ["node1", "2", "2", "failure", "x2"],
+        "",
+        "--exclude=node1",
+    )
+
+
+@pytest.mark.slow
+def test_a_users_alert_from_any_rank(tmp_path):
+    def main(rank):
+        with TensorboardHook(tmp_path) as hook:
+            hook.on_start(0)
+            for step in range(50):
+                hook.on_step(step)
+                if rank and step >= 7:
+                    hook.alert("the data has run out")
+
+    on_ranks(2, main)
+    (alert,) = job_in(tmp_path)["alerts"]
+    assert [alert[key] for key in ("kind", "step", "ranks", "message")] == [
+        "user",
+        7,
+        [1],
+        "the data has run out",
+    ]
 
 
 @pytest.mark.slow

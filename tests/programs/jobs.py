@@ -46,9 +46,7 @@ def count(cfg):
             else:
                 writer.add_scalar("value", value, step)
             if step % 10 == 9 and mode != "unsaved":
-                if mode != "unflushed":
-                    writer.flush()
-                saved.write_text(str(step + 1))
+                saved.write_text(str(step + 1 + (mode == "skipping")))
 
 
 def faulty(cfg):

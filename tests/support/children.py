@@ -79,7 +79,7 @@ def until_killed(function, *arguments):
     Child(function, *arguments).result(code=-signal.SIGKILL)
 
 
-def _rank_main(function, rank, world_size, port_file, backend):
+def _rank_main(function, rank, world_size, port_file, backend, timeout_sec):
     import torch
     import torch.distributed as dist
 
@@ -100,16 +100,18 @@ def _rank_main(function, rank, world_size, port_file, backend):
         "use_libuv": torch.__version__ >= "2.8",
     }  # older ones take no socket
     store = dist.TCPStore("127.0.0.1", port, world_size, rank == 0, timeout, **server)
+    timeout = timedelta(seconds=timeout_sec)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     return function(rank)
 
 
-def on_ranks(world_size, function, codes=None, backend="gloo"):
+def on_ranks(world_size, function, codes=None, backend="gloo", timeout_sec=100):
     """What `function(rank)` returns on each rank of a real process group."""
     with tempfile.TemporaryDirectory() as scratch:
         port_file = Path(scratch, "port")
         ranks = [
-            Child(_rank_main, function, rank, world_size, port_file, backend) for rank in range(world_size)
+            Child(_rank_main, function, rank, world_size, port_file, backend, timeout_sec)
+            for rank in range(world_size)
         ]
         try:
             return [child.result(code) for child, code in zip(ranks, codes or [0] * world_size, strict=True)]

@@ -37,6 +37,8 @@ def train(folder, fault, steps=40, **options):
                     stuck_in_the_loader(folder)
             if strikes and fault == "exception":
                 raise MemoryError("out of **memory** \x1b[31m<b>")
+            if step == 13 and fault == "shared bug":
+                raise MemoryError
             if strikes and fault == "return":
                 return
             if strikes and fault == "kill":

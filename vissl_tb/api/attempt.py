@@ -5,18 +5,18 @@ A job that is preempted twice has three attempts. Hooks and writers both log thr
 
 import multiprocessing.util
 import os
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 from weakref import WeakValueDictionary
 
+from vissl_tb.api.ending_error import EndingErrorFinder, is_exiting
 from vissl_tb.cluster.guard import latest_signal
-from vissl_tb.cluster.jobs import scheduler_job
-from vissl_tb.cluster.log_paths import parent_of_branch
+from vissl_tb.cluster.jobs import explain_job, scheduler_job
+from vissl_tb.cluster.log_paths import log_directory, parent_of_branch
 from vissl_tb.cluster.process_group import process_group
 from vissl_tb.cluster.ranks import Ranks, detect_ranks, own_rank
 from vissl_tb.cluster.signals import defer_sigterm, signal_behind
@@ -24,7 +24,9 @@ from vissl_tb.common.records import NullSink, Sink
 from vissl_tb.common.reporting import InputError, WarningReporter
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
+from vissl_tb.health.checks.failure import own_failure_alert
 from vissl_tb.health.missing_rank_zero import MissingRankZeroWarning
+from vissl_tb.health.observers.provenance import Provenance
 from vissl_tb.health.observers.start_step import StartStepCheck
 from vissl_tb.log.format.notes import StartNote, StopNote
 from vissl_tb.log.read.liveness import this_process
@@ -45,6 +47,7 @@ class LogTarget:
     covered: int | None = None  # a step that the loaded checkpoint says is in this log
     infers_start: bool = False  # find out from the first points what a resume has abandoned
     suffix: str = ""  # for the name of a new event file
+    means_to_train: bool = False  # although it has no `start_step`
     is_shared: bool = False  # plain writers share it, and begin a new one if another attempt ends it
     is_told_of_saves: bool = False  # a hook is, so its points may wait for up to a second
 
@@ -57,6 +60,7 @@ class Ending:
     signal: str | None
     deadline: float  # on `time.monotonic`, for getting the log onto the disk
     patience_sec: float  # for devices and other ranks; it is short after an error
+    at_exit: bool = False  # the program has not closed it
     last_step: int | None = None  # a part that knows it fills it in
 
 
@@ -87,13 +91,15 @@ class Attempt:
         self.reporter = WarningReporter(strict=options.strict)
         self.closed = False
         self.is_shared = target.is_shared
-        self.known_tags: set[str] = set()  # tags that `add_scalar` has checked; emptied at the close
+        self.known_tags: set[str] = set()  # tags that `add_scalar` has checked; empty it to be told of calls
+        self.on_call: Callable[[], None] = lambda: None  # a writer calls this on its slow path
+        self._began, self._error_finder = time.monotonic(), EndingErrorFinder()
         self.ranks = Ranks() if options.standalone else detect_ranks()
         self.parts: list[AttemptPart] = []
         self.log: EventLog | None = None  # only the primary rank has one
         if self.ranks.rank == 0:
             self.log = self._open_log(target, max_steps, observers)
-            self.parts.append(_LogPart(self.log))
+            self.parts.append(_LogPart(self.log, alerts_of_errors=not target.is_told_of_saves))
         elif process_group() is None:
             self.parts.append(
                 _RankZeroPart(MissingRankZeroWarning(self.directory, self.ranks.rank, self.reporter))
@@ -109,15 +115,18 @@ class Attempt:
             for part in reversed(self.parts):
                 part.flush(level, deadline)
 
-    def close(self, error: BaseException | None = None) -> None:
+    def close(self, error: BaseException | None = None, *, at_exit: bool = False) -> None:
         """End the attempt, because of `error` if one is given. Every part closes, even after a Ctrl-C."""
         if self.closed:
             return
+        at_exit = at_exit or is_exiting()
+        error = error or self._error_finder.find(at_exit=at_exit)
         with ExitStack() as finally_:
             if error is not None:
                 # torchrun ends all ranks within 0.1 s of one's death, too soon to record whose it was.
                 finally_.enter_context(defer_sigterm())
             ending = self._ending(error)
+            ending.at_exit = at_exit
             for part in self.parts:
                 finally_.callback(part.close, ending)
             self.closed = True
@@ -127,7 +136,7 @@ class Attempt:
                 self.log.abandon_devices_in(ending.patience_sec / 2)
 
     def _ending(self, error: BaseException | None) -> Ending:
-        timeout, signal = self.options.timeout_sec, latest_signal() or signal_behind(error)
+        timeout, signal = self.options.timeout_sec, latest_signal(self._began) or signal_behind(error)
         if isinstance(error, SystemExit) and (signal or not error.code):
             error = None
         patience_sec = timeout if error is None else min(timeout, _WAIT_AFTER_ERROR_SEC)
@@ -143,7 +152,7 @@ class Attempt:
             _attempts[os.getpid(), target.directory] = self
         settings = RunSettings(
             target.start_step if options.ordered else None,
-            self._start_note(max_steps),
+            self._start_note(target, max_steps),
             append=options.append,
             sync_every_sec=60 * options.flush_every_n_min,
             ordered=options.ordered,
@@ -154,13 +163,25 @@ class Attempt:
         if target.start_step is not None:
             check = StartStepCheck(target.start_step, target.covered, options.log_frequency, self.reporter)
             observers = [check, *observers]
+        observers = [Provenance(self._submitted_in(target)), *observers]
         log = EventLog(target.directory, settings, observers, self.reporter)
         log.start()
         log.request_flush(FlushLevel.WRITTEN, _OPEN_WAIT_SEC).wait()
         return log
 
-    def _start_note(self, max_steps: int | None) -> StartNote:
+    def _submitted_in(self, target: LogTarget) -> Path:
+        """Return the folder in which `launch` has expected this job to log."""
+        options = self.options
+        if options.follow_checkpoint:
+            with suppress(InputError):
+                return log_directory(
+                    options, explain_job(os.environ, options.job_id, options.job_resolver)[0].id
+                )
+        return target.directory
+
+    def _start_note(self, target: LogTarget, max_steps: int | None) -> StartNote:
         options, note = self.options, this_process()
+        note.means_to_train = target.means_to_train or target.infers_start
         if options.csv and not options.ordered:
             self.reporter.warn("csv", "a log with ORDERED false has no CSV mirror; use `vissl-tb export`")
         note.csv = options.csv and options.ordered
@@ -177,7 +198,7 @@ class Attempt:
         return note
 
     def _close_at_exit(self) -> None:
-        self.close(getattr(sys, "last_value", None))
+        self.close(at_exit=True)
 
 
 _attempts: WeakValueDictionary[tuple[int, Path], Attempt] = WeakValueDictionary()
@@ -195,13 +216,16 @@ def open_attempt_in(directory: Path) -> Attempt | None:
 @dataclass
 class _LogPart:
     log: EventLog
+    alerts_of_errors: bool  # under a hook the health monitor does, since it can tell which rank was first
 
     def flush(self, level: FlushLevel, deadline: float) -> None:
         self.log.flush(level, max(0.0, deadline - time.monotonic()))
 
     def close(self, ending: Ending) -> None:
         cause = ending.signal or ("" if ending.error is None else type(ending.error).__name__)
-        stop = StopNote("signalled" if ending.signal else "closed", cause, ending.last_step)
+        stop = StopNote("signalled" if ending.signal else "closed", cause, ending.last_step, ending.at_exit)
+        if self.alerts_of_errors and ending.error is not None and not ending.signal:
+            self.log.put_note(own_failure_alert(ending.error, self.log.end))
         self.log.close(stop, max(0.0, ending.deadline - time.monotonic()))
 
 

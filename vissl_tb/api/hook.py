@@ -1,10 +1,12 @@
 """`TensorboardHook`, which takes a training loop's values, checks them, and hands them to the attempt."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,13 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from vissl_tb.api.attempt import Attempt, LogTarget
+from vissl_tb.api.ending_error import error_in_flight
 from vissl_tb.api.hook_state import HookState
 from vissl_tb.api.training_parts import TrainingParts
 from vissl_tb.api.writer import LogWriter, null_writer, put_hparams, writer_for
 from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.log_paths import log_directory
+from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.records import (
     UNIT_WEIGHT,
     CompletionRule,
@@ -25,6 +29,7 @@ from vissl_tb.common.records import (
     Reduction,
     Scalars,
 )
+from vissl_tb.common.reporting import InputError
 from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options, takes_options
 from vissl_tb.device.compiling import is_compiling, never_compiled, run_uncompiled
@@ -63,7 +68,7 @@ class TensorboardHook:
         peak_tflops: One GPU's peak, for `Speed/MFU`. None looks it up by the GPU's name.
         log_system_every_sec: Seconds between the `System/` tags of CPU, memory and GPU use. 0 is never.
         stall_after_sec: Raise the alert `stall` after this long with no sign of life. 0 is never. None is
-            10 minutes, or five times the longest pause so far.
+            10 minutes or five times the longest pause so far, but before the process group's timeout.
         activations_every_n_iters: Steps between the statistics of each layer's output. 0 is never.
         flush_every_n_min: Minutes between syncs to the disk, besides those at checkpoints. Points reach the
             OS within about a second in any case.
@@ -287,7 +292,7 @@ class TensorboardHook:
         is_unit = type(weight) is float and weight == 1.0
         weight = UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
         tags, values = read_metrics(metrics)
-        parts.status.call_count += 1
+        parts.status.note_work()
         if weight is None:
             return
         if tags != self._tags_of_log and parts.attempt.log is not None:
@@ -332,6 +337,22 @@ class TensorboardHook:
             self._early_hparam_metrics += tags
         elif hparams:
             put_hparams(self._attempt.local_sink, hparams, tags)
+
+    @never_compiled
+    def alert(self, message: str) -> None:
+        """Raise an alert of your own, from any rank. `vissl-tb why` shows it, and `vissl-tb watch` sends it.
+
+        Args:
+            message: What has happened. A rank's repeats of one message within ten minutes are dropped.
+
+        Raises:
+            RuntimeError: If the hook is not started.
+            TypeError: If the message is not a string.
+        """
+        if not isinstance(message, str):
+            raise TypeError(f"an alert's message must be a string, not a {type(message).__name__}")
+        if self._options.enabled:
+            self._started_parts().alert(message)
 
     @never_compiled
     def flush(self) -> None:
@@ -399,7 +420,8 @@ class TensorboardHook:
         return {**vars(self), "_attempt": None, "_parts": None, "_writer": None}
 
     def _start(self, setup: TrainingSetup, *, infers_start: bool = False) -> None:
-        self.close()
+        if self._attempt is not None:
+            self._close(None)
         self._job_id, self._tags_of_log = self._find_job_id(), ()
         # The last step of this log that the loaded checkpoint covers.
         covered = self._loaded.last_step if self._loaded.job_id == self._job_id else None
@@ -427,7 +449,7 @@ class TensorboardHook:
     def _on_backward(self, backward: Backward) -> None:
         if self._options.enabled:
             parts = self._started_parts()
-            parts.status.call_count += 1
+            parts.status.note_call()
             if not refuses_capture(parts.attempt.reporter):
                 parts.probes.on_backward(backward)
 
@@ -447,8 +469,18 @@ class TensorboardHook:
     def _close(self, error: BaseException | None) -> None:
         if self._attempt is not None:
             self._attempt.close(error)
-            if error is None:
+            if error is None and sys.exc_info()[1] is None:  # or it would hide the program's own error
                 self._attempt.reporter.raise_pending()
+        elif self._options.enabled and isinstance(error := error or error_in_flight(), Exception):
+            self._record_early_failure(error)
+
+    def _record_early_failure(self, error: Exception) -> None:
+        """Log an error from before `on_start`, such as a corrupt checkpoint. This supersedes nothing."""
+        with suppress(InputError):  # then that is the error, and there is no telling where the log is
+            if self._options.standalone or is_primary_rank():
+                target = LogTarget(self.log_dir, None, means_to_train=True)
+                self._attempt = Attempt(replace(self._options, standalone=True), target)
+                self._attempt.close(error)
 
 
 def open_writer(

@@ -54,6 +54,11 @@ class TrainingParts:
         self.call_checks = CallChecks(attempt.reporter, options.log_frequency) if context.is_primary else None
         self._pid = os.getpid()
         self._monitor = self._start_monitor() if context.is_reporting else None
+        attempt.on_call = self.status.note_call
+        if self._monitor is not None:
+            self._monitor.on_quiet = (
+                attempt.known_tags.clear
+            )  # so that `add_scalar` is seen as a sign of life
         if self.exchange is not None:
             self.exchange.start()
         if setup.start_step is not None:  # an evaluation says nothing about the training
@@ -64,11 +69,19 @@ class TrainingParts:
         self.probes.on_epoch_end(step)
         self._wait_for_probes(0)
 
+    def alert(self, message: str) -> None:
+        if self._monitor is None:
+            self.attempt.reporter.warn(
+                ("user", message), f"no process group takes this to rank 0: {message!r}"
+            )
+        elif os.getpid() == self._pid:
+            self._monitor.alert(message)
+
     def flush(self, level: FlushLevel, deadline: float) -> None:
         """Before a sync, wait for what is still on its way to the log: GPU timings, and other ranks."""
         if level is not FlushLevel.SYNCED:
             return
-        self.status.call_count += 1
+        self.status.note_call()
         self._wait_for_probes(deadline - time.monotonic())
         if self.exchange is not None:
             self.exchange.flush(self._time_for_ranks(deadline))

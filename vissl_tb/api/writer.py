@@ -389,6 +389,7 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
         attempt = self._attempt
         if attempt is None or (attempt.closed and self._owns_attempts):
             self.attach(attempt := self._open_attempt())
+        attempt.on_call()
         return attempt.local_sink
 
     def _open_attempt(self) -> Attempt:

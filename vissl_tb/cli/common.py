@@ -1,17 +1,20 @@
 """The options and the progress bar that several commands share."""
 
+import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import click
-from rich.console import Console
-from rich.progress import Progress
 
 from vissl_tb.analysis.folders import logs_under, size_of
 
+_BAR_AFTER_SEC = 0.3
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
+folders_argument = click.argument("folders", type=FOLDER, nargs=-1, required=True)
 rtol_option = click.option(
     "--rtol",
     type=click.FloatRange(min=0),
@@ -28,9 +31,37 @@ stitch_option = click.option("--stitch", is_flag=True, help="Join each folder's 
 
 
 @contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Show a progress bar on a terminal, once the work has taken a moment.
+
+    Call the yielded function with how much is done, and how much there is.
+    """
+    started = time.monotonic()
+    with ExitStack() as stack:
+        shown: list[Any] = []
+
+        def update(done: int, total: int) -> None:
+            if not shown and sys.stderr.isatty() and time.monotonic() - started > _BAR_AFTER_SEC:
+                from rich.console import Console  # slow to import, so short commands do without
+                from rich.progress import Progress
+
+                progress = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
+                shown.extend((progress, progress.add_task(title)))
+            if shown:
+                shown[0].update(shown[1], completed=done, total=total)
+
+        yield update
+
+
+@contextmanager
 def reading(folder: Path) -> Iterator[Callable[[int], None]]:
-    """Show a progress bar on a terminal. Call the yielded function with each count of bytes read."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("Reading", total=size_of(logs_under(folder)))
-        yield lambda done: progress.advance(bar, done)
+    """Show the progress of reading a folder's logs. Call the yielded function with each count of bytes."""
+    total, done = size_of(logs_under(folder)), 0
+    with progress_bar("Reading") as update:
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            update(done, total)
+
+        yield advance

@@ -5,7 +5,7 @@ import shlex
 import click
 from rich.progress import MofNCompleteColumn, Progress
 
-from vissl_tb.analysis.job_text import format_time_account
+from vissl_tb.analysis.job_story import format_time_account
 from vissl_tb.analysis.jobs import job_reports
 from vissl_tb.demo.job import DemoJob
 
@@ -24,7 +24,7 @@ def demo() -> None:
         raise click.ClickException(f"the demo failed: {failure}")
     folder = job.folder
     (summary,) = job_reports(folder)
-    click.echo(f"Test accuracy: {summary.latest('Testing/accuracy'):.1%}")
+    click.echo(f"Test accuracy: {summary.metric('Testing/accuracy'):.1%}")
     click.echo(f"Attempts: {len(summary.overview.attempts)}, steps redone: {summary.history.steps_redone}")
     click.echo(f"Predictions: {folder / 'predictions.csv'}")
     click.echo("\n".join(format_time_account(summary.history)))

@@ -9,8 +9,6 @@ import click
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from vissl_tb.cluster.jobs import explain_job
-from vissl_tb.cluster.log_paths import log_directory
 from vissl_tb.common.reporting import InputError
 from vissl_tb.config import load_config
 from vissl_tb.config.checking import options_of
@@ -42,13 +40,13 @@ def launch(config: str, overrides: tuple[str, ...], wait: bool, dry_run: bool) -
             job = launcher.launch(function, cfg)
         except (FailedJobError, FailedSubmissionError) as error:
             raise click.ClickException(f"sbatch refused the job: {error}") from None
-        _announce(job, options, "SLURM_JOB_ID")
+        _announce(job, options, to_slurm=True)
         click.echo(_describe_time_limit(cfg.SLURM))
         failure = _follow(job) if wait else None
     else:
 
         def watch(job: "submitit.Job[Any]") -> Callable[[], None]:
-            _announce(job, options, "SUBMITIT_LOCAL_JOB_ID")
+            _announce(job, options, to_slurm=False)
             return _output_streamer(job)
 
         job, failure = run_locally(function, cfg, watch)
@@ -65,18 +63,16 @@ def _describe_time_limit(slurm: Any) -> str:
     return f"Time limit: {hours} h {minutes} min, the sum of SLURM.TIME_HOURS and SLURM.TIME_MINUTES"
 
 
-def _announce(job: "submitit.Job[Any]", options: Options, id_variable: str) -> None:
+def _announce(job: "submitit.Job[Any]", options: Options, *, to_slurm: bool) -> None:
     """Print the job's id, and where its output and its log will be."""
     click.echo(f"Submitted job {job.job_id}")
     click.echo(f"Output: {job.paths.stdout}")
     if not options.enabled:
         click.echo("Log directory: none, as HOOKS.TENSORBOARD_SETUP.USE_TENSORBOARD is false")
         return
-    env = {**launcher.job_environment(to_slurm=id_variable == "SLURM_JOB_ID"), id_variable: job.job_id}
     with suppress(InputError):  # the job will report it
         followed = " (unless it follows a checkpoint)" if options.follow_checkpoint else ""
-        found, _ = explain_job(env, options.job_id, options.job_resolver)
-        click.echo(f"Log directory: {log_directory(options, found.id)}{followed}")
+        click.echo(f"Log directory: {launcher.log_directory_of(job, options, to_slurm=to_slurm)}{followed}")
 
 
 def _output_streamer(job: "submitit.Job[Any]") -> Callable[[], None]:

@@ -4,15 +4,23 @@ from pathlib import Path
 
 import click
 
-from vissl_tb.analysis.folders import only_job
-from vissl_tb.analysis.job_text import format_history
+from vissl_tb.analysis.folders import find_job_by_id, only_job
+from vissl_tb.analysis.job_story import format_story
 from vissl_tb.analysis.jobs import job_reports
-from vissl_tb.cli.common import FOLDER
 
 
 @click.command()
-@click.argument("run", type=FOLDER)
-def why(run: Path) -> None:
-    """Tell how each attempt of a job ended, its alerts, and where its time went."""
-    for job in job_reports(only_job(run))[:1]:  # the others are its sub-runs
-        click.echo("\n".join(format_history(job)))
+@click.argument("run", metavar="FOLDER | JOB_ID")
+def why(run: str) -> None:
+    """Tell how each attempt of a job ended, where its time went, and what to do next.
+
+    A job id is looked for below the current folder.
+
+    \b
+    Examples:
+      vissl-tb why checkpoints/tb_logs/5005
+      vissl-tb why 5005
+    """
+    log = only_job(Path(run)) if Path(run).is_dir() else find_job_by_id(run, Path())
+    for job in job_reports(log, asks_about_all=True)[:1]:  # the others are its sub-runs
+        click.echo("\n".join(format_story(job)))

@@ -61,3 +61,8 @@ def _apply(changes: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+# `launch` and its ranks tell the log what they know of the job.
+LAUNCH_COMMAND_VARIABLE = "VISSL_TB_LAUNCH_COMMAND"
+STDERR_VARIABLE = "VISSL_TB_STDERR"

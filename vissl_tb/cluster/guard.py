@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FrameType
@@ -46,6 +47,7 @@ class PreemptionGuard:
     """
 
     _latest_signal: ClassVar[str | None] = None  # lets the hook record how an attempt ended
+    _left_at: ClassVar[float] = 0.0  # on `time.monotonic`; later attempts have not had that signal
     _entered: ClassVar["PreemptionGuard | None"] = None  # and the adapters stop their trainers
 
     # These belong to the process, as signal handlers do.
@@ -132,7 +134,7 @@ class PreemptionGuard:
             if self._agreement is not None:
                 self._agreement.close()
             self._handlers, self._agreement, self._child_filter.signals = {}, None, ()
-            PreemptionGuard._entered = self._outer
+            PreemptionGuard._entered, PreemptionGuard._left_at = self._outer, time.monotonic()
             self._filtered_pids.update(set(unprotected_workers()) - self._earlier_workers)
 
     def _note(self, number: int, frame: FrameType | None = None) -> None:
@@ -191,9 +193,10 @@ def fewest_over_ranks(guard: PreemptionGuard, count: int) -> int:
     return -guard._open_agreement().highest([-count])[0]
 
 
-def latest_signal() -> str | None:
-    """Return the name of the signal that the latest guard has caught, unless the job is left to finish."""
-    return None if _is_finishing() else PreemptionGuard._latest_signal
+def latest_signal(since: float) -> str | None:
+    """Return the signal that a guard has held at or after this monotonic time, unless the job may finish."""
+    is_current = PreemptionGuard._entered is not None or PreemptionGuard._left_at >= since
+    return PreemptionGuard._latest_signal if is_current and not _is_finishing() else None
 
 
 def entered_guard() -> PreemptionGuard | None:

@@ -1,6 +1,8 @@
 """Gives access to torch's default process group, without importing torch just to find that there is none."""
 
+import math
 import sys
+from contextlib import suppress
 from typing import Any
 
 
@@ -13,6 +15,15 @@ def process_group() -> Any:
 def group_store() -> Any:
     """Return the default group's store. Older versions of torch have no public way to get it."""
     return sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+
+
+def collective_timeout_sec() -> float:
+    """Return how long the default group lets a collective wait, or infinity if that is not known."""
+    group, timeouts = process_group(), [math.inf]
+    for device in getattr(group, "_device_types", ()):
+        with suppress(AttributeError, RuntimeError):  # torch has no public way to ask
+            timeouts.append(group._get_backend(device).options._timeout.total_seconds())
+    return min(timeouts)
 
 
 def gloo_of(group: Any) -> Any:

@@ -4,7 +4,7 @@ A job id must be the same on all nodes and in all attempts of a job.
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from signal import SIGALRM, SIGINT, SIGUSR1, SIGUSR2
@@ -53,7 +53,6 @@ class Scheduler:
     first_attempt: int = 0
     restarted: str = ""  # a variable that says only whether there was a restart
     preemption: Preemption = Preemption()  # noqa: RUF009
-    waiting: Callable[[Collection[str]], set[str]] | None = None  # which of these jobs are in its queue
     # The variables that `fake_job` sets beside the id.
     sets: Mapping[str, str] = field(default_factory=lambda: _TORCH_RANKS)
 
@@ -113,7 +112,6 @@ SCHEDULERS = (
             before_final_exit=slurm.sit_out_grace_time,
             is_being_ended=slurm.is_being_ended,
         ),
-        waiting=slurm.waiting_jobs,
         sets={
             **dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID"], "{rank}"),
             **dict.fromkeys(["SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"], "{size}"),

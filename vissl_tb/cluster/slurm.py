@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Collection
 
 from vissl_tb.common.reporting import logger
 
@@ -46,18 +45,16 @@ def sit_out_grace_time() -> None:
 def squeue(*arguments: str, timeout: float) -> "subprocess.CompletedProcess[str]":
     """Run `squeue` without the user's `SQUEUE_*` defaults, which would hide jobs."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    return _run(["squeue", "--noheader", "--all", *arguments], env, timeout)
+    env["SLURM_TIME_FORMAT"] = "%s"
+    return run_command(["squeue", "--noheader", "--all", *arguments], env, timeout)
 
 
-def waiting_jobs(job_ids: Collection[str]) -> set[str]:
-    """Return those of these jobs that SLURM holds and will start. If it does not answer, there are none."""
-    states = "--states=PENDING,CONFIGURING,SUSPENDED"
-    numbers = ",".join(job_id for job_id in job_ids if job_id.isdecimal())
-    return (
-        set(squeue(states, f"--jobs={numbers}", "--format=%A", timeout=5).stdout.split())
-        if numbers
-        else set()
-    )
+def stderr_of_this_job() -> str:
+    """Return the file that gets a real SLURM job's errors, or "". Under `srun`, a task has only a pipe."""
+    if "SLURM_TASK_PID" not in os.environ or "SLURM_JOB_ID" not in os.environ:
+        return ""
+    shown = run_command(["scontrol", "show", "job", _job_id()], dict(os.environ), _TIMEOUT_SEC).stdout
+    return found[1] if (found := re.search(r"^\s*StdErr=(.+)$", shown, re.MULTILINE)) else ""
 
 
 def _job_id() -> str:
@@ -71,7 +68,7 @@ def _scontrol(*arguments: str) -> "subprocess.CompletedProcess[str]":
     """Run `scontrol`, and try again for as long as the controller is busy."""
     deadline, env = time.monotonic() + PATIENCE_SEC, {**os.environ, "SLURM_TIME_FORMAT": "standard"}
     while True:
-        done = _run(["scontrol", *arguments], env, _TIMEOUT_SEC)
+        done = run_command(["scontrol", *arguments], env, _TIMEOUT_SEC)
         if (
             done.returncode <= 0
             or re.search(_REFUSALS, done.stderr + done.stdout)
@@ -81,7 +78,9 @@ def _scontrol(*arguments: str) -> "subprocess.CompletedProcess[str]":
         time.sleep(_POLL_SEC)
 
 
-def _run(command: list[str], env: dict[str, str], timeout: float) -> "subprocess.CompletedProcess[str]":
+def run_command(
+    command: list[str], env: dict[str, str], timeout: float
+) -> "subprocess.CompletedProcess[str]":
     try:
         return subprocess.run(command, env=env, capture_output=True, errors="replace", timeout=timeout)
     except (OSError, subprocess.TimeoutExpired) as error:

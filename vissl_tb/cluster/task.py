@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import submitit
 
+from vissl_tb.cluster.environment import STDERR_VARIABLE
 from vissl_tb.cluster.jobs import detect_preemption
 from vissl_tb.cluster.preemption import (
     MAX_REQUEUES_VARIABLE,
@@ -64,6 +65,7 @@ class Task:
         os.environ[REQUEUE_COUNT_FILE_VARIABLE] = str(
             env.paths.folder / REQUEUE_COUNT_NAME.format(env.job_id)
         )
+        os.environ[STDERR_VARIABLE] = str(env.paths.stderr)
         set_up_launched_rank(partial(_requeue_unguarded, os.getpid()))
         if under_local_executor():  # it hides the GPUs
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)

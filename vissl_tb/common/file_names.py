@@ -17,6 +17,7 @@ LOGS_FOLDER = "tb_logs"
 INDEX_NAME = "vissl_tb.index"
 OWNER_NAME = "vissl_tb.owner"
 HEARTBEAT_NAME = "vissl_tb.pulse"
+SUBMITTED_NAME = "vissl_tb.submitted"  # from `launch` until the job opens its log
 CLOCK_PREFIX = ".clock-"  # of a file that exists for an instant, to read the file server's clock
 
 CSV_FOLDER = "csv"

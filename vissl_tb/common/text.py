@@ -2,9 +2,11 @@
 
 import difflib
 import hashlib
+import math
 import re
 from collections.abc import Iterable
 from datetime import datetime, timezone
+from typing import Any
 from urllib.parse import quote
 
 _LONGEST_NAME = 200
@@ -49,7 +51,9 @@ def markdown_cell(text: str) -> str:
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.0) -> str | None:
     """Return the choice that is most like `word`, or None if none is as similar as `cutoff` (0 to 1)."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
+    # For `loss`, a tag such as `train/loss` is a better guess than one that only has similar letters.
+    longer = [folded for folded in by_folded if folded.endswith(f"/{word.casefold()}")]
+    matches = sorted(longer, key=len) or difflib.get_close_matches(word.casefold(), by_folded, 1, cutoff)
     return by_folded[matches[0]] if matches else None
 
 
@@ -86,3 +90,13 @@ def utc(wall_time: float) -> str | None:
 def name_span(numbers: range) -> str:
     """Format consecutive numbers as `3` or `3 to 7`."""
     return str(numbers[0]) if len(numbers) == 1 else f"{numbers[0]} to {numbers[-1]}"
+
+
+def counted(number: int, noun: str) -> str:
+    """Format a count, as in `1 job` and `2,000 jobs`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def json_number(value: Any) -> Any:
+    """Return a value as JSON can hold it. JSON has no NaN or infinity, so those become text."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

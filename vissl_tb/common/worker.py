@@ -95,10 +95,6 @@ class Worker(ABC):
         self._thread.start()
 
     @property
-    def offered_bytes(self) -> int:
-        return self._offered + self._heavy_offered
-
-    @property
     def _has_backlog(self) -> bool:
         return self._offered - self._taken > _BUSY_BYTES
 

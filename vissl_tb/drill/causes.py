@@ -61,7 +61,8 @@ def _why_missing(*, is_hook: bool) -> str:
         )
     return (
         "the script saves a step before it logs that step, as when it validates after saving. A kill in "
-        "between loses the point for good, because the resumed run never logs it. Log first, and then save."
+        "between loses the point for good, because the resumed run never logs it. Log first, and then save. "
+        "Or else the script resumes one step too late."
     )
 
 

@@ -17,7 +17,7 @@ class ActivityTracker:
     def __init__(self, thread_id: int) -> None:
         self.longest_gap_sec = 0.0
         self._thread_id = thread_id
-        self._call_count: object = None
+        self._call_count = -1
         self._seen_at = time.monotonic()
         self._places: set[int] = set()
 
@@ -25,16 +25,22 @@ class ActivityTracker:
     def quiet_sec(self) -> float:
         return time.monotonic() - self._seen_at
 
-    def sample(self, call_count: object) -> None:
-        """Take one sample. `call_count` is any value that changes whenever the program logs."""
-        if call_count == self._call_count:
+    def sample(self, call_count: int) -> bool:
+        """Take one sample, and return whether the thread has made a call since the last one."""
+        has_called = call_count != self._call_count
+        if not has_called:
             frames = () if (top := self._frame()) is None else traceback.walk_stack(top)
             self._places.add(hash(tuple((id(frame.f_code), line) for frame, line in frames)))
             if len(self._places) < _PLACES_OF_WORK:
-                return
+                return False
         self.longest_gap_sec = max(self.longest_gap_sec, self.quiet_sec)
         self._call_count, self._seen_at = call_count, time.monotonic()
         self._places.clear()
+        return has_called
+
+    def skip_pause(self) -> None:
+        """Forget the time since the last sign of life, because the whole process was frozen."""
+        self._seen_at = time.monotonic()
 
     def stack(self) -> str:
         """Format the training thread's stack. It has no source lines, as their mount may be what hangs."""

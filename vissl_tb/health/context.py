@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from vissl_tb.cluster.process_group import collective_timeout_sec
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import name_ranks, printable
 from vissl_tb.config.options import Options
@@ -16,13 +17,15 @@ from vissl_tb.merge.protocol import RankState
 
 LONGEST_DETAILS = 12_000
 _MOST_NAMED = 256
+_AUTO_STALL_SEC, _AUTO_STALL_GAPS = 600.0, 5
 
 
 @dataclass
 class RankReport:
     """What a rank tells rank 0 about its health.
 
-    Its `kind` is `failure` or `non_finite`, or for an answer to a query, `stack` or `system`.
+    Its `kind` is `process`, `failure`, `non_finite`, `finite` or `user`. For an answer to a query it is
+    `stack` or `system`.
     """
 
     kind: str
@@ -64,6 +67,8 @@ class HealthContext:
         self.on_question: Callable[[], None] = lambda: None
         self.quiet_sec = self.longest_gap_sec = self.stalled_sec = 0.0
         self.is_stalled = False
+        self.collective_timeout_sec = collective_timeout_sec()
+        self.world_size = 1 if ranks is None else ranks.world_size
         # How long a living rank may take to answer a query.
         self.answer_sec = 0.0 if ranks is None else min(ranks.answer_sec, max(1.0, options.timeout_sec / 2))
         self._ranks = ranks
@@ -96,6 +101,19 @@ class HealthContext:
     def closed_ranks(self) -> set[int]:
         """Return the other ranks that have closed with no error."""
         return set(() if self._ranks is None else self._ranks.ranks_in(RankState.CLOSED)) - {self.rank}
+
+    def is_on_this_host(self, rank: int) -> bool:
+        return self._hosts([rank]) == [socket.gethostname()]
+
+    @property
+    def stall_limit_sec(self) -> float:
+        """Return how long the job may show no sign of life, or 0 for any time."""
+        if self.options.stall_after_sec is not None:
+            return self.options.stall_after_sec
+        # The stacks must be taken before the group's timeout ends the job. Pauses that it has survived count.
+        timeout, longest = self.collective_timeout_sec, self.longest_gap_sec
+        before_timeout = max(0.5 * timeout, min(1.5 * longest, 0.85 * timeout))
+        return min(max(_AUTO_STALL_SEC, _AUTO_STALL_GAPS * longest), before_timeout)
 
     def is_over(self, query: RankQuery) -> bool:
         return time.monotonic() > query.deadline or not self.silent(query)

@@ -15,17 +15,27 @@ from vissl_tb.common.typed_json import from_json, to_json
 from vissl_tb.config.options import Options
 from vissl_tb.health.activity import ActivityTracker
 from vissl_tb.health.checks.failure import FailureCheck, failure_report
-from vissl_tb.health.checks.non_finite import NonFiniteCheck, new_reports
+from vissl_tb.health.checks.non_finite import NonFiniteCheck, SpellFinder
 from vissl_tb.health.checks.stall import StallCheck
 from vissl_tb.health.checks.system import SystemSampler, SystemTags
 from vissl_tb.health.checks.time_spent import TimeRecorder
+from vissl_tb.health.checks.user import AlertLimiter, UserAlerts
 from vissl_tb.health.context import HealthCheck, HealthContext, RankReport
 from vissl_tb.health.status import TrainingStatus
 from vissl_tb.merge.exchange import Exchange
 
-CHECKS: tuple[type[HealthCheck], ...] = (FailureCheck, NonFiniteCheck, StallCheck, SystemTags, TimeRecorder)
+CHECKS: tuple[type[HealthCheck], ...] = (
+    FailureCheck,
+    NonFiniteCheck,
+    StallCheck,
+    SystemTags,
+    TimeRecorder,
+    UserAlerts,
+)
 _TICK_SEC, _HURRIED_TICK_SEC = 1.0, 0.05
 _LOCK_WAIT_SEC = 1.0
+_FROZEN_AFTER_SEC = 60.0
+_LONGEST_MESSAGE = 2000
 
 
 class HealthMonitor:
@@ -46,7 +56,9 @@ class HealthMonitor:
         self._status, self._context, self._exchange, self._reporter = status, context, exchange, reporter
         self._checks = [] if context is None else [kind(context) for kind in CHECKS]
         self._activity, self._sampler = ActivityTracker(status.thread_id), SystemSampler(status)
-        self._non_finite: set[str] = set()
+        self.on_quiet: Callable[[], None] = lambda: None  # called at each tick that follows no call
+        self._spell_finder, self._alert_limiter = SpellFinder(status), AlertLimiter(reporter)
+        self._ticked_at = time.monotonic()
         self._answered = 0
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -55,6 +67,8 @@ class HealthMonitor:
         self._tick_sec = max(_HURRIED_TICK_SEC, min(_TICK_SEC, *periods))  # each wake-up costs training time
         if (asker := context or exchange) is not None:
             asker.on_question = lambda: self._hurry.put(threading.Event())
+        if context is None:
+            self._report(RankReport("process", numbers={"pid": float(self._pid)}))
         threading.Thread(target=self._run, name="vissl_tb monitor", daemon=True).start()
 
     def receive(self, rank: int, fields: dict[str, Any]) -> None:
@@ -63,16 +77,22 @@ class HealthMonitor:
             self._context.take_answer(rank, report)
             self._each(lambda check: check.on_report(rank, report))
 
+    def alert(self, message: str) -> None:
+        """Pass on the program's own alert."""
+        text = message[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+        if self._alert_limiter.admits(text):
+            self._report(RankReport("user", self._status.step, summary=text))
+
     def leave(self, error: BaseException | None) -> None:
         """Send the last reports. After a failure, rank 0 waits until it knows which rank was the cause."""
         if os.getpid() != self._pid:
             return
+        if error is not None:  # first, while the other ranks are as the error has found them
+            self._report(failure_report(error, self._status.step))
         self._status.call_count += 1
         if self._status.unchecked:  # read them on the monitor's thread, since some devices make a reader wait
             self._hurry.put(done := threading.Event())
             done.wait(_LOCK_WAIT_SEC)
-        if error is not None:
-            self._report(failure_report(error, self._status.step))
         if self._context is None:
             return
         deadline = time.monotonic() + self._context.answer_sec + _LOCK_WAIT_SEC / 2
@@ -102,13 +122,25 @@ class HealthMonitor:
 
     def _tick(self) -> None:
         context, activity = self._context, self._activity
-        activity.sample((self._status.call_count, context and context.log.offered_bytes))
+        self._note_freeze()
+        if not activity.sample(self._status.call_count):
+            self.on_quiet()
         self._report_non_finite()
         if context is not None:
             context.quiet_sec, context.longest_gap_sec = activity.quiet_sec, activity.longest_gap_sec
             self._each(lambda check: check.on_tick())
         if (asker := context or self._exchange) is not None:
             self._answer(*asker.question)
+
+    def _note_freeze(self) -> None:
+        """Book the time as stalled if this thread has not run either, as under SIGSTOP or a suspend."""
+        pause, self._ticked_at = time.monotonic() - self._ticked_at, time.monotonic()
+        context = self._context
+        if context is None or context.is_stalled:
+            return
+        if pause > min(context.stall_limit_sec or math.inf, _FROZEN_AFTER_SEC) + self._tick_sec:
+            context.stalled_sec += pause
+            self._activity.skip_pause()
 
     def _answer(self, number: int, kind: str) -> None:
         """Answer rank 0's latest query, unless that is done already."""
@@ -124,7 +156,7 @@ class HealthMonitor:
 
     def _report_non_finite(self) -> None:
         with suppress(RuntimeError):  # the device has failed
-            for report in new_reports(self._status, self._non_finite):
+            for report in self._spell_finder.new_reports():
                 self._report(report)
 
     def _report(self, report: RankReport) -> None:

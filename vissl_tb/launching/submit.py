@@ -3,22 +3,30 @@
 import math
 import os
 import shutil
+import socket
 import sys
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import submitit
 
-from vissl_tb.cluster.environment import changed_environment
+from vissl_tb.cluster.environment import LAUNCH_COMMAND_VARIABLE, changed_environment
+from vissl_tb.cluster.jobs import explain_job
+from vissl_tb.cluster.log_paths import log_directory
 from vissl_tb.cluster.ranks import INNER_RANK_VARIABLES
 from vissl_tb.cluster.schedulers import JOB_VARIABLES
 from vissl_tb.cluster.task import Task
 from vissl_tb.common.file_names import SUBMITIT_FOLDER
-from vissl_tb.config.checking import settings_of
-from vissl_tb.config.options import absolute
+from vissl_tb.common.reporting import InputError
+from vissl_tb.common.secrets import masked_command
+from vissl_tb.config.checking import options_of, settings_of
+from vissl_tb.config.options import Options, absolute
 from vissl_tb.config.schema import ConfigError
+from vissl_tb.log.submission import Submission, write_submission
 
 _NO_LIMIT_MIN = 10 * 365 * 24 * 60
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
@@ -50,8 +58,31 @@ def launch(function: Callable[[Any], Any], cfg: Mapping[Any, Any]) -> "submitit.
         os.environ.get("CUDA_VISIBLE_DEVICES"),
     )
     kept = job_environment(to_slurm=settings["USE_SLURM"])
-    with changed_environment(dict.fromkeys(os.environ.keys() - kept.keys())):
-        return executor.submit(task)
+    submission = Submission(submitted_at=time.time(), command=masked_command(sys.argv))
+    changes = {**dict.fromkeys(os.environ.keys() - kept.keys()), LAUNCH_COMMAND_VARIABLE: submission.command}
+    with changed_environment(changes):
+        job = executor.submit(task)
+    _record_submission(job, cfg, submission, to_slurm=settings["USE_SLURM"])
+    return job
+
+
+def log_directory_of(job: "submitit.Job[Any]", options: Options, *, to_slurm: bool) -> Path:
+    """Return the folder in which a submitted job will log, unless it follows a checkpoint."""
+    id_variable = "SLURM_JOB_ID" if to_slurm else "SUBMITIT_LOCAL_JOB_ID"
+    env = {**job_environment(to_slurm=to_slurm), id_variable: job.job_id}
+    return log_directory(options, explain_job(env, options.job_id, options.job_resolver)[0].id)
+
+
+def _record_submission(
+    job: "submitit.Job[Any]", cfg: Mapping[Any, Any], submission: Submission, *, to_slurm: bool
+) -> None:
+    """Let `runs` and `why` know the job while it waits, and if it dies before it opens its log."""
+    submission.scheduler, submission.job_id = "slurm" if to_slurm else "", job.job_id
+    submission.host, submission.stderr = socket.gethostname(), str(job.paths.stderr)
+    submission.result = str(job.paths.result_pickle)
+    with suppress(InputError, OSError):  # the job is under way, and will report the same trouble
+        if (options := options_of(cfg)).enabled:
+            write_submission(log_directory_of(job, options, to_slurm=to_slurm), submission)
 
 
 def batch_script(cfg: Mapping[Any, Any]) -> str:

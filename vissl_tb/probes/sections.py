@@ -76,6 +76,8 @@ class Sections(Probe):
         self._ended: deque[_Interval] = deque()
         self._previous: set[str] = set()
         self._steps, self._began = 0, time.perf_counter()
+        self._earlier_sec: dict[str, float] = {}  # of the intervals that were put
+        context.status.section_sec = self._total_sec
 
     def named(self, name: str) -> Section:
         """Return the section of this name. A new name is checked, because it becomes part of a tag."""
@@ -85,15 +87,12 @@ class Sections(Probe):
 
     def mark(self) -> Mark:
         """Return the present time as a mark, or None if the device cannot be asked."""
-        status = self._status
-        status.call_count += 1
-        if status.saving_since is not None:
-            status.end_saving(time.time())
+        self._status.note_work()
         return self._clock.mark()
 
     def add(self, name: str, begin: Mark) -> None:
         """Add the time since `begin` to a section."""
-        self._status.call_count += 1
+        self._status.note_call()
         end = time.perf_counter() if type(begin) is float else self.mark()
         if end is None or not self.every:
             return
@@ -129,6 +128,7 @@ class Sections(Probe):
             step, step_ms, times = self._ended.popleft()
             for name, own in times.items():
                 if not math.isnan(own.seconds):  # else a part of it could not be timed
+                    self._earlier_sec[name] = self._earlier_sec.get(name, 0.0) + own.seconds
                     self._put(step, name, 1000 * own.seconds / own.steps, step_ms)
             self._previous = set(times)
         return not self._ended
@@ -138,8 +138,20 @@ class Sections(Probe):
         for section in self._sections.values():
             section.forget_begin()
         self.every = 0
-        self._ended.clear()
-        self._times.clear()
+        try:
+            for own in self._times.values():  # those since the last written step
+                own.read()
+        finally:
+            self._status.section_sec = self._total_sec().copy
+            self._ended.clear()
+            self._times.clear()
+
+    def _total_sec(self) -> dict[str, float]:
+        """Return each section's time so far. The monitor's thread calls this too."""
+        totals = dict(self._earlier_sec)
+        for name, own in list(self._times.items()):
+            totals[name] = totals.get(name, 0.0) + (0.0 if math.isnan(own.seconds) else own.seconds)
+        return totals
 
     def _put(self, step: Step, name: str, own_ms: float, step_ms: float) -> None:
         tags = (f"Speed/{name}_ms", f"Speed/{name}_slowest_ms", f"Speed/{name}_slowest_rank")

@@ -6,8 +6,6 @@ from collections import defaultdict
 from vissl_tb.common.text import duration
 from vissl_tb.health.context import LONGEST_DETAILS, HealthCheck, HealthContext, RankQuery, RankReport
 
-_AUTO_SEC, _AUTO_GAPS = 600.0, 5
-
 
 class StallCheck(HealthCheck):
     """Queries all ranks once rank 0 has been quiet for too long.
@@ -22,8 +20,7 @@ class StallCheck(HealthCheck):
         self._counted_sec = 0.0  # of the present stall
 
     def on_tick(self) -> None:
-        context, limit = self.context, self.context.options.stall_after_sec
-        limit = max(_AUTO_SEC, _AUTO_GAPS * context.longest_gap_sec) if limit is None else limit
+        context, limit = self.context, self.context.stall_limit_sec
         if context.is_stalled and context.quiet_sec >= self._counted_sec:
             context.stalled_sec += context.quiet_sec - self._counted_sec
             self._counted_sec = context.quiet_sec
@@ -37,7 +34,8 @@ class StallCheck(HealthCheck):
             quiet = min((it.numbers["quiet_sec"] for it in query.answers.values()), default=0.0)
             self._ask_after = time.monotonic() + limit - quiet
             if quiet >= limit:
-                context.is_stalled, self._counted_sec = True, max(0.0, context.quiet_sec - quiet)
+                context.is_stalled, self._counted_sec = True, context.quiet_sec
+                context.stalled_sec += min(quiet, context.quiet_sec)
                 self._alert(query, quiet)
 
     def _alert(self, query: RankQuery, quiet_sec: float) -> None:
@@ -60,13 +58,18 @@ class StallCheck(HealthCheck):
 
 
 def grouped(answers: dict[int, RankReport]) -> list[tuple[RankReport, list[int]]]:
-    """Group the ranks by step and stack. The first group is the largest, or of equals the one that waits."""
+    """Group the ranks by step and stack. The first group is the one that waits, or else the largest."""
     groups = defaultdict(list)
     for rank, report in sorted(answers.items()):
         groups[report.step, report.details].append(rank)
 
-    def is_the_rest(group: tuple[RankReport, list[int]]) -> tuple[int, bool, int]:
-        innermost = "".join(group[0].details.splitlines()[-2:])
-        return len(group[1]), "torch/distributed" in innermost or "backward" in innermost, group[0].step or 0
+    def is_the_rest(group: tuple[RankReport, list[int]]) -> tuple[bool, int, int]:
+        return is_in_a_collective(group[0]), len(group[1]), group[0].step or 0
 
     return sorted([(answers[ranks[0]], ranks) for ranks in groups.values()], key=is_the_rest, reverse=True)
+
+
+def is_in_a_collective(answer: RankReport) -> bool:
+    """Return whether a rank's stack shows that it waits for the others."""
+    innermost = "".join(answer.details.splitlines()[-2:])
+    return "torch/distributed" in innermost or "backward" in innermost

@@ -7,6 +7,7 @@ from vissl_tb.health.context import HealthCheck, HealthContext
 from vissl_tb.log.format.notes import TimeSpentNote
 
 _EVERY_SEC = 10.0
+_MOST_SECTIONS = 12
 
 
 class TimeRecorder(HealthCheck):
@@ -30,6 +31,8 @@ class TimeRecorder(HealthCheck):
         status = self.context.status
         spent = TimeSpentNote(status.checkpoint_sec, self.context.stalled_sec, is_stalled=is_stalled)
         spent = replace(spent, step_size=max(1, status.step_size), uses_gpu=status.gpu_uuid is not None)
+        longest = sorted(status.section_sec().items(), key=lambda item: -item[1])[:_MOST_SECTIONS]
+        spent.section_sec = {name: round(seconds, 3) for name, seconds in longest}
         if spent != self._noted:
             self._noted, self._noted_at = spent, time.monotonic()
             self.context.log.put_note(spent)

@@ -3,6 +3,7 @@
 It also builds the events that mark a file's start and a rewind.
 """
 
+import json
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -14,10 +15,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.log.format.framing import frame
-from vissl_tb.log.format.notes import WRITER_NAME, Note, format_body, parse_body
+from vissl_tb.log.format.notes import WRITER_NAME, HparamsNote, Note, format_body, parse_body
 from vissl_tb.log.format.scalars import STEP_OFFSET, ScalarLayout, read_step
 
 HPARAMS_PREFIX = "_hparams_/"
+HPARAMS_TAG = f"{HPARAMS_PREFIX}session_start_info"
 ALERTS_TAG = "Job/alerts"
 TIMED_PREFIXES = ("Job/", "System/")  # our tags that are written by the clock, at the main axis's latest step
 _LAST_STEP = (1 << 63) - 1
@@ -112,6 +114,19 @@ def checksum_of(value: Summary.Value) -> float:
     return float(crc32c(value.SerializeToString(deterministic=True)))
 
 
+def hparams_note(event: Event) -> HparamsNote | None:
+    """Return the hyperparameters that an event holds, or None."""
+    value = next((value for value in event.summary.value if value.tag == HPARAMS_TAG), None)
+    if value is None:
+        return None
+    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData  # seldom needed
+
+    given = HParamsPluginData.FromString(value.metadata.plugin_data.content).session_start_info.hparams
+    kinds = {name: it.WhichOneof("kind") for name, it in given.items()}
+    plain = [name for name, kind in kinds.items() if kind in ("bool_value", "number_value", "string_value")]
+    return HparamsNote(json.dumps({name: getattr(given[name], kinds[name]) for name in sorted(plain)}))
+
+
 class Decoder:
     """Turns one log's payloads, in order, into entries. `unreadable` counts the payloads that are no event.
 
@@ -188,6 +203,8 @@ class Decoder:
         kind = event.WhichOneof("what")
         if kind == "summary":
             yield from self.points_of(event)
+            if hparams := hparams_note(event):
+                yield Note(event.step, event.wall_time, False, hparams)
         elif kind == "session_log":
             rewinds = event.session_log.status == SessionLog.START
             yield Note(event.step, event.wall_time, rewinds, parse_body(event.session_log.msg))

@@ -24,7 +24,10 @@ class StartNote:
     # These two tell the writer's process from another one with the same `pid`.
     machine: str = ""
     process_started_at: float | None = stored_as("born", default=None)
+    start_ticks: int | None = None  # see `ProcessStatus`
     csv: bool = False  # the CSV mirror is on
+    is_sub_run: bool = False
+    means_to_train: bool = False  # it names no start step, but will infer one, or has failed before it could
     # The attempt has had to write its records again, in a new file. It is not a new attempt.
     is_rewrite: bool = stored_as("again", default=False)
     readable_tag_count: int | None = stored_as("sound_tags", default=None)  # see `LogOverview`
@@ -54,6 +57,17 @@ class StopNote:
     ended: str = "closed"  # or "signalled"
     cause: str = ""  # the name of the signal or of the exception
     last_step: int | None = None  # the last one that was run, which may not have been logged
+    at_exit: bool = False  # the program did not close it, but just ended
+
+
+@dataclass
+class ProvenanceNote:
+    """What code an attempt runs, and where its errors go."""
+
+    command: str = ""  # with secrets masked
+    stderr: str = ""
+    commit: str = ""
+    has_changes: bool = False  # tracked files differ from the commit
 
 
 @dataclass
@@ -81,6 +95,7 @@ class TimeSpentNote:
     is_stalled: bool = False
     step_size: int = 1  # how far the step number moves in one step; it may count tokens
     uses_gpu: bool = False
+    section_sec: dict[str, float] = field(default_factory=dict)  # rank 0's time in each `hook.section`
 
 
 @dataclass
@@ -93,7 +108,15 @@ class AlertNote:
     hosts: list[str] = field(default_factory=list)
     message: str = ""
     details: str = ""  # stacks, or a traceback
-    attempt: int = 0  # `LogOverview` fills this in
+    # `LogOverview` fills these in.
+    attempt: int = 0
+    wall_time: float = 0.0
+    is_shared: bool = False  # most ranks raised an error of their own, so no host is at fault
+
+
+@dataclass
+class SharedFailureNote:
+    """Says of the latest `failure` alert that most other ranks have raised too."""
 
 
 @dataclass
@@ -101,6 +124,17 @@ class SubRunNote:
     """Names a folder inside the log that must be rewound along with it."""
 
     name: str = ""
+
+
+@dataclass
+class HparamsNote:
+    """A run's hyperparameters. The decoder makes one of these from TensorBoard's own record of them.
+
+    One is written only if it `replaces` those of a run that was started over, since TensorBoard cannot.
+    """
+
+    as_json: str = "{}"
+    replaces: bool = False
 
 
 @dataclass
@@ -135,9 +169,12 @@ NoteBody = (
     | StopNote
     | RewindNote
     | MainAxisNote
+    | ProvenanceNote
+    | SharedFailureNote
     | TimeSpentNote
     | AlertNote
     | SubRunNote
+    | HparamsNote
     | ArchivedRunNote
     | CopiedHistoryNote
     | FirstRewindNote
@@ -148,9 +185,12 @@ _KINDS: dict[str, type[NoteBody]] = {
     "stop": StopNote,
     "rewind": RewindNote,
     "main_axis": MainAxisNote,
+    "provenance": ProvenanceNote,
+    "shared_failure": SharedFailureNote,
     "spent": TimeSpentNote,
     "alert": AlertNote,
     "sub_run": SubRunNote,
+    "hparams": HparamsNote,
     "kept": ArchivedRunNote,
     "restated": CopiedHistoryNote,
     "first_rewind": FirstRewindNote,

@@ -1,10 +1,10 @@
 """What a log tells about one attempt, which is one process's time as its writer."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vissl_tb.common.typed_json import stored_as
-from vissl_tb.log.format.notes import StartNote, TimeSpentNote
+from vissl_tb.log.format.notes import ProvenanceNote, StartNote, TimeSpentNote
 
 
 @dataclass
@@ -18,8 +18,11 @@ class AttemptInfo(StartNote):
     last_step: int | None = None
     ended: str = ""  # as in its stop note; empty if it was killed or still runs
     cause: str = ""
+    at_exit: bool = False
     foreign: bool = False  # another writer wrote it, such as torch's
     first_write: float | None = None  # when `first_step` was logged
+    last_point_at: float | None = None
+    provenance: ProvenanceNote = field(default_factory=ProvenanceNote)
     time_spent: TimeSpentNote = stored_as("spent", default_factory=TimeSpentNote)
     folded: int = 0  # how many later attempts this entry also stands for
     folded_gap_sec: float = 0.0  # the time between those
@@ -43,10 +46,16 @@ class AttemptInfo(StartNote):
     def can_be_folded(self) -> bool:
         return self.closed_cleanly and not self.is_training
 
-    def has_finished(self, log_end: int | None) -> bool:
-        """Return whether it closed cleanly, and not short of `max_steps`."""
+    @property
+    def was_cut_short(self) -> bool:
+        """Return whether it was meant to train, and ended in any way but a clean close or a Ctrl-C."""
+        failed_early = self.means_to_train and self.last_step is None
+        return (self.is_training or failed_early) and not self.closed_cleanly and self.cause != "SIGINT"
+
+    def has_reached_max_steps(self, log_end: int | None) -> bool:
+        """Return whether it has run the last step, or has resumed after it. False with no `max_steps`."""
         reached = (-1 if log_end is None else log_end) + self.time_spent.step_size
-        return self.closed_cleanly and (self.max_steps is None or reached >= self.max_steps)
+        return self.max_steps is not None and max(reached, self.start_step or 0) >= self.max_steps
 
     def move_to_axis(self, lowest: int, step: int) -> None:
         """Correct steps that were taken from a faster axis.

@@ -36,6 +36,7 @@ class TimeAccount(NamedTuple):
     steps_lost: list[int]  # for each attempt: its steps that a later one superseded
     seconds: Seconds
     gpu_hours: float | None
+    section_sec: dict[str, float]  # parts of the time in steps
 
 
 def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
@@ -45,13 +46,15 @@ def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
     Then 50 steps were redone, and goodput is 200 s out of 300.
     """
     steps_lost: list[int] = []
-    seconds, gpu_seconds = Seconds(), 0.0
+    seconds, gpu_seconds, sections = Seconds(), 0.0, dict[str, float]()
     superseded_from, next_began = math.inf, None
     for attempt in reversed(attempts):
         start = attempt.began_at_step
         steps = 0 if start is None or attempt.last_step is None else attempt.last_step + 1 - start
         kept = 0 if start is None else int(max(0, min(steps, superseded_from - start)))
-        steps_lost.append(steps - kept)
+        steps_lost.append(
+            -((kept - steps) // max(1, attempt.time_spent.step_size))
+        )  # its numbers may count tokens
         if start is not None and attempt.is_training:
             superseded_from = min(superseded_from, start)
 
@@ -60,6 +63,8 @@ def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
         if not 0 <= total < math.inf:  # its clock jumped, or its times are damaged
             continue
         _add_attempt(seconds, attempt, began, total, kept / steps if steps > 0 else None)
+        for name, section_sec in attempt.time_spent.section_sec.items():
+            sections[name] = sections.get(name, 0.0) + section_sec
         if attempt.time_spent.uses_gpu:
             gpu_seconds += total * (attempt.world_size or 1)
         seconds.queued += attempt.folded_gap_sec
@@ -68,12 +73,13 @@ def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
         next_began = began
 
     steps_lost.reverse()
-    restarts = sum(attempt.is_training for attempt in attempts[1:])
+    trainings = [attempt for attempt in attempts if attempt.is_training]
+    restarts = sum(attempt.rank == trainings[0].rank for attempt in trainings[1:])  # not its siblings
     gpu_hours = gpu_seconds / 3600 or None
     if all(attempt.foreign and attempt.last_step is None for attempt in attempts):
-        return TimeAccount(restarts, None, None, steps_lost, seconds, gpu_hours)
+        return TimeAccount(restarts, None, None, steps_lost, seconds, gpu_hours, sections)
     goodput = seconds.useful / seconds.allocated if seconds.allocated else 1.0
-    return TimeAccount(restarts, sum(steps_lost), goodput, steps_lost, seconds, gpu_hours)
+    return TimeAccount(restarts, sum(steps_lost), goodput, steps_lost, seconds, gpu_hours, sections)
 
 
 def _add_attempt(
@@ -107,9 +113,9 @@ def _first_step_began(attempt: AttemptInfo) -> float:
 
 
 def ending_of(attempt: AttemptInfo, *, alive: bool) -> str:
-    """Say in one word how an attempt ended: closed, signalled, killed, running or unknown."""
+    """Say in one word how an attempt ended: closed, exited, signalled, killed, running or unknown."""
     if attempt.ended:
-        return attempt.ended
+        return "exited" if attempt.at_exit and attempt.closed_cleanly else attempt.ended
     if attempt.foreign:
         return "unknown"
     return "running" if alive else "killed"

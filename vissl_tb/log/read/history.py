@@ -94,7 +94,7 @@ class History:
 
     def ran_beside(self, other: "History") -> bool:
         """Return whether a process logged here while it was logging in the other folder."""
-        last_writes = {attempt.process: attempt.last_write for attempt in other.attempts}
+        last_writes = {it.process: it.last_point_at or it.last_write for it in other.attempts}
         return any(
             attempt.first_write is not None and attempt.first_write <= last_writes.get(attempt.process, 0)
             for attempt in self.attempts

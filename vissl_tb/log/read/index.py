@@ -110,7 +110,7 @@ def _read(path: Path) -> Index | None:
     except (OSError, RecursionError, ValueError):
         return None
     if index is not None and version != FORMAT_VERSION:
-        index.overview.has_all_counts = False
+        index.overview.is_summarized = False
     return _upgraded(index) if version == 1 else index
 
 

@@ -14,9 +14,8 @@ from enum import Enum
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 from vissl_tb.common.file_names import CLOCK_PREFIX, HEARTBEAT_NAME
+from vissl_tb.common.processes import process_status
 from vissl_tb.common.text import short_hash
 from vissl_tb.log.format.notes import StartNote
 
@@ -40,11 +39,14 @@ class HeartbeatFile:
         self._directory = directory
         self._beat_at = -math.inf
 
-    def beat(self) -> None:
-        if time.monotonic() - self._beat_at > BEAT_SEC:
-            self._beat_at = time.monotonic()
-            with suppress(OSError):
-                (self._directory / HEARTBEAT_NAME).write_bytes(os.fsencode(self._directory.resolve()))
+    def beat(self) -> bool:
+        """Rewrite the file if that is due, and return whether it was."""
+        if time.monotonic() - self._beat_at < BEAT_SEC:
+            return False
+        self._beat_at = time.monotonic()
+        with suppress(OSError):
+            (self._directory / HEARTBEAT_NAME).write_bytes(os.fsencode(self._directory.resolve()))
+        return True
 
 
 class LivenessChecker:
@@ -79,10 +81,11 @@ class LivenessChecker:
 
 def this_process() -> StartNote:
     """Make a start note that identifies this process."""
-    process_started_at = psutil.Process().create_time()
-    return StartNote(
-        host=socket.gethostname(), pid=os.getpid(), machine=_machine(), process_started_at=process_started_at
-    )
+    import psutil  # slow to import, and a reader on Linux does without it
+
+    note = StartNote(socket.gethostname(), os.getpid(), _machine(), psutil.Process().create_time())
+    note.start_ticks = status.start_ticks if (status := process_status(note.pid)) else None
+    return note
 
 
 def is_alive(writer: StartNote, newest_file: Path) -> bool | None:
@@ -91,6 +94,13 @@ def is_alive(writer: StartNote, newest_file: Path) -> bool | None:
         return _is_locked(newest_file)
     if (writer.host, writer.machine) != (socket.gethostname(), _machine()):
         return None
+    if writer.start_ticks is not None:
+        status = process_status(writer.pid)
+        if status is None:
+            return None if _exists(writer.pid) else False  # some sites hide other users' processes
+        return status.start_ticks == writer.start_ticks and not status.has_ended
+    import psutil
+
     try:
         process = psutil.Process(writer.pid)
         return (
@@ -101,6 +111,14 @@ def is_alive(writer: StartNote, newest_file: Path) -> bool | None:
         return None
     except (psutil.Error, ArithmeticError, ValueError):
         return False
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 @cache

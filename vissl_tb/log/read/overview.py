@@ -12,25 +12,29 @@ from vissl_tb.log.format.notes import (
     AlertNote,
     ArchivedRunNote,
     CopiedHistoryNote,
+    HparamsNote,
     MainAxisNote,
     Note,
+    ProvenanceNote,
     RewindNote,
+    SharedFailureNote,
     StartNote,
     StopNote,
     SubRunNote,
     TimeSpentNote,
 )
 from vissl_tb.log.read.attempt_info import AttemptInfo
+from vissl_tb.log.read.columns import columns_of
 from vissl_tb.log.read.records import Damage, Position
 from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.step_ranges import LOWEST, StepRanges
-from vissl_tb.log.read.tag_stats import TagCount, TagStats, dense_tags
+from vissl_tb.log.read.tag_stats import TagStats, TagSummary, dense_tags
 from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
 
 # The index is written at every sync, so it must stay small. The event files have everything.
 _MOST_ALERTS, _MOST_ALERTS_WITH_DETAILS = 200, 10
 _ATTEMPTS_NEVER_FOLDED = 20  # the latest ones
-_MOST_UNCOUNTED = 256
+_MOST_UNSUMMARIZED = 2048
 
 
 @dataclass
@@ -57,18 +61,19 @@ class LogOverview:
     readable_tag_count: int | None = stored_as("sound_tags", default=None)
     archives: list[str] = stored_as("kept", default_factory=list)  # the `earlier-N` folders that are whole
     has_copied_history: bool = stored_as("is_restated", default=False)  # a branch has its parent's points
-    _counts: dict[str, TagCount] = stored_as("counts", default_factory=dict)
-    has_all_counts: bool = True  # an index of an earlier format has none for the points that it covers
+    _summaries: dict[str, TagSummary] = stored_as("summaries", default_factory=dict)
+    is_summarized: bool = True  # an index of an earlier format has no summaries of the points that it covers
     main_axis_tags: list[str] = field(default_factory=list)  # as the `MainAxisNote`s say
     # Set once a faster axis, such as samples, has shown up: a tag by which to measure the job's progress.
     progress_tag: str | None = None
+    hparams_json: str | None = None
+    non_scalar_tags: list[str] = field(default_factory=list)  # their values in `latest` are checksums
 
     def __post_init__(self) -> None:
         self._is_in_copied_history = False
         # Not yet entered in `_latest`, because the next step mostly has the same tags and replaces it.
         self._newest: Points | None = None
-        self._newest_since = self._newest_repeats = 0  # of the points in a row with these tags
-        self._uncounted: dict[tuple[str, ...], tuple[int, int]] = {}  # lowest step and points, by tags
+        self._unsummarized: list[Points] = []  # summing up many at once is far cheaper
         self.attempt_count = sum(1 + attempt.folded for attempt in self.attempts)
         self.top: int = LOWEST
         self._find_top()
@@ -79,18 +84,16 @@ class LogOverview:
         return self._latest
 
     @property
-    def counts(self) -> dict[str, TagCount]:
-        self._enter_newest()
-        self._enter_counts()
-        return self._counts
+    def summaries(self) -> dict[str, TagSummary]:
+        self._summarize()
+        return self._summaries
 
     def tag_stats(self) -> dict[str, TagStats]:
         """Describe each tag that has surviving points, but for hyperparameters and our timed tags."""
         return {
-            tag: TagStats(count.lowest, highest, count.points)
-            for tag, count in self.counts.items()
-            if (highest := self.highest(tag)) is not None
-            and not tag.startswith((HPARAMS_PREFIX, *TIMED_PREFIXES))
+            tag: TagStats(summary.lowest, summary.highest, summary.points)
+            for tag, summary in self.summaries.items()
+            if not tag.startswith((HPARAMS_PREFIX, *TIMED_PREFIXES))
         }
 
     @property
@@ -130,10 +133,10 @@ class LogOverview:
             self.top = step
         if self._newest is not None and self._newest.tags != tags:
             self._enter_newest()
-        if self._newest is None:
-            self._newest_since, self._newest_repeats = step, 0
         self._newest = points
-        self._newest_repeats += 1
+        self._unsummarized.append(points)
+        if len(self._unsummarized) > _MOST_UNSUMMARIZED:
+            self._summarize()
         if tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
             return
         self.step_ranges.cover(step)
@@ -154,9 +157,9 @@ class LogOverview:
     def inherit(self, history: "LogOverview") -> None:
         """Take in the overview of the points that a branch has copied from its parent."""
         self.latest.update({tag: point for tag, point in history.latest.items() if tag not in self.latest})
-        for tag, old in history.counts.items():
-            own = self.counts.get(tag, TagCount(old.lowest, 0, old.attempt))
-            self.counts[tag] = TagCount(min(old.lowest, own.lowest), old.points + own.points, own.attempt)
+        for tag, old in history.summaries.items():
+            own = self.summaries.get(tag)
+            self.summaries[tag] = old if own is None else own.after(old)
         self.end = max((end for end in (self.end, history.end) if end is not None), default=None)
         self.top = max(self.top, history.top)
         self.has_copied_history = self.has_rewind = True
@@ -172,17 +175,14 @@ class LogOverview:
             step, _, tags, values, _ = self._newest
             self._newest = None
             self._latest.update(zip(tags, zip(repeat(step), values, strict=False), strict=True))
-            lowest, points = self._uncounted.get(tags, (self._newest_since, 0))
-            self._uncounted[tags] = (min(lowest, self._newest_since, step), points + self._newest_repeats)
-            if len(self._uncounted) > _MOST_UNCOUNTED:
-                self._enter_counts()
 
-    def _enter_counts(self) -> None:
-        for tags, (lowest, points) in self._uncounted.items():
-            for tag in tags:
-                old = self._counts.get(tag, TagCount(lowest, 0, 0))
-                self._counts[tag] = TagCount(min(lowest, old.lowest), old.points + points, self.attempt_count)
-        self._uncounted.clear()
+    def _summarize(self) -> None:
+        events, self._unsummarized = self._unsummarized, []
+        new = {tag for event in events if not event.scalar for tag in event.tags} - self._summaries.keys()
+        self.non_scalar_tags += sorted(new.difference(self.non_scalar_tags)) if new else ()
+        for tag, (steps, values, _) in columns_of(events).items():
+            old = self._summaries.get(tag) or TagSummary(steps[0], steps[0])
+            self._summaries[tag] = old.with_points(steps, values, self.attempt_count)
 
     def _find_top(self) -> None:
         """Set `top` to a step that no surviving point of any axis is after."""
@@ -217,6 +217,7 @@ class LogOverview:
         attempt = self.attempts[-1]
         if wall_time > attempt.last_write:
             attempt.last_write = wall_time
+        attempt.last_point_at = wall_time
         if attempt.start_step is not None and step < attempt.start_step:
             return
         if attempt.last_step is None:
@@ -228,8 +229,7 @@ class LogOverview:
             attempt.last_step = step
 
     def _start_attempt(self, start: AttemptStart) -> None:
-        self._enter_newest()
-        self._enter_counts()  # they belong to the attempt before
+        self._summarize()  # those points belong to the attempt before
         note = start.note or StartNote()
         attempt = AttemptInfo(**vars(note), start_step=start.start_step, foreign=start.note is None)
         attempt.started = attempt.last_write = start.wall_time
@@ -255,6 +255,8 @@ class LogOverview:
             self.sub_runs.append(body.name)
         elif isinstance(body, RewindNote) and self.attempts:
             self._note_start_step(body)
+        elif isinstance(body, HparamsNote) and (body.replaces or self.hparams_json is None):
+            self.hparams_json = body.as_json
         elif isinstance(body, MainAxisNote):
             self.main_axis_tags += body.tags
         elif isinstance(body, ArchivedRunNote):
@@ -262,14 +264,19 @@ class LogOverview:
         elif isinstance(body, CopiedHistoryNote):
             self._is_in_copied_history, self.has_copied_history = body.begins, not body.begins
         elif isinstance(body, AlertNote):
-            self._add_alert(replace(body, attempt=self.attempt_count))
+            self._add_alert(replace(body, attempt=self.attempt_count, wall_time=note.wall_time))
+        elif isinstance(body, SharedFailureNote):
+            for alert in self.alerts:
+                alert.is_shared |= alert.kind == "failure" and alert.attempt == self.attempt_count
+        elif isinstance(body, ProvenanceNote) and self.attempts:
+            self.attempts[-1].provenance = body
         elif isinstance(body, TimeSpentNote) and self.attempts:
             attempt = self.attempts[-1]
             attempt.time_spent, attempt.last_write = body, max(attempt.last_write, note.wall_time)
         elif isinstance(body, StopNote) and self.attempts:
             attempt = self.attempts[-1]
             attempt.last_write = max(attempt.last_write, note.wall_time)
-            attempt.ended, attempt.cause = body.ended, body.cause
+            attempt.ended, attempt.cause, attempt.at_exit = body.ended, body.cause, body.at_exit
             if body.last_step is not None:
                 self._advance(body.last_step, note.wall_time)
 
@@ -297,7 +304,7 @@ class LogOverview:
         has_lost_top = rewind.is_for_all_tags
         for tag in rewind.affected(self.latest):
             if (highest := self.highest(tag)) is not None and rewind.supersedes(tag, highest):
-                self._rewind_tag(tag, rewind.first_superseded(tag), highest)
+                self._rewind_tag(tag, rewind.first_superseded(tag))
                 # Other writers' logs are rewound one tag at a time, which would make this quadratic.
                 has_lost_top |= highest == self.top and not self.attempts[-1].foreign
         if rewind.is_for_all_tags:
@@ -307,13 +314,12 @@ class LogOverview:
         if has_lost_top:
             self._find_top()
 
-    def _rewind_tag(self, tag: str, step: int, highest: int) -> None:
+    def _rewind_tag(self, tag: str, step: int) -> None:
         self.ceilings[tag] = step - 1
         if (latest := self.latest[tag]) is not None and latest[0] >= step:
             self.latest[tag] = None
-        if (count := self.counts.pop(tag, None)) and count.lowest < step:
-            kept = TagStats(count.lowest, highest, count.points).fraction_below(step)
-            self.counts[tag] = count._replace(points=max(1, round(kept * count.points)))
+        if (summary := self.summaries.pop(tag, None)) and (summary := summary.rewound_to(step)):
+            self.summaries[tag] = summary
 
 
 def _is_faster_axis(step: int, other: int) -> bool:

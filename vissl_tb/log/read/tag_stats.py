@@ -1,17 +1,10 @@
-"""Counts each tag's points, which is what tells the tags of a training loop from the rarer ones."""
+"""Sums up each tag's points: how many there are, their extremes, and whether the latest ones are finite."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _DENSE_FRACTION = 0.9
-
-
-class TagCount(NamedTuple):
-    """What the index keeps of a tag beside its latest point. After a rewind, `points` is an estimate."""
-
-    lowest: int
-    points: int
-    attempt: int  # the number of the last attempt that wrote it
 
 
 class TagStats(NamedTuple):
@@ -32,6 +25,74 @@ class TagStats(NamedTuple):
             return float(step > self.highest)
         points_below = (step - 1 - self.lowest) // self.stride + 1
         return min(1.0, points_below / self.points)
+
+
+class TagSummary(NamedTuple):
+    """What the index keeps of a tag beside its latest point.
+
+    Once points are superseded, `points` is an estimate, and the extremes may be those of superseded points.
+    An extreme is exact again when a new point reaches it.
+    """
+
+    lowest: int
+    highest: int
+    points: int = 0
+    attempt: int = 0  # the number of the last attempt that wrote it
+    minimum: float = math.inf  # of the finite values
+    maximum: float = -math.inf
+    is_minimum_exact: bool = True
+    is_maximum_exact: bool = True
+    non_finite_run: int = 0  # how many of the latest points in a row are not finite
+    has_been_finite: bool = False
+
+    def with_points(self, steps: Sequence[int], values: Sequence[float], attempt: int) -> "TagSummary":
+        """Return the summary after these further points, which come in the order of their steps."""
+        finite, run = values, 0
+        if not math.isfinite(sum(values)):
+            finite = [value for value in values if math.isfinite(value)]
+            run = next((at for at, it in enumerate(reversed(values)) if math.isfinite(it)), len(values))
+        low, high = min(finite, default=math.inf), max(finite, default=-math.inf)
+        replaces = len(set(steps)) < len(steps) or (self.points > 0 and min(steps) <= self.highest)
+        return TagSummary(
+            min(self.lowest, min(steps)),
+            max(self.highest, max(steps)),
+            self.points + len(steps),
+            attempt,
+            min(self.minimum, low),
+            max(self.maximum, high),
+            not replaces and (self.is_minimum_exact or low <= self.minimum),
+            not replaces and (self.is_maximum_exact or high >= self.maximum),
+            run if finite else run + self.non_finite_run,
+            self.has_been_finite or bool(finite),
+        )
+
+    def after(self, earlier: "TagSummary") -> "TagSummary":
+        """Return the summary of some earlier points together with these."""
+        return self._replace(
+            lowest=min(self.lowest, earlier.lowest),
+            points=self.points + earlier.points,
+            minimum=min(self.minimum, earlier.minimum),
+            maximum=max(self.maximum, earlier.maximum),
+            is_minimum_exact=False,
+            is_maximum_exact=False,
+            has_been_finite=self.has_been_finite or earlier.has_been_finite,
+        )
+
+    def rewound_to(self, step: int) -> "TagSummary | None":
+        """Return the summary without the points from this step on, or None if no point is left."""
+        if step > self.highest:
+            return self
+        if step <= self.lowest:
+            return None
+        kept = TagStats(self.lowest, self.highest, self.points).fraction_below(step)
+        points = max(1, round(kept * self.points))
+        return self._replace(
+            highest=step - 1,
+            points=points,
+            is_minimum_exact=False,
+            is_maximum_exact=False,
+            non_finite_run=max(0, self.non_finite_run - (self.points - points)),
+        )
 
 
 def dense_tags(stats: Mapping[str, TagStats]) -> set[str]:

@@ -270,6 +270,13 @@ class EventLog(StorageWorker):
         if self._inbox and not self._flush_requests and not self._has_backlog:
             self._collect_requests(timeout=_PROMPT_WRITE_SEC)  # the rest of the step joins the same write
 
+    def _note_quiet_time(self, run: RunWriter | UnorderedRunWriter) -> None:
+        """Show that the attempt runs while it logs nothing, or a kill would book that time as queued."""
+        for attempt in run.overview.attempts[-1:]:
+            quiet_sec = time.time() - (attempt.last_point_at or attempt.started)
+            if not attempt.ended and time.time() - attempt.last_write > max(BEAT_SEC / 2, quiet_sec / 10):
+                run.add_note(attempt.time_spent)
+
     def _cycle(self) -> None:
         """Run a cycle. After a later attempt has taken the log over, only discard what is put."""
         if not self._is_taken_over:
@@ -289,9 +296,8 @@ class EventLog(StorageWorker):
 
     def _store(self, *, sync: bool) -> None:
         run = self._opened or self._open()
-        if self._notes:
-            self._absorb([])
-        self._heartbeat.beat()  # first, so that a job which trains on through a full disk is seen to live
+        if self._heartbeat.beat():  # first, so that a job which trains on through a full disk is seen to live
+            self._note_quiet_time(run)
         run.store(sync=sync)
         self._side_outputs.store(sync=sync)
         if self._csv is not None and isinstance(run, RunWriter):

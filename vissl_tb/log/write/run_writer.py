@@ -14,10 +14,12 @@ from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import (
     ALERTS_TAG,
+    HPARAMS_TAG,
     TIMED_PREFIXES,
     Decoder,
     Points,
     framed,
+    hparams_note,
     note_event,
     placeholder_event,
     tag_rewind_events,
@@ -91,6 +93,7 @@ class RunWriter:
         self._check_at = time.monotonic() + _DAMAGE_CHECK_AFTER_SEC
         self._is_index_stale = False
         self._decoder = Decoder()
+        self._has_given_hparams = False
         self._new_archives: list[str] = []  # to be made once their notes are written
 
         self.overview = self._index.overview
@@ -157,6 +160,11 @@ class RunWriter:
         elif points.tags[0] == ALERTS_TAG or self._repeats.fresh(points, self.overview, on_repeat):
             self.overview.add_points(points)
             self._appender.unsynced += framed(event)
+            if hparams := hparams_note(event):
+                self.overview.apply(make_note(hparams))
+        elif self.settings.start_step == 0 or self.overview.attempts[-1].pending_archives:
+            self._replace_hparams(event)
+        self._has_given_hparams |= points.tags[0] == HPARAMS_TAG
 
     def note_main_axis(self, tags: Collection[str]) -> None:
         """Record that these tags count the hook's steps, so that no resume takes them for another axis."""
@@ -175,6 +183,8 @@ class RunWriter:
             taken = [*self.overview.archives, *self.overview.attempts[-1].pending_archives]
             note.archive = next_archive_name(self.directory, taken)
             self._new_archives.append(note.archive)
+        before = self.overview.training
+        if archives and before is not None and before.ended:  # a kill before the first save is routine
             message = f"this run starts from the beginning, so the one before is kept as {note.archive}"
             self.reporter.warn("restart", f"{message} in {self.directory}")
         earlier = self.overview.attempts[-2:-1]
@@ -236,7 +246,7 @@ class RunWriter:
         found = take_over(
             directory, self.reporter, fenced=fenced, patient=main is None, may_share=settings.infers_start
         )
-        if settings.infers_start and not found.index.overview.has_all_counts:
+        if settings.infers_start and not found.index.overview.is_summarized:
             found.index = read_new_records(directory, Index())
         return owner, found.index, found.append_at if settings.append else BEGINNING
 
@@ -253,6 +263,12 @@ class RunWriter:
             self.overview.add_points(part)
             if self.on_change is not None:
                 self.on_change(self.directory, part)
+
+    def _replace_hparams(self, event: Event) -> None:
+        """Give a run that has started over its new hyperparameters, if the event has others than the log."""
+        hparams = None if self._has_given_hparams else hparams_note(event)
+        if hparams is not None and hparams.as_json != self.overview.hparams_json:
+            self.add_note(replace(hparams, replaces=True))
 
     def _has_own_axis(self, tag: str, highest: int) -> bool:
         assert self._main_axis is not None

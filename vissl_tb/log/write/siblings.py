@@ -37,7 +37,7 @@ def tags_of_siblings(directory: Path, own: StartNote) -> set[str]:
         if not is_waiting or time.monotonic() > deadline:
             break
         time.sleep(_POLL_SEC)
-    return {tag for tag, count in overview.counts.items() if count.attempt in siblings}
+    return {tag for tag, summary in overview.summaries.items() if summary.attempt in siblings}
 
 
 def _is_sibling(attempt: AttemptInfo, own: StartNote, directory: Path) -> bool:

@@ -63,7 +63,7 @@ class _SubRun:
         main.owner.check()
         start = main.settings.start
         parent = start.parent and f"../{start.parent}/{self.directory.name}"
-        settings = replace(main.settings, start=replace(start, parent=parent))
+        settings = replace(main.settings, start=replace(start, parent=parent, is_sub_run=True))
         run = RunWriter(self.directory, settings, self._reporter, main)
         if self._csv is not None:
             self._csv.follow(run)

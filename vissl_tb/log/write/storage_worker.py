@@ -67,6 +67,9 @@ class StorageWorker(Worker):
         level = max((request.level for request in self._flush_requests), default=FlushLevel.WRITTEN)
         until = self._taken_count + len(self._inbox)
         self._store(sync=False)
+        if self._taken_count == until:  # there may be work that no record has brought
+            self._absorb([])
+            self._store(sync=False)
         while self._taken_count < until:
             self._stuck = False
             self._absorb(self._take(min(until - self._taken_count, _BATCH_RECORDS)))

@@ -1,0 +1,223 @@
+"""`vissl-tb watch`: what it tells, once, and what it survives."""
+
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import pytest
+import torch
+
+import vissl_tb
+from vissl_tb.testing import fake_job
+from vissl_tb.watch import delivery, scan
+
+from support.children import die, until_killed
+from support.commands import command
+from support.health import evaluate
+from support.logs import event_files
+from support.processes import wait_for
+from support.receiver import receiver
+from support.scheduler import fake_slurm
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    (tmp_path / "jobs").mkdir()
+    return tmp_path / "jobs"
+
+
+@pytest.fixture
+def look(tmp_path, jobs, monkeypatch):
+    """Look once, as a new watcher each time, and return the events that its command got."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    def once(*options, code=0):
+        (events := tmp_path / "events").write_text("")
+        command(
+            "watch",
+            jobs,
+            "--once",
+            "--state",
+            tmp_path / "state",
+            "--command",
+            f"cat > {events}",
+            *options,
+            code=code,
+        )
+        return [json.loads(line) for line in events.read_text().splitlines()]
+
+    return once
+
+
+def kinds(events):
+    return sorted((event["run"].removeprefix("tb_logs/"), event["kind"]) for event in events)
+
+
+def train(folder, job_id, start=0, ending="close", loss=1.0, alert=None):
+    with suppress(ValueError), vissl_tb.TensorboardHook(folder, job_id=job_id, log_frequency=1) as hook:
+        hook.on_start(start)
+        for step in range(start, start + 5):
+            hook.on_step(step, {"loss": loss})
+        hook.writer.add_scalars("acc", {"val": 1.0}, start)
+        if alert:
+            hook.alert(alert)
+        if ending == "kill":
+            hook.flush()
+            die()
+        if ending == "raise":
+            raise ValueError("@channel <!here> [click](http://x) $(touch oops)")
+
+
+def test_the_first_look_tells_what_needs_attention_and_later_ones_what_is_new(jobs, look):
+    train(jobs, "old", alert="long ago")
+    train(jobs, "broken", ending="raise")
+    (event,) = look()
+    assert list(event) == ["run", "kind", "step", "ranks", "hosts", "message"]
+    assert (event["run"], event["kind"], event["step"], event["ranks"]) == (
+        "tb_logs/broken",
+        "failed",
+        4,
+        [0],
+    )
+    assert look() == []
+    train(jobs, "new", alert="have a look")
+    train(jobs, "nan", loss=math.nan)
+    train(jobs, "broken", ending="raise")
+    assert kinds(look()) == [("broken", "failed"), ("nan", "diverged"), ("new", "finished"), ("new", "user")]
+    assert look() == []
+
+
+def test_a_killed_job_is_told_after_the_grace_time_unless_it_comes_back(jobs, look, started):
+    look()
+    for name in ("gone", "back"):
+        until_killed(train, jobs / name, "job", 0, "kill")
+    assert look() == []
+    train(jobs / "back", "job", 3)
+    assert kinds(look("--grace=0")) == [("back/tb_logs/job", "finished"), ("gone/tb_logs/job", "killed")]
+    assert look("--grace=0") == []
+
+
+@pytest.mark.parametrize("ending", ["kill", "raise"])
+def test_a_crash_loop_is_one_event(tmp_path, jobs, look, monkeypatch, ending):
+    def attempt(restart):
+        with fake_job("slurm", 7, restart_count=restart):
+            train(jobs, None, 0, ending)
+        die()
+
+    fake_slurm(tmp_path, monkeypatch, squeue="7|PENDING|N/A|BeginTime", sacct="")
+    events = look()
+    for restart in range(6):
+        until_killed(attempt, restart)
+        events += look("--grace=0")
+    assert kinds(events) == [("7", "no_progress")]
+    assert ("ValueError" in events[0]["message"]) == (ending == "raise")
+
+
+def test_many_failures_are_one_short_message_in_which_text_stays_text(tmp_path, jobs, look):
+    train(jobs / "@all", "job", ending="raise")
+    for number in range(199):
+        shutil.copytree(jobs / "@all", jobs / f"trial {number}")
+    with receiver() as hook:
+        assert len(look("--notify", hook.url)) == 200
+    (message,) = hook.messages
+    assert message.startswith("200 jobs: 200 failed") and len(message) < 2500 and "rank 0 on " in message
+    assert not any(text in message for text in ("@", "<!", "]("))
+    for line in [line for line in message.splitlines() if line.startswith("vissl-tb why ")][:2]:
+        pasted = subprocess.run(
+            ["bash", "-c", line.replace("vissl-tb why", "ls")], capture_output=True, check=True
+        )
+        assert b"vissl_tb.index" in pasted.stdout
+
+
+@pytest.mark.parametrize("status", [500, None])
+def test_what_a_receiver_did_not_take_is_sent_again_to_it_alone(
+    tmp_path, jobs, look, monkeypatch, caplog, status
+):
+    monkeypatch.setattr(delivery, "_TIMEOUT_SEC", 1)
+    train(jobs, "job", ending="raise")
+    with receiver() as hook:
+        monkeypatch.setenv("VISSL_TB_NOTIFY", hook.url)
+        hook.status = status
+        assert len(look(code=1)) == 1 and "did not take 1 event" in caplog.text
+        hook.status = 200
+        assert look() == look() == [] and len(hook.messages) == 1
+    assert "sesame" not in caplog.text + (tmp_path / "state").read_text()
+
+
+def test_a_bad_url_is_refused_without_being_shown(jobs):
+    refusal = command("watch", jobs, "--once", "--notify", "nonsense://sesame", code=2)
+    assert "notify URL 1" in refusal and "sesame" not in refusal
+
+
+def test_a_hung_or_damaged_log_costs_a_warning(tmp_path, jobs, look, monkeypatch, warned):
+    monkeypatch.setattr(scan, "_HUNG_AFTER_SEC", 0.5)
+    for name in ("damaged", "hung", "other"):
+        train(jobs, name, ending="raise")
+    event_files(jobs / "tb_logs/damaged")[0].write_bytes(b"nonsense" * 10)
+    (index := jobs / "tb_logs/hung/vissl_tb.index").unlink()
+    os.mkfifo(index)  # opening it waits, as on a dead mount
+    (tmp_path / "state").write_text("{")
+    assert kinds(look()) == [("other", "failed")]
+    assert len(warned("has not answered")) == len(warned("first look")) == 1 and warned("unreadable")
+    os.close(os.open(index, os.O_WRONLY))
+    index.unlink()
+    assert kinds(look()) == [("hung", "failed")]
+
+
+def test_unchanged_jobs_are_not_read_again_and_removed_ones_are_forgotten(tmp_path, jobs, look, monkeypatch):
+    for name in ("kept", "removed"):
+        train(jobs, name)
+    look()
+    shutil.rmtree(jobs / "tb_logs/removed")
+    loaded = []
+    monkeypatch.setattr(scan, "load_job", lambda *arguments: loaded.append(arguments))
+    assert look() == loaded == [] and "removed" not in (tmp_path / "state").read_text().replace(
+        tmp_path.name, ""
+    )
+
+
+@pytest.mark.slow
+def test_it_keeps_looking_without_torch_and_refuses_a_second_watcher(tmp_path, jobs, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    source = "import sys; sys.modules['torch'] = None; from vissl_tb.cli import main; main()"
+    arguments = [sys.executable, "-c", source, "watch", jobs, "--every=0.05"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as watcher:
+        try:
+            wait_for(lambda: list(tmp_path.glob("home/vissl_tb/*.json")))
+            assert "another watcher" in command("watch", jobs, "--once", code=2)
+            train(jobs, "job")
+            assert watcher.stdout.readline().startswith("tb_logs/job: finished")
+        finally:
+            watcher.kill()
+
+
+@pytest.mark.slow
+def test_healthy_jobs_that_look_odd_raise_nothing(tmp_path, jobs, look, monkeypatch):
+    def attempt(restart):
+        with fake_job("slurm", 7, restart_count=restart):
+            hook = vissl_tb.TensorboardHook(jobs, log_frequency=1, stall_after_sec=1.5)
+            hook.on_start(10 * restart)
+        if not restart:
+            evaluate(2)  # a slow start
+        for step in range(10 * restart, 10 * restart + 13):
+            time.sleep(0.5 * (step == 12))  # uneven steps
+            overflow = math.inf if step % 5 == 2 else 1.0
+            hook.on_step(step, {"loss": torch.tensor(1.0), "grad_norm": overflow, "AP/absent": math.nan})
+            if step == 24:
+                evaluate(2)  # a long validation
+        hook.flush()
+        time.sleep(0.2)
+        die()
+
+    fake_slurm(tmp_path, monkeypatch, squeue="7|PENDING|N/A|BeginTime", sacct="")
+    look()
+    for restart in range(5):
+        until_killed(attempt, restart)
+        assert look("--grace=0") == []
+    (job,) = json.loads(command("runs", jobs, "--json", "--check"))
+    assert (job["restarts"], job["alerts"]) == (4, [])

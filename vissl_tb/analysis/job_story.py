@@ -1,0 +1,143 @@
+"""Tells a job's story as text, for `vissl-tb why`.
+
+Everything that comes from a log is escaped, so it cannot act on the terminal.
+"""
+
+import textwrap
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vissl_tb.analysis.advice import cause_of, next_step, stderr_tail, verdict_of
+from vissl_tb.analysis.jobs import JobReport
+from vissl_tb.cluster.slurm_records import FORGOTTEN
+from vissl_tb.common.text import duration, name_span, printable, utc
+from vissl_tb.log.format.notes import AlertNote
+from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
+from vissl_tb.log.read.goodput import TimeAccount
+
+TIME_TITLES = {
+    "useful": "Useful steps",
+    "redone": "Redone steps",
+    "startup": "Start-up",
+    "checkpoint": "Checkpoints",
+    "stalled": "Stalls",
+}
+_ENDINGS = {
+    "closed": "closed",
+    "exited": "exited without closing its log",
+    "signalled": "stopped at a signal",
+    "killed": "was killed",
+    "running": "is running",
+    "unknown": "was another writer's, which does not say how it ended",
+}
+
+
+class AttemptStory(NamedTuple):
+    """One attempt in words. `facts` has only those that are new since the attempt before."""
+
+    summary: str
+    facts: list[tuple[str, str]]
+    alerts: list[AlertNote]
+
+
+def format_story(job: JobReport) -> Iterator[str]:
+    """Yield the lines of `vissl-tb why`: the state, each attempt, where the time went, and what to do."""
+    return map(printable, _story(job))
+
+
+def attempt_stories(job: JobReport) -> Iterator[AttemptStory]:
+    attempts, known = job.overview.attempts, dict[str, str]()
+    rows = zip(numbers_of(attempts), attempts, job.endings(), job.history.steps_lost, strict=True)
+    for numbers, attempt, ending, lost in rows:
+        title = "Attempt" if len(numbers) == 1 else "Attempts"
+        summary = f"{title} {name_span(numbers)} {_describe_attempt(attempt, ending, lost)}"
+        if (record := job.slurm_record_of(attempt)) is not None and record.state != FORGOTTEN:
+            summary += f" SLURM says that {record.describe()}."
+        new = {name: text for name, text in _facts_of(attempt).items() if text and text != known.get(name)}
+        facts = [(f"{name} changed to" if name in known else name, text) for name, text in new.items()]
+        known.update(new)
+        yield AttemptStory(
+            summary, facts, [alert for alert in job.overview.alerts if alert.attempt in numbers]
+        )
+
+
+def format_time_account(history: TimeAccount) -> Iterator[str]:
+    """Yield the lines that say where a job's time went."""
+    seconds = history.seconds
+    if history.goodput is None or not seconds.allocated:
+        yield "The log does not tell where the time went."
+        return
+    yield "Where the time went:"
+    for name, title in TIME_TITLES.items():
+        part = getattr(seconds, name)
+        yield f"  {title:<17}{duration(part):>8}{part / seconds.allocated:>6.0%}"
+    yield f"  {'Between attempts':<17}{duration(seconds.queued):>8}"
+    if history.gpu_hours is not None:
+        yield f"  {'GPU-hours':<17}{history.gpu_hours:>8.1f}"
+    if history.section_sec:
+        yield "Of the time in steps, on rank 0:"
+    for name, part, fraction in section_shares(history):
+        yield f"  {name:<17}{duration(part):>8}{fraction:>6.0%}"
+
+
+def section_shares(history: TimeAccount) -> list[tuple[str, float, float]]:
+    """Return each section with its seconds and its fraction of the steps' time, and then the rest."""
+    sections = sorted(history.section_sec.items(), key=lambda item: -item[1])
+    in_steps = max([history.seconds.useful + history.seconds.redone, *history.section_sec.values()])
+    rest = in_steps - sum(history.section_sec.values())  # below 0 if sections are nested
+    sections += [("(no section)", rest)] if sections and rest > 0 else []
+    return [(name, part, part / in_steps) for name, part in sections if in_steps]
+
+
+def _story(job: JobReport) -> Iterator[str]:
+    yield f"Job {job.name} {verdict_of(job)}."
+    if job.is_unordered:
+        yield "Its steps come in any order (ORDERED is false), and such a log records no attempts."
+        return
+    cause = cause_of(job)
+    if cause.text and cause.alert is None:
+        yield f"Cause: {cause.text}."
+    if job.no_progress is not None:
+        yield f"Alert (no_progress): {job.no_progress.message}"
+    if job.parent is not None:
+        yield f"It is a branch of {job.parent[0]}, from step {job.parent[1]}."
+    for story in attempt_stories(job):
+        yield from ("", story.summary)
+        yield from (f"  {name}: {text}" for name, text in story.facts)
+        for alert in story.alerts:
+            yield f"  Alert ({alert.kind}): {alert.message}"
+            yield from textwrap.indent(alert.details, "    ").split("\n") if alert.details else ()
+    if job.submission is not None:
+        yield from (
+            "",
+            f"It was submitted at {utc(job.submission.submitted_at)}, as job {job.submission.job_id}.",
+        )
+        yield from (f"  Command: {job.submission.command}", f"  Stderr: {job.submission.stderr}")
+    if job.state in ("failed", "killed", "exited") and cause.alert is None and (tail := stderr_tail(job)):
+        yield from ("", "The end of its stderr:", *(f"  {line}" for line in tail))
+    if job.overview.attempts:
+        yield ""
+        yield from format_time_account(job.history)
+    yield from ("", f"What to do next: {next_step(job)}")
+
+
+def _facts_of(attempt: AttemptInfo) -> dict[str, str]:
+    provenance = attempt.provenance
+    return {
+        "Commit": provenance.commit + (", with uncommitted changes" if provenance.has_changes else ""),
+        "Command": provenance.command,
+        "Stderr": provenance.stderr,
+        "Ranks": str(attempt.world_size or ""),
+    }
+
+
+def _describe_attempt(attempt: AttemptInfo, ending: str, lost: int) -> str:
+    steps = (
+        "no step" if attempt.last_step is None else f"steps {attempt.began_at_step} to {attempt.last_step}"
+    )
+    ended = _ENDINGS.get(ending, ending)
+    if attempt.cause:
+        ended = f"ended with {attempt.cause}" if ending == "closed" else f"stopped at {attempt.cause}"
+    began = " on ".join(filter(None, [utc(attempt.started), attempt.host]))
+    redone = f" {lost} of them were redone or abandoned." if lost else ""
+    return f"({began}) ran {steps}, and {ended}.{redone}"

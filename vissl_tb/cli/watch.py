@@ -1,0 +1,67 @@
+"""The command `vissl-tb watch`, which tells people when a job needs them."""
+
+import os
+import time
+from pathlib import Path
+
+import click
+
+from vissl_tb.watch.delivery import NOTIFY_VARIABLE, receivers_of
+from vissl_tb.watch.memory import StateFile, default_state_path
+from vissl_tb.watch.watcher import Watcher
+
+
+@click.command()
+@click.argument("folders", type=click.Path(file_okay=False, path_type=Path), nargs=-1, required=True)
+@click.option(
+    "--notify",
+    "urls",
+    multiple=True,
+    metavar="URL",
+    help=f"An apprise URL. The default is ${NOTIFY_VARIABLE}.",
+)
+@click.option("--command", metavar="CMD", help="Run this with the events on stdin, one JSON object a line.")
+@click.option(
+    "--every",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=60,
+    show_default=True,
+    help="Seconds between looks.",
+)
+@click.option(
+    "--grace",
+    type=click.FloatRange(min=0),
+    default=120,
+    show_default=True,
+    help="Seconds for a killed job to come back.",
+)
+@click.option("--once", is_flag=True, help="Look once, as from cron. Exits with 1 if a delivery fails.")
+@click.option(
+    "--state", type=click.Path(dir_okay=False, path_type=Path), help="The file that remembers what was told."
+)
+def watch(
+    folders: tuple[Path, ...],
+    urls: tuple[str, ...],
+    command: str | None,
+    every: float,
+    grace: float,
+    once: bool,
+    state: Path | None,
+) -> None:
+    """Watch the jobs under FOLDERS, and send a message when one needs you or has finished.
+
+    \b
+    Example:
+      vissl-tb watch checkpoints --notify ntfy://my-topic
+    """
+    absolute = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
+    if not any(os.path.lexists(folder) for folder in absolute):  # one that is missing may yet be made
+        raise click.BadParameter(f"there is no folder {str(folders[0])!r}", param_hint="FOLDERS")
+    receivers, state_file = receivers_of(urls, command), StateFile(state or default_state_path(absolute))
+    with state_file.locked():
+        watcher = Watcher(absolute, state_file, receivers, grace, click.echo)
+        while not once:
+            watcher.look()
+            time.sleep(every)
+        if not watcher.look():
+            raise SystemExit(1)

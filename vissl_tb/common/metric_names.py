@@ -1,0 +1,12 @@
+"""Guesses a metric's role from its tag, so that the hook's alerts and a job's state agree."""
+
+DIVERGED_AFTER_POINTS = 3  # that are not finite, in a row, of a tag that is no loss
+
+
+def is_loss(tag: str) -> bool:
+    return "loss" in tag.lower()
+
+
+def overflows_routinely(tag: str) -> bool:
+    """Return whether the tag is infinite now and then in a healthy job, as gradients are under fp16."""
+    return not is_loss(tag) and ("grad" in tag.lower() or "norm" in tag.lower())
