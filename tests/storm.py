@@ -74,10 +74,12 @@ def attempt(folder, number, owners, seed, victim, rank):
             target=_die_after, args=(folder / "verdict", rng.random() * 0.05), daemon=True
         ).start()
     rng = random.Random(seed)
-    with vissl_tb.TensorboardHook(folder, job_id="job", csv=True, log_frequency=1, timeout_sec=100) as hook:
+    with vissl_tb.TensorboardHook(
+        folder, job_id="job", csv=True, log_frequency=1, timeout_sec=100, log_totals=True
+    ) as hook:
         hook.on_start(start)
         for step in range(start, start + (20 if victim is None else rng.randrange(60))):
-            hook.on_step(step, values_at(number, step, rank))
+            hook.on_step(step, values_at(number, step, rank), batch_size=2)
             if rng.random() < 0.1:
                 hook.writer.flush()
             if rng.random() < 0.06:
@@ -160,6 +162,12 @@ def storm(kills, seed, root):
             expected = run_job(served / str(job), 3 if job % 5 == 1 else 1, rng, phases, program)
             log = served / str(job) / "tb_logs" / "job"
             assert all(expected.values())
+            if program is attempt:  # a fall back to a step that was never saved ends the totals
+                totals = vissl_tb.read_scalars(log).get("Training/Samples_seen", [])
+                per_step = 6 if job % 5 == 1 else 2
+                assert totals == [(step, per_step * (step + 1)) for step in range(len(totals))], log
+                expected["Training/Samples_seen"] = totals
+                expected = {tag: curve for tag, curve in expected.items() if curve}
             found = {tag: vissl_tb.read_scalars(log)[tag] for tag in expected}
             assert curves(log) == found, log
             if program is attempt:

@@ -97,8 +97,8 @@ def test_a_version_1_index_spares_the_scan(monkeypatch):
 
 PUBLIC_NAMES = """
     AtomicCheckpointer ConfigError Job PreemptionGuard Ranks SampleTable ShardedSampler SummaryWriter
-    TensorboardHook detect_job detect_ranks gather_and_merge launch load_config open_writer read_scalars
-    register_job_resolver
+    TensorboardHook detect_job detect_ranks gather_and_merge launch load_config open_writer read_dataframe
+    read_scalars register_job_resolver
 """
 
 

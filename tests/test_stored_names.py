@@ -25,6 +25,7 @@ NOTES = {
     "stop": "ended cause last_step at_exit",
     "provenance": "command stderr commit has_changes",
     "shared_failure": "",
+    "sums": "step step_size window totals",
     "hparams": "as_json replaces",
     "rewind": "by_tag start_step archive",
     "main_axis": "tags",
@@ -37,7 +38,7 @@ NOTES = {
 }
 LEDGER = (
     "attempts latest ceilings unordered sub_runs alerts spans end stride has_rewind sound_tags kept "
-    "is_restated summaries is_summarized main_axis_tags progress_tag hparams_json non_scalar_tags"
+    "is_restated summaries is_summarized main_axis_tags progress_tag hparams_json non_scalar_tags has_sums"
 )
 
 
@@ -50,7 +51,9 @@ def log(tmp_path_factory):
     """A log with a sub-run, an alert, an archived run and a branch."""
     folder = tmp_path_factory.mktemp("stored")
     for start, branch in ((None, ""), (0, ""), (0, ""), (2, "other")):
-        with vissl_tb.TensorboardHook(folder, log_frequency=1, csv=True, branch=branch) as hook:
+        with vissl_tb.TensorboardHook(
+            folder, log_frequency=1, csv=True, log_totals=True, branch=branch
+        ) as hook:
             hook.on_start(start)
             hook.log_hparams({"time": time.time()})
             for step in range(start or 0, 4):

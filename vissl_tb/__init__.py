@@ -11,6 +11,7 @@ from vissl_tb.common import moved_modules as _moved_modules
 
 if TYPE_CHECKING:
     from vissl_tb.analysis.curves import read_scalars as read_scalars
+    from vissl_tb.analysis.dataframe import read_dataframe as read_dataframe
     from vissl_tb.api.drop_in import SummaryWriter as SummaryWriter
     from vissl_tb.api.hook import TensorboardHook as TensorboardHook
     from vissl_tb.api.hook import open_writer as open_writer
@@ -44,6 +45,7 @@ _HOMES = {
     "launch": "launching.submit",
     "load_config": "config",
     "open_writer": "api.hook",
+    "read_dataframe": "analysis.dataframe",
     "read_scalars": "analysis.curves",
     "register_job_resolver": "cluster.jobs",
 }

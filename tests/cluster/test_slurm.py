@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import time
 
 import pytest
 
@@ -65,7 +66,7 @@ def launch_and_wait(slurm, folder, *overrides):
 def assert_resumed_exactly(folder, job, unbroken, cause):
     (log_dir,) = (folder / "tb_logs").iterdir()
     assert (log_dir.name, len(event_files(log_dir))) == (job, 1)
-    assert len(curves(unbroken)["Training/Loss"]) == 40
+    assert len(curves(unbroken)["Training/Loss"]) == 41
     assert curves(log_dir) == curves(unbroken)
     for tag in ("Training/Loss", "Testing/accuracy"):
         assert csv_curve(log_dir, tag) == csv_curve(unbroken, tag)
@@ -199,3 +200,28 @@ def test_a_site_that_warns_with_term(slurm, tmp_path):
     slurm.run("scancel", job)
     slurm.wait_for_state(job, "CANCELLED")
     assert "stopping after SIGTERM" in (tmp_path / f"slurm-{job}.out").read_text()
+
+
+def test_the_watcher_passes_over_a_preemption_and_tells_a_crash_loop_once(slurm, tmp_path):
+    (jobs := tmp_path / "jobs").mkdir()
+    helpers = [slurm.popen(sys.executable, PROGRAMS / "webhook.py", tmp_path)]
+    url = wait_for(lambda: (tmp_path / "messages").exists() and (tmp_path / "url").read_text())
+    options = ["--every=0.5", "--grace=20", "--state", tmp_path / "state", "--notify", url]
+    helpers.append(slurm.popen("env", "no_proxy=127.0.0.1", *VISSL_TB, "watch", jobs, *options))
+    try:
+        program = f"{sys.executable} {PROGRAMS / 'requeued_job.py'} {jobs}"
+        slurm.sbatch("--requeue", f"--wrap={program}/preempted wait", cwd=tmp_path)
+        wait_for((jobs / "preempted/started-0").exists)
+        slurm.preempt()
+        wait_for((jobs / "preempted/started-1").exists, 120)
+        assert json.loads((tmp_path / "messages").read_text()) == []
+        slurm.sbatch(
+            "--requeue", f"--wrap={program}/loop crash || scontrol requeue $SLURM_JOB_ID", cwd=tmp_path
+        )
+        wait_for((jobs / "loop/started-4").exists, 240)
+        time.sleep(2)
+        (message,) = json.loads((tmp_path / "messages").read_text())
+        assert "no_progress" in message and "ValueError: a bad sample" in message
+    finally:
+        for helper in helpers:
+            helper.kill()

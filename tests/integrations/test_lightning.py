@@ -314,3 +314,19 @@ def test_a_second_experiment_in_one_folder_gets_its_own_hparams_file(tmp_path):
         trainer(tmp_path, logger := TensorboardLogger(save_dir=tmp_path), 1).fit(Model(scale))
     files = [tmp_path / logger.log_dir / name for name in ("hparams-earlier-1.yaml", "hparams.yaml")]
     assert [yaml.safe_load(path.read_text()) for path in files] == [{"scale": 2}, {"scale": 3}]
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_aggregates_and_totals_are_exact_across_a_resume(tmp_path, accumulated):
+    def fit(folder, epochs, **resume):
+        logger = TensorboardLogger(folder, aggregate=["max"], log_totals=True, log_frequency=4)
+        trainer(folder, logger, epochs, accumulate_grad_batches=accumulated).fit(Model(), **resume)
+        return curves(folder / "tb_logs" / "local")
+
+    expected = fit(tmp_path / "unbroken", 3)
+    fit(tmp_path, 1)
+    found = fit(tmp_path, 3, ckpt_path="last")
+    assert expected["Training/Samples_seen"][:2] == [(0, accumulated), (4, 5 * accumulated)]
+    assert expected["loss/max"][1] == (4, max(value for _, value in expected["loss"][1:5]))
+    assert found["Training/Samples_seen"][-3:] == expected["Training/Samples_seen"][-3:]
+    assert found["loss/max"][-2:] == expected["loss/max"][-2:]

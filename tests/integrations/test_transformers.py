@@ -27,7 +27,7 @@ class Signal(transformers.TrainerCallback):
             signal.raise_signal(self.number)
 
 
-def trainer(folder, *callbacks, **options):
+def trainer(folder, *callbacks, hook=None, **options):
     torch.manual_seed(0)
     data = [{"inputs": torch.ones(2), "labels": 1.0}] * 8
     steps = {
@@ -40,7 +40,7 @@ def trainer(folder, *callbacks, **options):
     arguments = transformers.TrainingArguments(
         folder, use_cpu=True, report_to="none", disable_tqdm=True, **steps, **options
     )
-    callbacks = [TensorboardCallback(), *callbacks]
+    callbacks = [TensorboardCallback(**hook or {}), *callbacks]
     return transformers.Trainer(
         Model(2, 1), arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks
     )
@@ -105,3 +105,15 @@ def test_with_jit_checkpoints_a_stopped_job_does_not_look_finished(tmp_path):
     with pytest.raises(SystemExit) as leaving, vissl_tb.PreemptionGuard():
         trainer(tmp_path, Signal(signal.SIGTERM), enable_jit_checkpoint=True).train()
     assert leaving.value.code == 128 + signal.SIGTERM and get_last_checkpoint(tmp_path).endswith("-7")
+
+
+def test_aggregates_and_totals_are_exact_across_a_resume(tmp_path, log_dir):
+    hook = {"aggregate": ["mean"], "log_totals": True, "log_frequency": 4}
+    options = {"hook": hook, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    with pytest.raises(SystemExit), vissl_tb.PreemptionGuard(requeue=False):
+        trainer(tmp_path, Signal(), **options).train()
+    trainer(tmp_path, **options).train(resume_from_checkpoint=True)
+    found = curves(log_dir)
+    assert found["Training/Samples_seen"] == [(4, 16), (8, 32), (12, 48)]
+    mean = sum(value for _, value in found["train/loss"][4:8]) / 4
+    assert found["train/loss/mean"][1] == (8, pytest.approx(mean, rel=1e-3))

@@ -21,11 +21,13 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Board:
-    def __init__(self, logdir, kind):
+    def __init__(self, logdir, kind, *flags):
+        """With no `logdir`, the `flags` must name the logs."""
         self.kind = kind
         self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115
         samples = ",".join(f"{plugin}=100000" for plugin in ("scalars", "histograms", "images", "text"))
-        command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}", "--host=127.0.0.1"]
+        command = [sys.executable, "-m", "tensorboard.main", *flags, "--host=127.0.0.1"]
+        command += [f"--logdir={logdir}"] if logdir else []
         command += ["--port=0", f"--load_fast={str(kind == 'rust').lower()}", "--reload_interval=1"]
         self._process = subprocess.Popen(
             [*command, f"--samples_per_plugin={samples}"],

@@ -63,6 +63,27 @@ PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 
 
+_ACCOUNTING_CONF = """\
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=localhost
+AccountingStoragePort={port}
+AccountingStoragePass={home}/munge.socket
+"""
+_DATABASE_CONF = """\
+AuthInfo=socket={home}/munge.socket
+DbdHost=localhost
+DbdAddr=127.0.0.1
+DbdPort={port}
+SlurmUser={user}
+PidFile={home}/slurmdbd.pid
+LogFile={home}/slurmdbd.log
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StoragePort={database_port}
+StorageUser={user}
+"""
+
+
 def missing_programs():
     return [name for name in _PROGRAMS if shutil.which(name, path=_PATH) is None]
 
@@ -75,7 +96,7 @@ class Slurm:
         self._prefix = []
         self._processes = []
 
-    def start(self):
+    def start(self, *, accounting=False):
         self._isolate()
         home, port = self.home, random.SystemRandom().randrange(10_000, 19_000)
         nodes = "\n".join(
@@ -89,10 +110,29 @@ class Slurm:
         files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed", "log")]
         self.popen("munged", "--foreground", f"--socket={home}/munge.socket", *files)
         wait_for((home / "munge.socket").exists)
+        if accounting:
+            self._start_accounting(port + 5, port + 6)
         self.popen("slurmctld", "-D", "-c")
         for name in _NODES:
             self.popen("slurmd", "-D", "-N", name)
         wait_for(lambda: self.run("sinfo", "-hN", "-plow", "-o%T", code=None).stdout.split() == ["idle"] * 2)
+
+    def _start_accounting(self, port, database_port):
+        """Start MariaDB and slurmdbd, so that `sacct` works."""
+        assert self._prefix, "slurmdbd listens on every interface, so it needs a network of its own"
+        home, user = self.home, getpass.getuser()
+        options = ["--no-defaults", f"--datadir={home}/database", f"--user={user}"]
+        self.run("mariadb-install-db", *options)
+        address = ["--bind-address=127.0.0.1", f"--port={database_port}", f"--socket={home}/database.socket"]
+        self.popen("mariadbd", *options, *address, "--skip-grant-tables")
+        wait_for((home / "database.socket").exists)
+        (home / "slurmdbd.conf").touch(0o600)
+        values = {"home": home, "user": user, "port": port, "database_port": database_port}
+        (home / "slurmdbd.conf").write_text(_DATABASE_CONF.format(**values))
+        with (home / "slurm.conf").open("a") as conf:
+            conf.write(_ACCOUNTING_CONF.format(**values))
+        self.popen("slurmdbd", "-D")
+        wait_for(lambda: self.run("sacctmgr", "list", "cluster", code=None).returncode == 0, interval=1)
 
     def run(self, *command, env=None, **options):
         return run(*self._prefix, *command, env={**self.env, **(env or {})}, **options)

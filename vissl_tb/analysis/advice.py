@@ -26,9 +26,9 @@ _BY_STATE = {
     "stopped": "If it should go on, submit it again.",
     "signalled": "If it was not requeued, submit it again. It resumes from its last checkpoint.",
     "exited": "Check its exit code and its stderr. For a firm verdict, close the log in the script.",
-    "stalled": "Look at the stack of the rank that is named above. If it does not go on, requeue the job.",
+    "stalled": "Look at the stack of the rank that the alert names. If it does not go on, requeue the job.",
     "diverged": "Go back to a checkpoint from before the first NaN, with a lower rate or with clipping.",
-    "failed": "Fix the error above, and submit the job again.",
+    "failed": "Fix the error, and submit the job again.",
     "killed": "Look at the end of its stderr for the cause, such as a lack of memory. Then submit it again.",
     "unknown": "For a verdict, start the script with `vissl-tb run`.",
 }
@@ -61,7 +61,7 @@ def verdict_of(job: JobReport) -> str:
     return verb if job.progress.startswith("-") else f"{verb}, at step {job.progress}"
 
 
-def cause_of(job: JobReport) -> Cause:
+def cause_of(job: JobReport, *, reads_stderr: bool = True) -> Cause:
     """Return what is known of why the job is in its state. The text may be empty."""
     state, parts, alert = job.state, [], None
     if job.submission is None and job.deciding is not None and state in _TWIN_ALERTS:
@@ -74,7 +74,7 @@ def cause_of(job: JobReport) -> Cause:
     elif state == "diverged":
         parts.append(f"{diverged_tags(job.overview)[0]!r} is not finite")
     elif state == "failed" and job.submission is not None:
-        parts += stderr_tail(job)[-1:]
+        parts += stderr_tail(job)[-1:] if reads_stderr else []
     elif state == "failed" and job.deciding is not None and job.deciding.cause:
         parts.append(f"it ended with {job.deciding.cause}")
     if job.slurm and not job.slurm[-1].is_active and job.slurm[-1].state != FORGOTTEN:

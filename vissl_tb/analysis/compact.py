@@ -10,12 +10,12 @@ from pathlib import Path
 from vissl_tb.analysis.curves import warn_of_damage
 from vissl_tb.analysis.export import Selection
 from vissl_tb.analysis.folders import matches
-from vissl_tb.common.file_names import COPIED_EVENT_FILE, UNFINISHED_COPY_NAME
-from vissl_tb.common.reporting import InputError
+from vissl_tb.common.file_names import COPIED_EVENT_FILE, PROJECTOR_CONFIG_NAME, UNFINISHED_COPY_NAME
+from vissl_tb.common.reporting import InputError, logger
 from vissl_tb.log.layout import find_logs
 from vissl_tb.log.read.current_events import CurrentEvents
 from vissl_tb.log.write.appender import publish
-from vissl_tb.log.write.projector import copy_embeddings
+from vissl_tb.log.write.projector import copy_embeddings, has_embeddings_in_a_checkpoint
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,10 @@ def compact(selection: Selection, target: Path, thinning: Thinning, on_bytes: Ca
         copy_embeddings(logs[-1], target / name)
         written += 1
     marker.unlink(missing_ok=True)
+    for config in selection.folder.rglob(PROJECTOR_CONFIG_NAME):
+        if has_embeddings_in_a_checkpoint(config.parent):
+            message = "vissl_tb: the embeddings of %s are in a TensorFlow checkpoint. Copy that by hand."
+            logger.warning(message, config.parent)
     selection.check_attempt(attempts)
     return written
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vissl_tb.common.reporting import logger
 from vissl_tb.log.format.entries import Decoder, Points
+from vissl_tb.log.format.notes import Note
 from vissl_tb.log.layout import event_files, find_logs
 from vissl_tb.log.read.columns import Column, columns_of
 from vissl_tb.log.read.index import load_index
@@ -47,6 +48,7 @@ def read_columns(
     *,
     joins_scalars: bool = True,
     abandoned: dict[str, list[Column]] | None = None,
+    on_note: Callable[[Note], None] = lambda note: None,
 ) -> dict[str, Column]:
     """Read the `wanted` scalar tags of a log, each with its surviving points in the order of their steps.
 
@@ -59,6 +61,8 @@ def read_columns(
         if type(change) is Points:
             if change.scalar:
                 events.append(change)
+        elif isinstance(change, Note):
+            on_note(change)
         elif isinstance(change, Rewind | Position):
             for tag, column in columns_of(events).items():
                 if tag in curves or wanted(tag):

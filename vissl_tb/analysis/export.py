@@ -1,16 +1,21 @@
-"""Formats the scalars under a folder as CSV, for `vissl-tb export`."""
+"""Turns the scalars under a folder into the rows of a table, for `vissl-tb export`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
-from vissl_tb.analysis.folders import jobs_of, logs_under, matches
+from vissl_tb.analysis.folders import check_patterns, jobs_of, logs_under, matches
 from vissl_tb.analysis.point_store import PointStore, point_store
+from vissl_tb.common.extras import import_extra
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.text import csv_cell, nearest
 from vissl_tb.log.read.index import load_index
+
+_PARQUET_CELLS = 1 << 20  # in one row group
 
 
 @dataclass(frozen=True)
@@ -43,39 +48,80 @@ class Selection:
             raise InputError(f"there is no attempt {self.attempt}; the last is {attempts}")
 
 
-def csv_lines(
-    selection: Selection, patterns: Sequence[str], on_bytes: Callable[[int], None], *, wide: bool
-) -> Iterator[str]:
-    """Yield the CSV's lines. All logs are read before the first, so an error leaves no partial output."""
+class Table(NamedTuple):
+    """The names of the columns, and the rows. None stands for an empty cell."""
+
+    names: list[str]
+    rows: Iterator[tuple[Any, ...]]
+
+
+@contextmanager
+def table_of(
+    selection: Selection,
+    patterns: Sequence[str],
+    x_tag: str | None,
+    on_bytes: Callable[[int], None],
+    *,
+    wide: bool,
+) -> Iterator[Table]:
+    """Read all logs, so that an error leaves no partial output, and give their table for the block.
+
+    With `x_tag`, a last column `x` has that tag's value at each row's step.
+    """
     runs = selection.runs()
-    with point_store(lambda tag: not patterns or matches(tag, patterns)) as store:
+
+    def is_chosen(tag: str) -> bool:
+        return not patterns or matches(tag, patterns)
+
+    with point_store(lambda tag: tag == x_tag or is_chosen(tag)) as store:
         numbered = [(run, log) for run, logs in enumerate(runs.values()) for log in logs]
         selection.check_attempt(
             max(store.read(run, log, selection.attempt, on_bytes) for run, log in numbered)
         )
-        for pattern in patterns:
-            if not any(matches(tag, [pattern]) for tag in store.seen):
-                hint = f"; did you mean {nearest(pattern, store.seen)!r}?" if store.seen else ""
-                raise InputError(f"no scalar tag matches {pattern!r}{hint}")
-        yield from (_wide if wide else _long)(store, [csv_cell(str(name)) for name in runs])
+        check_patterns(patterns, store.seen)
+        if x_tag is not None and x_tag not in store.seen:
+            raise InputError(f"no run has the tag {x_tag!r}; did you mean {nearest(x_tag, store.seen)!r}?")
+        tags = [tag for tag in store.tags() if is_chosen(tag)]
+        names = ["run", "step", *tags] if wide else ["run", "tag", "step", "wall_time", "value"]
+        rows = _rows(store, list(map(str, runs)), tags, x_tag, wide=wide)
+        yield Table(names if x_tag is None else [*names, "x"], rows)
+
+
+def write_csv(table: Table, file: BinaryIO) -> None:
+    text_cell = cache(csv_cell)
+    for row in chain([tuple(table.names)], table.rows):
+        cells = [text_cell(it) if type(it) is str else "" if it is None else repr(it) for it in row]
+        file.write((",".join(cells) + "\n").encode(errors="surrogateescape"))
+
+
+def write_parquet(table: Table, file: BinaryIO) -> None:
+    arrow, parquet = (import_extra(name, "pandas", "Parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    is_long = table.names[1] == "tag"
+    kinds = [arrow.string(), *([arrow.string()] if is_long else []), arrow.int64()]
+    kinds += [arrow.float64()] * (len(table.names) - len(kinds))
+    schema = arrow.schema(list(zip(table.names, kinds, strict=True)))
+    with parquet.ParquetWriter(file, schema) as writer:
+        while rows := list(islice(table.rows, max(1, _PARQUET_CELLS // len(kinds)))):
+            columns = [arrow.array(*pair) for pair in zip(zip(*rows, strict=True), kinds, strict=True)]
+            writer.write_table(arrow.Table.from_arrays(columns, schema=schema))
 
 
 def _started(log: Path) -> float:
     return min((attempt.started for attempt in load_index(log).overview.attempts), default=0.0)
 
 
-def _long(store: PointStore, names: list[str]) -> Iterator[str]:
-    cell = cache(csv_cell)
-    yield "run,tag,step,wall_time,value\n"
-    for run, name in enumerate(names):
-        for step, tag, wall_time, value in store.rows(run):
-            yield f"{name},{cell(tag)},{step},{wall_time!r},{value!r}\n"
-
-
-def _wide(store: PointStore, names: list[str]) -> Iterator[str]:
-    tags = store.tags()
-    yield ",".join(["run", "step", *map(csv_cell, tags)]) + "\n"
-    for run, name in enumerate(names):
-        for step, rows in groupby(store.rows(run), key=lambda row: row.step):
-            values = {row.tag: repr(row.value) for row in rows}
-            yield ",".join([name, str(step), *(values.get(tag, "") for tag in tags)]) + "\n"
+def _rows(
+    store: PointStore, runs: list[str], tags: list[str], x_tag: str | None, *, wide: bool
+) -> Iterator[tuple[Any, ...]]:
+    chosen = set(tags)
+    for number, run in enumerate(runs):
+        for step, found in groupby(store.rows(number), key=lambda row: row.step):
+            points = list(found)
+            values = {point.tag: point.value for point in points}
+            x = () if x_tag is None else (values.get(x_tag),)
+            if not wide:
+                yield from (
+                    (run, it.tag, step, it.wall_time, it.value, *x) for it in points if it.tag in chosen
+                )
+            elif not chosen.isdisjoint(values):
+                yield (run, step, *map(values.get, tags), *x)

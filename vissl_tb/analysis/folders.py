@@ -1,13 +1,13 @@
 """Finds the logs and the jobs under a folder."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from vissl_tb.common.file_names import LOGS_FOLDER, SUBMITTED_NAME, is_event_file
 from vissl_tb.common.reporting import InputError
-from vissl_tb.common.text import path_component
+from vissl_tb.common.text import nearest, path_component
 from vissl_tb.log.layout import event_files, find_logs
 
 _SEARCH_DEPTH = 5
@@ -79,3 +79,11 @@ def size_of(logs: Iterable[Path]) -> int:
 def matches(tag: str, patterns: Sequence[str]) -> bool:
     """Return whether a tag equals one of these shell-style patterns, or matches it."""
     return any(tag == pattern or fnmatchcase(tag, pattern) for pattern in patterns)
+
+
+def check_patterns(patterns: Iterable[str], tags: Collection[str]) -> None:
+    """Raise if a pattern matches none of the tags, and suggest the nearest one."""
+    for pattern in patterns:
+        if not any(matches(tag, [pattern]) for tag in tags):
+            hint = f"; did you mean {nearest(pattern, tags)!r}?" if tags else ""
+            raise InputError(f"no scalar tag matches {pattern!r}{hint}")

@@ -54,6 +54,11 @@ def hparams_of(log: Path, overview: LogOverview) -> Hparams:
     stored = overview.hparams_json
     if stored is None and HPARAMS_TAG in overview.latest:  # an index of an earlier format lacks them
         stored = read_new_records(log, Index()).overview.hparams_json
+    return parse_hparams(log, stored)
+
+
+def parse_hparams(log: Path, stored: str | None) -> Hparams:
+    """Turn the JSON of a `HparamsNote` into hyperparameters. With none, look for Lightning's file."""
     found = {}
     with suppress(AttributeError, RecursionError, ValueError):
         found = {key: _plain(value) for key, value in json.loads(stored or "{}").items()}

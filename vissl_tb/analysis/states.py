@@ -55,7 +55,11 @@ def diverged_tags(overview: LogOverview) -> list[str]:
             is_finite = math.isfinite(latest[1])
         else:  # a rewind took its newest point
             is_finite = summary is None or not summary.non_finite_run
-        if is_finite or tag.startswith(_NOT_METRICS):
+        metric, _, statistic = tag.rpartition("/")
+        is_aggregate = (
+            statistic in ("mean", "min", "max") and metric in overview.latest
+        )  # one spike spoils it
+        if is_finite or is_aggregate or tag.startswith(_NOT_METRICS):
             continue
         has_stopped = summary and summary.has_been_finite and summary.non_finite_run >= DIVERGED_AFTER_POINTS
         if is_loss(tag) or has_stopped:

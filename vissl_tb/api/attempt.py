@@ -31,7 +31,7 @@ from vissl_tb.health.observers.start_step import StartStepCheck
 from vissl_tb.log.format.notes import StartNote, StopNote
 from vissl_tb.log.read.liveness import this_process
 from vissl_tb.log.write.event_log import EventLog, LogObserver
-from vissl_tb.log.write.run_settings import RunSettings
+from vissl_tb.log.write.run_settings import RunSettings, SumSettings
 
 _OPEN_WAIT_SEC = 0.05  # on a healthy disk, the log exists and has warned by the time `on_start` returns
 _WAIT_AFTER_ERROR_SEC = 2.0  # the other ranks may be stuck in a collective until this process exits
@@ -47,6 +47,7 @@ class LogTarget:
     covered: int | None = None  # a step that the loaded checkpoint says is in this log
     infers_start: bool = False  # find out from the first points what a resume has abandoned
     suffix: str = ""  # for the name of a new event file
+    checkpoints_log: Path | None = None  # that of the job which saved the loaded checkpoint, if it is another
     means_to_train: bool = False  # although it has no `start_step`
     is_shared: bool = False  # plain writers share it, and begin a new one if another attempt ends it
     is_told_of_saves: bool = False  # a hook is, so its points may wait for up to a second
@@ -85,6 +86,7 @@ class Attempt:
         target: LogTarget,
         max_steps: int | None = None,
         observers: Sequence[LogObserver] = (),
+        sums: SumSettings | None = None,
     ) -> None:
         self.options = options
         self.directory = target.directory
@@ -98,7 +100,7 @@ class Attempt:
         self.parts: list[AttemptPart] = []
         self.log: EventLog | None = None  # only the primary rank has one
         if self.ranks.rank == 0:
-            self.log = self._open_log(target, max_steps, observers)
+            self.log = self._open_log(target, max_steps, observers, sums)
             self.parts.append(_LogPart(self.log, alerts_of_errors=not target.is_told_of_saves))
         elif process_group() is None:
             self.parts.append(
@@ -143,7 +145,11 @@ class Attempt:
         return Ending(error, signal, time.monotonic() + timeout, patience_sec)
 
     def _open_log(
-        self, target: LogTarget, max_steps: int | None, observers: Sequence[LogObserver]
+        self,
+        target: LogTarget,
+        max_steps: int | None,
+        observers: Sequence[LogObserver],
+        sums: SumSettings | None,
     ) -> EventLog:
         options, present = self.options, open_attempt_in(target.directory)
         if present is not None and present.is_shared and target.start_step is not None:
@@ -158,6 +164,7 @@ class Attempt:
             ordered=options.ordered,
             infers_start=target.infers_start,
             suffix=target.suffix,
+            sums=sums,
             is_prompt=options.ordered and not target.is_told_of_saves,  # each unordered write makes a file
         )
         if target.start_step is not None:

@@ -12,10 +12,11 @@ from vissl_tb.api.attempt import LogTarget
 from vissl_tb.api.hook import TensorboardHook
 from vissl_tb.api.writer import writer_for
 from vissl_tb.common.file_names import EVALUATION_SUB_RUN
-from vissl_tb.common.records import Scalars
+from vissl_tb.common.records import UNIT_WEIGHT, CompletionRule, Scalars
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import Options
-from vissl_tb.device.values import read_metrics, read_step
+from vissl_tb.device.cuda import refuses_capture
+from vissl_tb.device.values import read_amount, read_metrics, read_step, read_weight
 from vissl_tb.probes.probe import Backward, TrainingSetup
 
 
@@ -25,9 +26,31 @@ class FrameworkHook(TensorboardHook):
     folder_of: Callable[[str], Path] | None = None  # maps a job id to the log's folder, in place of ours
     _warns_of_saves = False  # the order of a framework's calls is not its user's to change
 
+    def _log_dir_of(self, job_id: str) -> Path:
+        return super()._log_dir_of(job_id) if self.folder_of is None else self.folder_of(job_id)
+
     @property
-    def log_dir(self) -> Path:
-        return super().log_dir if self.folder_of is None else self.folder_of(self.job_id)
+    def accumulates(self) -> bool:
+        """Return whether `AGGREGATE` or `LOG_TOTALS` needs each step's values."""
+        return bool(self._options.enabled and (self._options.aggregate or self._options.log_totals))
+
+    def accumulate(self, step: int, metrics: Mapping[Any, Any], samples: Any, tokens: Any = None) -> None:
+        """Give a step's values to `AGGREGATE` and `LOG_TOTALS` alone, after a `mark_step` for it."""
+        parts = self._started_parts()
+        if parts.step_values is None or refuses_capture(parts.attempt.reporter):
+            return
+        samples = None if samples is None else read_amount("batch_size", samples)
+        tokens = None if tokens is None else read_amount("tokens", tokens)
+        tags, values = read_metrics(metrics)
+        weight = UNIT_WEIGHT if samples is None else read_weight(samples)
+        if tags and weight is not None:
+            parts.step_values.put_metrics(step, time.time(), tags, values, weight, CompletionRule.LOG)
+        parts.step_values.put_amounts(step, time.time(), samples, tokens, CompletionRule.LOG)
+
+    def mark_step(self, step: int) -> None:
+        """Call `on_step` for a framework that logs its metrics by itself. `accumulate` may follow."""
+        self._sends_step_values = False
+        self.on_step(step)
 
     @property
     def is_open(self) -> bool:

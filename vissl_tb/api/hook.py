@@ -60,6 +60,9 @@ class TensorboardHook:
         checkpoint_dir: The job's checkpoint folder. The log goes to `tb_logs/<job id>` inside it.
         enabled: If false, every method does nothing.
         log_frequency: `on_step` writes when `step % log_frequency == 0`. If steps count tokens, set it to 1.
+        aggregate: A list from "mean", "min" and "max". Each metric of `on_step` also gets `<tag>/mean` and so
+            on, over the steps since the last written one.
+        log_totals: Write `Training/Samples_seen` and `Training/Tokens_seen`, over all ranks and steps.
         log_params: Write histograms of the model's parameters.
         log_params_gradients: Write histograms of their gradients.
         log_params_every_n_iters: Steps between histograms. 0 is never, and -1 is at the end of each epoch,
@@ -93,6 +96,7 @@ class TensorboardHook:
 
     _parts: TrainingParts | None = None  # set along with `_attempt`
     _tags_of_log: tuple[str, ...] = ()  # those of the last `log` call in this attempt
+    _sends_step_values = True  # from `on_step`; an adapter may learn them only later in the step
     _warns_of_saves = True  # of `log` after `state_dict`
 
     @takes_options
@@ -124,7 +128,7 @@ class TensorboardHook:
     @property
     def log_dir(self) -> Path:
         """The log's folder. It is the same on all ranks, and does not change after `on_start`."""
-        return log_directory(self._options, self._job_id or self._find_job_id())
+        return self._log_dir_of(self._job_id or self._find_job_id())
 
     @property
     def writer(self) -> SummaryWriter:
@@ -201,8 +205,8 @@ class TensorboardHook:
 
         Unless you use `on_backward`, call it before the gradients are cleared.
 
-        When `step % log_frequency == 0`, it writes `metrics` and the built-in tags. It never waits for the
-        disk, the GPU or another rank.
+        When `step % log_frequency == 0`, and at step `max_steps - 1`, it writes `metrics` and the built-in
+        tags. It never waits for the disk, the GPU or another rank.
 
         Args:
             step: The step that has just been run.
@@ -228,7 +232,8 @@ class TensorboardHook:
         images = None if batch_size is None else read_amount("batch_size", batch_size)
         tokens = None if tokens is None else read_amount("tokens", tokens)
         flops = None if flops is None else read_amount("flops", flops)
-        status, is_logged = parts.status, step % self._options.log_frequency == 0
+        status, is_logged = parts.status, step % self._options.log_frequency == 0 or step == parts.last_step
+        step_values = parts.step_values if self._sends_step_values else None
         if metrics is not None:
             tags, values = read_metrics(metrics)
             weight = UNIT_WEIGHT if batch_size is None else read_weight(images)
@@ -239,9 +244,13 @@ class TensorboardHook:
                 if is_logged:
                     status.first_logged = status.first_logged or (step, tags)
                     parts.merge_sink.put(RankScalars(step, now, tags, values, weight))
+                if step_values is not None:
+                    step_values.put_metrics(step, now, tags, values, weight)
+        if step_values is not None:
+            step_values.put_amounts(step, now, images, tokens)
         if is_logged and step > self._last_logged:
             self._last_logged = step
-        parts.probes.on_step(Step(step, now, images, tokens, flops))
+        parts.probes.on_step(Step(step, now, images, tokens, flops, is_logged))
         if parts.exchange is not None:
             parts.exchange.stepped(step, parts.probes.last_complete_step(step))
         status.stepped(step, now)
@@ -430,6 +439,8 @@ class TensorboardHook:
         else:
             self._last_logged = covered
         target = LogTarget(self.log_dir, setup.start_step, covered, infers_start, is_told_of_saves=True)
+        if self._loaded.job_id not in (None, self._job_id):
+            target = replace(target, checkpoints_log=self._log_dir_of(self._loaded.job_id or ""))
         self._parts = TrainingParts(self._options, target, setup)
         self._attempt = attempt = self._parts.attempt
         if attempt.log is None:
@@ -456,6 +467,9 @@ class TensorboardHook:
     def _find_job_id(self) -> str:
         followed = self._loaded.job_id if self._options.follow_checkpoint else None
         return followed or explain_job(os.environ, self._options.job_id, self._options.job_resolver)[0].id
+
+    def _log_dir_of(self, job_id: str) -> Path:
+        return log_directory(self._options, job_id)
 
     def _started_parts(self) -> TrainingParts:
         """Return the open attempt's parts. In strict mode, first raise a storage error if there was one."""

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from vissl_tb.api.attempt import Attempt, Ending, LogTarget
+from vissl_tb.api.step_values import StepValueSender, sum_settings
 from vissl_tb.cluster.guard import watch_training
 from vissl_tb.common.records import Sink
 from vissl_tb.common.worker import FlushLevel
@@ -35,9 +36,14 @@ class TrainingParts:
     def __init__(self, options: Options, target: LogTarget, setup: TrainingSetup) -> None:
         self.status = TrainingStatus()
         observers = [JobTags(), AlertText(), ResumeMismatchCheck(self.status)]
-        self.attempt = attempt = Attempt(options, target, setup.max_steps, observers)
+        self.last_step = last_step = -1 if setup.max_steps is None else setup.max_steps - 1  # always written
+        sums = sum_settings(
+            options, target, lambda step: step % options.log_frequency == 0 or step == last_step
+        )
+        self.attempt = attempt = Attempt(options, target, setup.max_steps, observers, sums)
         self.exchange = open_exchange(options, attempt.ranks, setup.start_step, attempt.log, attempt.reporter)
         self.merge_sink: Sink = self.exchange or attempt.local_sink  # takes this rank's part of a metric
+        self.step_values = None if sums is None else StepValueSender(self.merge_sink, sums)
         context = ProbeContext(
             options,
             setup,

@@ -1,23 +1,29 @@
-"""The command `vissl-tb export`, which writes scalars as CSV."""
+"""The command `vissl-tb export`, which writes scalars as CSV or Parquet."""
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
 import click
 
-from vissl_tb.analysis.export import Selection, csv_lines
+from vissl_tb.analysis.export import Selection, table_of, write_csv, write_parquet
 from vissl_tb.cli.common import FOLDER, attempt_option, reading, stitch_option
 from vissl_tb.common.files import replacing
+from vissl_tb.common.reporting import InputError
 
 
 @click.command()
 @click.argument("folder", type=FOLDER)
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Instead of stdout.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Instead of stdout. A name that ends in .parquet gets Parquet.",
+)
 @click.option("--format", "shape", type=click.Choice(["long", "wide"]), default="long", show_default=True)
 @click.option("--tag", "patterns", multiple=True, metavar="PATTERN", help="Only these, as in 'Training/*'.")
+@click.option("--x", "x_tag", metavar="TAG", help="Add a column x, with this tag's value at each row's step.")
 @attempt_option
 @stitch_option
 def export(
@@ -25,17 +31,27 @@ def export(
     output: Path | None,
     shape: str,
     patterns: tuple[str, ...],
+    x_tag: str | None,
     attempt: int | None,
     stitch: bool,
 ) -> None:
-    """Write the scalars under FOLDER as CSV."""
+    """Write the scalars under FOLDER as CSV or Parquet.
+
+    \b
+    Example:
+      vissl-tb export checkpoints --tag 'val/*' --x Training/Tokens_seen -o scores.csv
+    """
+    suffix = "" if output is None else output.suffix.lower()
+    if suffix in (".xlsx", ".feather", ".json"):
+        raise InputError(f"export cannot write {suffix} files; choose .csv or .parquet")
+    write = write_parquet if suffix in (".parquet", ".pq") else write_csv
     selection = Selection(folder, attempt=attempt, stitch=stitch)
-    with reading(folder) as on_bytes:
-        lines = csv_lines(selection, patterns, on_bytes, wide=shape == "wide")
-        header = next(lines)
-    with _opened(output) as file:
-        file.writelines(line.encode(errors="surrogateescape") for line in chain([header], lines))
-        file.flush()
+    with ExitStack() as stack:
+        with reading(folder) as on_bytes:
+            table = stack.enter_context(table_of(selection, patterns, x_tag, on_bytes, wide=shape == "wide"))
+        with _opened(output) as file:
+            write(table, file)
+            file.flush()
 
 
 def _opened(output: Path | None) -> AbstractContextManager[BinaryIO]:

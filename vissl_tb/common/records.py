@@ -123,6 +123,9 @@ class Reduction(Enum):
     SUM = "sum"
     MIN = "min"
     MAX = "max"
+    # These two are sent at every step, and go to the accumulator in place of the log.
+    STEP_MEAN = "step mean"
+    STEP_SUM = "step sum"
     SECTION = "section"  # the median time, the longest time and the slowest rank of a `hook.section`
     COUNTS = "counts"  # a histogram of a sharded tensor
     NORMS = "norms"  # norms of sharded tensors
@@ -155,6 +158,18 @@ class RankScalars(Scalars):
     reduction: Reduction = Reduction.MEAN
     rule: CompletionRule = CompletionRule.STEP
     before: RankProgress = RankProgress()  # noqa: RUF009  # the exchange sets it to the rank's progress so far
+
+
+@dataclass(slots=True)
+class StepValues(RankScalars):
+    """One step's metrics or amounts, for `AGGREGATE` and `LOG_TOTALS`. Merged, `weight` is that of all ranks.
+
+    The tags end in a slash, so that they do not meet the same metrics' plain values in the merge.
+    """
+
+
+# The tags of a `STEP_SUM`. Each rank gives 1 and the count of its calls, which shows if a step was lost.
+AMOUNT_TAGS = ("samples//", "tokens//", "has samples//", "has tokens//", "ranks//", "calls//")
 
 
 @dataclass(slots=True)

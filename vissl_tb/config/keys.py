@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
@@ -73,6 +73,18 @@ def name(value: Any) -> str:
     if not text(value).strip():
         raise ValueError("text that is not empty")
     return text(value)
+
+
+def choices(*allowed: str) -> Callable[[Any], list[str]]:
+    """Make a parser for a list of some of these words. It also takes them as text, with commas between."""
+
+    def parse(value: Any) -> list[str]:
+        words = re.findall(r"[^\s,\[\]'\"]+", value) if isinstance(value, str) else value or []
+        if not isinstance(words, Sequence) or not all(str(word).lower() in allowed for word in words):
+            raise ValueError(f"a list from {', '.join(allowed)}")
+        return list(dict.fromkeys(word.lower() for word in words))
+
+    return parse
 
 
 def folder(value: Any) -> str:

@@ -5,7 +5,7 @@ One line here makes the argument, the config key, the default and the check.
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from vissl_tb.common.text import nearest
 from vissl_tb.config.keys import (
     Key,
     KeyPath,
+    choices,
     flag,
     folder,
     folder_or_default,
@@ -49,6 +50,8 @@ class Options:
     log_params_gradients: bool = _option(True, flag)
     log_params_every_n_iters: int = _option(310, whole(-1))
     log_norms_every_n_iters: int = _option(0, whole(0))
+    aggregate: Sequence[str] = _option((), choices("mean", "min", "max"), in_config=[])
+    log_totals: bool = _option(False, flag)
     peak_tflops: float | None = _option(None, or_auto(number(1e-9)), in_config="auto")
     log_system_every_sec: float = _option(60, number(0))
     stall_after_sec: float | None = _option(None, or_auto(number(0)), in_config="auto")

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from numbers import Real
 from types import FrameType
 from typing import Any
@@ -38,6 +39,7 @@ class TensorboardCallback(TrainerCallback, ExportableState):
 
     _trainer: Any = None  # while it trains
     _has_seen_gradients = False
+    _batches: tuple[tuple[Any, Any, Any], ...] = ()  # of this step: each one's loss, samples and tokens
 
     def __init__(self, **options: Any) -> None:
         self._options = {
@@ -123,7 +125,13 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any
     ) -> None:
         """Report the step. The trainer counts it only afterwards."""
-        self._hook.on_step(state.global_step + 1)
+        self._hook.mark_step(state.global_step + 1)
+        if self._batches:
+            losses, samples, tokens = zip(*self._batches, strict=True)
+            self._hook.accumulate(
+                state.global_step + 1, {"train/loss": sum(losses)}, _sum_of(samples), _sum_of(tokens)
+            )
+            self._batches = ()
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
         self._hook.on_epoch_end(state.global_step)
@@ -154,6 +162,8 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self._hook.close()
         if self._trainer is not None:
             vars(self._trainer.accelerator).pop("unscale_gradients", None)
+            if self._hook.accumulates:
+                self._trainer.training_step = self._training_step
         self._trainer = None
         self._is_training = self._is_open = self._is_stopping = False
 
@@ -165,6 +175,24 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self._trainer = next((it for it in callers if isinstance(it, Trainer)), None)
         if self._trainer is not None:
             self._trainer.accelerator.unscale_gradients = self._unscale_and_report
+        # Callbacks see no batch and no loss. After a `train` that raised, ours is still in place.
+        if (
+            self._trainer is not None
+            and self._hook.accumulates
+            and self._trainer.training_step != self._train_and_count
+        ):
+            self._training_step, self._trainer.training_step = (
+                self._trainer.training_step,
+                self._train_and_count,
+            )
+        self._batches = ()
+
+    def _train_and_count(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run one batch. The trainer scales its loss so that the batches of a step add up to the step's."""
+        amounts = _samples_and_tokens(inputs)  # first, since a loss function may take entries out
+        loss = self._training_step(model, inputs, *args, **kwargs)
+        self._batches += ((loss.detach(), *amounts),)
+        return loss
 
     def _unscale_and_report(self, *args: Any, **kwargs: Any) -> None:
         accelerator = self._trainer.accelerator
@@ -185,3 +213,17 @@ class TensorboardCallback(TrainerCallback, ExportableState):
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+
+def _samples_and_tokens(inputs: Any) -> tuple[Any, Any]:
+    """Count a batch's samples, and its tokens without padding. None stands for what it does not show."""
+    tensors = {name: it for name, it in dict(inputs).items() if isinstance(it, torch.Tensor) and it.ndim}
+    first = tensors.get("input_ids", next(iter(tensors.values()), None))
+    samples = None if first is None else len(first)
+    if "attention_mask" in tensors and tensors["attention_mask"].ndim == 2:
+        return samples, tensors["attention_mask"].ne(0).sum()
+    return samples, tensors["input_ids"].numel() if "input_ids" in tensors else None
+
+
+def _sum_of(amounts: Sequence[Any]) -> Any:
+    return None if any(amount is None for amount in amounts) else sum(amounts)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.common.records import Record, Reduction, Scalars, Tags
+from vissl_tb.common.records import Record, Reduction, Scalars, StepValues, Tags
 
 _Floats = NDArray[np.float64]
 
@@ -24,7 +24,11 @@ class RankValues(NamedTuple):
 
 def reduce_across_ranks(reduction: Reduction, given: RankValues) -> Record:
     with np.errstate(all="ignore"):
-        return Scalars(given.step, given.wall_time, given.tags, _BY_COLUMN[reduction](given).tolist())
+        values = _BY_COLUMN[reduction](given).tolist()
+    if reduction in (Reduction.STEP_MEAN, Reduction.STEP_SUM):
+        weight = (float(_in_order(given.weights)),)
+        return StepValues(given.step, given.wall_time, given.tags, values, weight, reduction)
+    return Scalars(given.step, given.wall_time, given.tags, values)
 
 
 def _in_order(rows: _Floats) -> _Floats:
@@ -53,6 +57,8 @@ def _section(given: RankValues) -> _Floats:
 
 _BY_COLUMN: dict[Reduction, Callable[[RankValues], _Floats]] = {
     Reduction.MEAN: _mean,
+    Reduction.STEP_MEAN: _mean,
+    Reduction.STEP_SUM: lambda given: _in_order(given.values),
     Reduction.SECTION: _section,
     Reduction.SUM: lambda given: _in_order(given.values),
     Reduction.MIN: lambda given: given.values.min(axis=0),

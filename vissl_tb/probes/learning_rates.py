@@ -10,6 +10,8 @@ _TAG = "Training/Learning_rate"
 
 
 class LearningRates(Probe):
+    follows_written_steps = True
+
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._optimizer = context.training.optimizer

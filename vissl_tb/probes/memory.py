@@ -16,6 +16,8 @@ _MIB = 1 << 20
 class Memory(Probe):
     """Reports this rank's GPU memory. The log gets the fullest rank's sizes, and the sum of all retries."""
 
+    follows_written_steps = True
+
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         if gpu.is_built and context.is_reporting:

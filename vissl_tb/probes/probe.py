@@ -60,6 +60,7 @@ class Step:
     images: Number | None
     tokens: Number | None
     flops: Number | None
+    is_written: bool = True  # by `log_frequency`, or as the last step
     tags: Tags = ()
     values: tuple[float, ...] = ()
     backward: "Backward | None" = None  # if `on_backward` was called for this step
@@ -82,6 +83,7 @@ class Probe:
     """
 
     every = 0
+    follows_written_steps = False  # `every` is `log_frequency`, so it is also called at the last step
 
     def __init__(self, context: ProbeContext) -> None:
         self.context = context

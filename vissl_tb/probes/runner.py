@@ -46,9 +46,9 @@ class ProbeRunner:
         ]
 
     def on_backward(self, backward: Backward) -> None:
-        self._backward = backward
+        self._backward, is_last = backward, backward.number + 1 == self._context.training.max_steps
         for probe in self._stepping:
-            if backward.number % probe.every == 0:
+            if backward.number % probe.every == 0 or (is_last and probe.follows_written_steps):
                 with self._reporter.warn_on_error(_name_of(probe)):
                     probe.on_backward(backward)
 
@@ -57,7 +57,7 @@ class ProbeRunner:
             backward, self._backward = self._backward, None
             step.backward = backward if backward.number == step.number else None
         for probe in self._stepping:
-            if step.number % probe.every == 0:
+            if step.number % probe.every == 0 or (step.is_written and probe.follows_written_steps):
                 try:  # `warn_on_error` would double this loop's time
                     probe.on_step(step)
                 except Exception as error:

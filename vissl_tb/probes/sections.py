@@ -109,7 +109,7 @@ class Sections(Probe):
 
     def on_step(self, step: Step) -> None:
         self._steps += 1
-        if step.number % self.context.options.log_frequency == 0:
+        if step.is_written:
             now = time.perf_counter()
             if self._times:
                 self._ended.append(_Interval(step, 1000 * (now - self._began) / self._steps, self._times))

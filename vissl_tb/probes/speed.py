@@ -56,17 +56,12 @@ class Speed(Probe):
             interval.tokens = step.tokens + (0.0 if interval.tokens is None else interval.tokens)
         if step.flops is not None:
             interval.flops = step.flops + (0.0 if interval.flops is None else interval.flops)
-        if step.number % self._frequency == 0:
+        if step.is_written:
             end = self.context.clock.mark() if gpu.is_built else time.perf_counter()
             if type(end) is type(interval.begin) is float:  # the host's clock has passed already
                 self._put(interval, step, end - interval.begin or 1e-9, is_current=True)
-                interval.begin, interval.steps, interval.images, interval.tokens, interval.flops = (
-                    end,
-                    0,
-                    None,
-                    None,
-                    None,
-                )
+                interval.begin, interval.steps = end, 0
+                interval.images = interval.tokens = interval.flops = None
                 return
             interval.end, interval.last = end, step
             self._ended.append(interval)

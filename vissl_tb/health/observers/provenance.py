@@ -1,5 +1,6 @@
 """Records an attempt's command line, the path of its stderr and its git commit."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -34,7 +35,9 @@ class Provenance(LogObserver):
 
     def on_open(self, run: RunWriter) -> Iterable[Record]:
         remove_submission(self._submitted_in, is_in_use=self._submitted_in == run.directory)
-        command = os.environ.get(LAUNCH_COMMAND_VARIABLE) or masked_command(sys.orig_argv)
+        # A spawned process was started with Python's boilerplate, and then given its parent's arguments.
+        words = sys.orig_argv if multiprocessing.parent_process() is None else sys.argv
+        command = os.environ.get(LAUNCH_COMMAND_VARIABLE) or masked_command(words)
         note = ProvenanceNote(command, os.environ.get(STDERR_VARIABLE) or _stderr_file())
         self._complete = _look_up(os.getpid(), _source_folder(), note.command, note.stderr)
         if not self._complete.done():

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from vissl_tb.common.file_names import EVALUATION_SUB_RUN, TEST_BATCHES_SUB_RUN, VALIDATION_BATCHES_SUB_RUN
+from vissl_tb.common.reporting import logger
 from vissl_tb.integrations._deferred_hook import DeferredHook
 from vissl_tb.integrations._framework import STATE_KEY, DataTimer
 from vissl_tb.integrations.lightning import internals
@@ -22,10 +23,18 @@ class TrainerCallback(pl.Callback):
     Lightning knows where it resumes only at the first training batch, so the hook starts there.
     """
 
-    def __init__(self, deferred: DeferredHook, on_started: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        deferred: DeferredHook,
+        on_started: Callable[[], None],
+        with_prefix: Callable[[Mapping[str, Any]], Mapping[str, Any]],
+    ) -> None:
         self._deferred, self._hook, self._on_started = deferred, deferred.hook, on_started
         self._is_fitting = True
         self._stepped_at: int | None = None
+        self._with_prefix = with_prefix
+        self._samples: int | None = 0  # in the batches of this step; None if they cannot be counted
+        self._is_accumulated = True  # the latest step's values have gone to `AGGREGATE` and `LOG_TOTALS`
         self._has_saved = False
         self._timer, self._stopping = DataTimer(), StopBetweenSteps()
         self._batch_axis: str | None = None  # set while evaluation batches log by their own count
@@ -60,6 +69,19 @@ class TrainerCallback(pl.Callback):
         while self._batch_writers:
             self._batch_writers.popitem()[1].close()
 
+    def _count_samples(self, batch: Any) -> None:
+        try:
+            self._samples = None if self._samples is None else self._samples + internals.batch_size_of(batch)
+        except Exception:  # Lightning raises its own kind for a batch that holds no tensor
+            self._samples = None
+            logger.warning("vissl_tb: Lightning cannot tell the size of a batch, so samples are not counted")
+
+    def _accumulate(self, trainer: Any) -> None:
+        if not self._is_accumulated and self._stepped_at is not None:
+            metrics = self._with_prefix(internals.metrics_of_batch(trainer))
+            self._hook.accumulate(self._stepped_at, metrics, self._samples)
+            self._is_accumulated, self._samples = True, None if self._samples is None else 0
+
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if STATE_KEY in checkpoint:
             self._hook.load_state_dict(checkpoint[STATE_KEY])
@@ -67,6 +89,7 @@ class TrainerCallback(pl.Callback):
             self._deferred.counts.update(checkpoint.get(_COUNTS_KEY, {}))
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._accumulate(trainer)  # a checkpoint callback sees a batch's end before we do
         self._flush()
         checkpoint[STATE_KEY], checkpoint[_COUNTS_KEY] = self._hook.state_dict(), dict(self._deferred.counts)
         self._has_saved = True
@@ -75,7 +98,9 @@ class TrainerCallback(pl.Callback):
         self._stopping.prepare(trainer)
         internals.watch_fetches(trainer, self._begin_fetch, self._end_fetch)
 
-    def on_train_batch_start(self, trainer: Any, module: Any, *batch: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *others: Any) -> None:
+        if self._hook.accumulates:
+            self._count_samples(batch)
         if not self._deferred.is_started:
             optimizer, steps = next(iter(trainer.optimizers), None), trainer.estimated_stepping_batches
             model = internals.model_with_parameters(trainer, module)
@@ -93,9 +118,11 @@ class TrainerCallback(pl.Callback):
         if self._deferred.is_started and step != self._stepped_at:  # of several optimizers, only the first
             self._stepped_at = step
             self._hook.on_gradients(internals.describe_gradients(trainer, module, optimizer, step))
-            self._hook.on_step(step)
+            self._hook.mark_step(step)
+            self._is_accumulated = not self._hook.accumulates
 
     def on_train_batch_end(self, trainer: Any, *others: Any) -> None:
+        self._accumulate(trainer)
         if not internals.is_accumulating(trainer):
             self._stopping.after_step(trainer)
 

@@ -141,3 +141,13 @@ def add_graph(writer: Any, model: Any, example: Any) -> None:
 def _call_both(loop: Any, name: str, then: Callable[[], None]) -> None:
     getattr(type(loop), name)(loop)
     then()
+
+
+def metrics_of_batch(trainer: Any) -> dict[str, Any]:
+    """Return what the module has logged for this batch, also where the loggers do not get it."""
+    return dict(trainer._logger_connector.metrics["log"])
+
+
+def batch_size_of(batch: Any) -> int:
+    size: int = pl.utilities.data.extract_batch_size(batch)
+    return size

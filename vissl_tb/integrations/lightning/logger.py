@@ -264,7 +264,7 @@ class TensorboardLogger(pl.loggers.TensorBoardLogger, LoadsOldPickles):
     def _join_trainer(self, trainer: "pl.Trainer") -> None:
         """Add our callback to this trainer, unless it is there already."""
         if self._callback is None or self._callback not in trainer.callbacks:  # type: ignore[attr-defined]
-            self._callback = TrainerCallback(self._deferred, self._on_started)
+            self._callback = TrainerCallback(self._deferred, self._on_started, self._with_prefix)
             self._callback.join(trainer)
 
     def _log_first_values(self, metrics: Mapping[str, Any], step: int | None) -> None:

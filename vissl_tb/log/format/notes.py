@@ -87,6 +87,17 @@ class MainAxisNote:
 
 
 @dataclass
+class SumsNote:
+    """The accumulator's state after a step, from which a resume at the next step goes on."""
+
+    step: int = 0
+    step_size: int = 1
+    # For each metric since the last written step: the weighted sum, the weight, the minimum and the maximum.
+    window: dict[str, list[float]] | None = None  # None if that is not known
+    totals: dict[str, float] | None = None  # by tag
+
+
+@dataclass
 class TimeSpentNote:
     """What an attempt's points cannot tell about its time so far."""
 
@@ -169,6 +180,7 @@ NoteBody = (
     | StopNote
     | RewindNote
     | MainAxisNote
+    | SumsNote
     | ProvenanceNote
     | SharedFailureNote
     | TimeSpentNote
@@ -185,6 +197,7 @@ _KINDS: dict[str, type[NoteBody]] = {
     "stop": StopNote,
     "rewind": RewindNote,
     "main_axis": MainAxisNote,
+    "sums": SumsNote,
     "provenance": ProvenanceNote,
     "shared_failure": SharedFailureNote,
     "spent": TimeSpentNote,

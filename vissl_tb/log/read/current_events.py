@@ -5,6 +5,7 @@ Branches, archived runs and `vissl-tb compact` are made with this.
 
 import math
 import sqlite3
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -133,10 +134,12 @@ class CurrentEvents:
         self, decoder: Callable[[], Decoder], on_damage: Callable[[Damage], None] = lambda damage: None
     ) -> Iterator[_Chunk]:
         """Read all logs. The second pass stops where the first did, so it gets the same chunks."""
-        known = dict(self._ends)
+        known, known_paths = dict(self._ends), defaultdict(list)
+        for path in known:
+            known_paths[path.parent].append(path)
         for log in self.logs:
             timeline = Timeline(decoder=decoder())
-            paths = [path for path in known if path.parent == log] if known else event_files(log)
+            paths = known_paths[log] if known else event_files(log)
             for path in paths:
                 offset = 0
                 for part in read_file(path, 0, known.get(path)):

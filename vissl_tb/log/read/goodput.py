@@ -37,6 +37,7 @@ class TimeAccount(NamedTuple):
     seconds: Seconds
     gpu_hours: float | None
     section_sec: dict[str, float]  # parts of the time in steps
+    by_attempt: list[Seconds]
 
 
 def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
@@ -46,6 +47,7 @@ def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
     Then 50 steps were redone, and goodput is 200 s out of 300.
     """
     steps_lost: list[int] = []
+    by_attempt: list[Seconds] = []
     seconds, gpu_seconds, sections = Seconds(), 0.0, dict[str, float]()
     superseded_from, next_began = math.inf, None
     for attempt in reversed(attempts):
@@ -58,11 +60,13 @@ def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
         if start is not None and attempt.is_training:
             superseded_from = min(superseded_from, start)
 
+        by_attempt.append(own := Seconds())
         began = attempt.started if attempt.startup_began_at is None else attempt.startup_began_at
         total = attempt.last_write - began - attempt.folded_gap_sec
         if not 0 <= total < math.inf:  # its clock jumped, or its times are damaged
             continue
-        _add_attempt(seconds, attempt, began, total, kept / steps if steps > 0 else None)
+        for account in (seconds, own):
+            _add_attempt(account, attempt, began, total, kept / steps if steps > 0 else None)
         for name, section_sec in attempt.time_spent.section_sec.items():
             sections[name] = sections.get(name, 0.0) + section_sec
         if attempt.time_spent.uses_gpu:
@@ -77,9 +81,11 @@ def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
     restarts = sum(attempt.rank == trainings[0].rank for attempt in trainings[1:])  # not its siblings
     gpu_hours = gpu_seconds / 3600 or None
     if all(attempt.foreign and attempt.last_step is None for attempt in attempts):
-        return TimeAccount(restarts, None, None, steps_lost, seconds, gpu_hours, sections)
+        return TimeAccount(restarts, None, None, steps_lost, seconds, gpu_hours, sections, by_attempt[::-1])
     goodput = seconds.useful / seconds.allocated if seconds.allocated else 1.0
-    return TimeAccount(restarts, sum(steps_lost), goodput, steps_lost, seconds, gpu_hours, sections)
+    return TimeAccount(
+        restarts, sum(steps_lost), goodput, steps_lost, seconds, gpu_hours, sections, by_attempt[::-1]
+    )
 
 
 def _add_attempt(

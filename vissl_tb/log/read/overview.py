@@ -21,6 +21,7 @@ from vissl_tb.log.format.notes import (
     StartNote,
     StopNote,
     SubRunNote,
+    SumsNote,
     TimeSpentNote,
 )
 from vissl_tb.log.read.attempt_info import AttemptInfo
@@ -67,6 +68,7 @@ class LogOverview:
     # Set once a faster axis, such as samples, has shown up: a tag by which to measure the job's progress.
     progress_tag: str | None = None
     hparams_json: str | None = None
+    has_sums: bool = False  # it holds a `SumsNote`
     non_scalar_tags: list[str] = field(default_factory=list)  # their values in `latest` are checksums
 
     def __post_init__(self) -> None:
@@ -257,6 +259,9 @@ class LogOverview:
             self._note_start_step(body)
         elif isinstance(body, HparamsNote) and (body.replaces or self.hparams_json is None):
             self.hparams_json = body.as_json
+        elif isinstance(body, SumsNote):
+            self.has_sums = True
+            self.step_ranges.cover(body.step)
         elif isinstance(body, MainAxisNote):
             self.main_axis_tags += body.tags
         elif isinstance(body, ArchivedRunNote):

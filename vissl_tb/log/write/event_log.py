@@ -5,7 +5,7 @@ A value goes from here to `run_writer.py`, which drops repeats and encodes it, a
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from vissl_tb.common.records import (
     Record,
     Scalar,
     Scalars,
+    StepValues,
 )
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import FlushLevel
@@ -28,6 +29,7 @@ from vissl_tb.log.format.entries import Points, checksum_of, new_points
 from vissl_tb.log.format.notes import NoteBody, StopNote, SubRunNote
 from vissl_tb.log.format.summaries import histogram_summary
 from vissl_tb.log.read.liveness import BEAT_SEC, HeartbeatFile
+from vissl_tb.log.write.accumulator import Accumulator
 from vissl_tb.log.write.csv_mirror import CsvMirror
 from vissl_tb.log.write.ownership import TakenOverError
 from vissl_tb.log.write.run_settings import RunSettings
@@ -85,6 +87,7 @@ class EventLog(StorageWorker):
         self._readers: list[LogObserver] = []
         self.any_axis_tags: set[str] = set()  # the hook adds those of `log`, whose steps may be epochs
         self._noted_tags: tuple[str, ...] = ()
+        self._accumulator: Accumulator | None = None
         self._heartbeat = HeartbeatFile(directory)
         self._stop: StopNote | None = None
         self._is_taken_over = False
@@ -128,11 +131,29 @@ class EventLog(StorageWorker):
         return self._opened
 
     def _absorb(self, records: list[Record | Scalar]) -> None:
-        self._add_all(records)
+        if self._accumulator is None:
+            self._add_all(records)
+        else:
+            self._add_all(self._accumulated(records, self._accumulator))
         while self._notes:
             self._main.add_note(self._notes.popleft())
         self._readers = [observer for observer in self._readers if observer.reads_points]
         self._observe(lambda observer, run: observer.on_batch(run))
+
+    def _accumulated(
+        self, records: list[Record | Scalar], accumulator: Accumulator
+    ) -> Iterator[Record | Scalar]:
+        """Pass the records on, with the accumulator's results in place of those that it takes."""
+        for record in records:
+            if isinstance(record, StepValues):
+                yield from accumulator.add(record)
+            else:
+                yield record
+        yield from accumulator.due_tags()
+
+    def _before_flush(self) -> None:
+        if self._accumulator is not None:
+            self._accumulator.note()
 
     def _add_all(self, records: Iterable[Record | Scalar]) -> None:
         """Encode records in order. Scalars of one step that follow each other go into one event."""
@@ -311,6 +332,8 @@ class EventLog(StorageWorker):
         if self._csv is not None:
             self._csv.follow(run)
         self._side_outputs.follow(run)
+        if self._settings.sums is not None:
+            self._accumulator = Accumulator(self._settings.sums, run, self._reporter)
         self._observe(lambda observer, run: observer.on_open(run))
         self._readers = list(self._observers)
         return run
@@ -319,6 +342,8 @@ class EventLog(StorageWorker):
         stop, self._stop = self._stop, None
         if stop is not None:
             deadline = time.monotonic() + max(request.seconds_left for request in self._flush_requests) / 2
+            if self._accumulator is not None:
+                self._accumulator.warn_if_unused()
             self._main.settle()
             self._main.add_note(stop)
             self._side_outputs.stop(replace(stop, last_step=None), deadline)

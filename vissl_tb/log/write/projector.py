@@ -71,6 +71,11 @@ def copy_embeddings(log: Path, target: Path) -> None:
             shutil.copyfile(log / name, target / name)
 
 
+def has_embeddings_in_a_checkpoint(folder: Path) -> bool:
+    """Return whether a folder lists embeddings that are in a TensorFlow checkpoint, as Keras's are."""
+    return any(not info.tensor_path for info in _config_in(folder).embeddings)
+
+
 def _config_in(log: Path) -> ProjectorConfig:
     config = ProjectorConfig()
     with suppress(FileNotFoundError, text_format.ParseError, UnicodeDecodeError):

@@ -56,6 +56,9 @@ class StorageWorker(Worker):
     def _store(self, *, sync: bool) -> None:
         """Write what was absorbed. When it is called again after an error, it must not repeat anything."""
 
+    def _before_flush(self) -> None:
+        """Absorb what a flush must also store, now that all earlier records are."""
+
     def _finish(self) -> None:
         """Absorb what belongs at the very end of the attempt."""
 
@@ -77,6 +80,9 @@ class StorageWorker(Worker):
             if self._awaits_device:
                 break
         due = self._due_requests()
+        if due:
+            self._before_flush()
+            self._store(sync=False)
         is_last = any(request.level is FlushLevel.CLOSED for request in due)
         if is_last:
             self._finish()

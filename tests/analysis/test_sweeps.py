@@ -1,0 +1,191 @@
+"""Comparing runs: the table, best values, groups, pandas and exports."""
+
+import csv
+import io
+import json
+import math
+import random
+import sys
+
+import pandas as pd
+import pytest
+import tbparse
+from torch.utils.tensorboard import SummaryWriter
+
+import vissl_tb
+from vissl_tb.log.read import records
+
+from support.commands import command
+
+
+def write(folder, hparams, losses, start=0, **options):
+    with vissl_tb.TensorboardHook(folder, job_id="job", log_frequency=1, **options) as hook:
+        hook.log_hparams(hparams)
+        hook.on_start(start)
+        for step, loss in enumerate(losses, start):
+            hook.on_step(step, {"train/loss": loss}, tokens=100)
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    for rate, seed, losses in [
+        (0.1, 0, [3, 1, 2]),
+        (0.1, 1, [5, 3, math.nan]),
+        (0.5, 0, [4, 0.5, 6]),
+        (0.5, 1, []),
+    ]:
+        write(
+            tmp_path / f"{rate}-{seed}",
+            {"opt": {"lr": rate}, "seed": seed, "same": "x"},
+            losses,
+            log_totals=True,
+        )
+    return sorted(tmp_path.iterdir())
+
+
+def test_the_table_of_several_folders(sweep):
+    lines = command(
+        "runs", *sweep, "--metric=train/loss:min", "--hparams", "--sort=train/loss:min"
+    ).splitlines()
+    assert lines[0].split()[-4:] == ["opt/lr", "seed", "train/loss:min", "Attempts"]
+    assert [line.split()[0].partition("/")[0] for line in lines[1:]] == ["0.5-0", "0.1-0", "0.1-1", "0.5-1"]
+    names = ["train/loss", "train/loss:last", "train/loss:max"]
+    jobs = json.loads(command("runs", *sweep, "--json", "--sort=-seed", *(f"--metric={it}" for it in names)))
+    assert jobs[0]["hparams"] == {"opt/lr": 0.1, "seed": 1, "same": "x"}
+    assert jobs[0]["metrics"] == dict(zip(names, ["nan", "nan", 5], strict=True))
+
+
+def test_groups(sweep):
+    groups = json.loads(command("runs", *sweep, "--json", "--group-by=opt/lr", "--metric=train/loss:min"))
+    assert [(it["group"], len(it["runs"]), it["metrics"]["train/loss:min"]) for it in groups] == [
+        ({"opt/lr": 0.1}, 2, {"mean": 2, "std": pytest.approx(2**0.5), "n": 2}),
+        ({"opt/lr": 0.5}, 2, {"mean": 0.5, "std": None, "n": 1}),
+    ]
+    table = command("runs", *sweep, "--group-by=opt/lr", "--metric=train/loss:min", "--sort=train/loss")
+    assert table.splitlines()[1].split() == ["0.5", "2", "0.5", "(n=1)"]
+
+
+@pytest.mark.parametrize(
+    ("option", "hint"),
+    [("--metric=loss:min", "train/loss"), ("--group-by=lr", "opt/lr"), ("--sort=sead", "seed")],
+)
+def test_a_wrong_name_gets_the_nearest(sweep, option, hint):
+    assert f"did you mean {hint!r}" in command("runs", *sweep, option, code=2)
+
+
+def test_a_wide_table_says_what_it_left_out(tmp_path):
+    for number in range(2):
+        write(
+            tmp_path / str(number), {f"hyperparameter_{key}": f"\x1b{number}" * 30 for key in range(9)}, [1]
+        )
+    lines = command("runs", tmp_path, "--hparams", "--metric=train/loss").splitlines()
+    assert max(map(len, lines)) <= 100 and "train/loss" in lines[0] and "\x1b" not in "".join(lines)
+    assert lines[-1].startswith("Left out for lack of room")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_best_values_are_those_of_the_surviving_points(tmp_path, seed):
+    rng, surviving = random.Random(seed), []
+    for _ in range(3):
+        del surviving[rng.randint(0, len(surviving)) :]
+        losses = [rng.choice([math.nan, *range(20)]) for _ in range(rng.randint(1, 12))]
+        write(tmp_path, {}, losses, len(surviving))
+        surviving += losses
+        finite = [it for it in surviving if not math.isnan(it)]
+        (job, *_) = json.loads(
+            command("runs", tmp_path, "--json", "--metric=train/loss:min", "--metric=train/loss:max")
+        )
+        assert list(job["metrics"].values()) == [min(finite, default=None), max(finite, default=None)]
+
+
+def test_a_best_value_comes_from_the_index_alone(sweep, monkeypatch):
+    monkeypatch.setattr(records, "split", None)
+    assert " 0.5 " in command("runs", sweep[2], "--metric=train/loss:min", "--hparams")
+
+
+def test_a_run_that_starts_over_has_its_new_hyperparameters(tmp_path):
+    for rate in (1, 2):
+        write(tmp_path, {"lr": rate}, [1])
+    assert [job["hparams"]["lr"] for job in json.loads(command("runs", tmp_path, "--json"))] == [2, 1]
+    assert list(vissl_tb.read_dataframe(tmp_path, "train/*")["hparams/lr"]) == [2, 1]
+
+
+def test_the_hyperparameters_of_torchs_writer_and_of_lightning(tmp_path):
+    for name in ("torch", "lightning"):
+        with SummaryWriter(tmp_path / name) as writer:
+            writer.add_scalar("loss", 1.0, 0)
+            if name == "torch":
+                writer.add_hparams({"lr": 0.1, "flag": True}, {"score": 3})
+    (tmp_path / "lightning/hparams.yaml").write_text("lr: 0.2\nnet: {act: !!python/name:os.system ''}")
+    groups = json.loads(command("runs", tmp_path, "--json", "--group-by=lr", "--metric=score"))
+    assert [(it["runs"], it["metrics"]["score"]["mean"]) for it in groups] == [
+        (["torch"], 3),
+        (["lightning"], None),
+    ]
+    frame = vissl_tb.read_dataframe(tmp_path, ["loss"])
+    assert (list(frame["hparams/lr"]), frame["hparams/net/act"][0]) == ([0.2, 0.1], "os.system")
+
+
+def test_read_dataframe_agrees_with_tbparse_and_leaves_out_superseded_points(tmp_path):
+    write(tmp_path, {"lr": 0.1}, [9, 8, 7])
+    frame = vissl_tb.read_dataframe(tmp_path, ["train/*"])
+    assert list(frame.columns) == ["run", "tag", "step", "wall_time", "value", "hparams/lr"]
+    theirs = tbparse.SummaryReader(str(tmp_path), extra_columns={"wall_time"}).scalars.query(
+        "tag == 'train/loss'"
+    )
+    assert frame[["step", "wall_time", "value"]].to_dict("list") == theirs[
+        ["step", "wall_time", "value"]
+    ].to_dict("list")
+    write(tmp_path, {"lr": 0.1}, [5], start=1)
+    frame = vissl_tb.read_dataframe(tmp_path, "train/loss")
+    assert (list(frame.value), set(frame.run)) == ([9, 5], {"tb_logs/job"})
+    with pytest.raises(ValueError, match="did you mean 'train/loss'"):
+        vissl_tb.read_dataframe(tmp_path, ["loss"])
+
+
+def test_export_with_an_x_axis_as_csv_and_as_parquet(sweep, tmp_path):
+    options = [sweep[0], "--tag=train/loss", "--x=Training/Tokens_seen"]
+    rows = list(csv.DictReader(io.StringIO(command("export", *options))))
+    assert [(row["tag"], row["x"]) for row in rows] == [("train/loss", f"{it}00.0") for it in (1, 2, 3)]
+    command("export", *options, "--format=wide", "-o", tmp_path / "x.parquet")
+    found = pd.read_parquet(tmp_path / "x.parquet").to_dict("list")
+    assert found == {
+        "run": ["tb_logs/job"] * 3,
+        "step": [0, 1, 2],
+        "train/loss": [3, 1, 2],
+        "x": [100, 200, 300],
+    }
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "arguments"),
+    [
+        ("pyarrow", "pandas", ["export", "-o", "x.parquet"]),
+        ("matplotlib", "report", ["report"]),
+        ("apprise", "notify", ["watch", "--once", "--notify=json://127.0.0.1"]),
+    ],
+)
+def test_a_missing_extra_is_named(sweep, monkeypatch, module, extra, arguments):
+    monkeypatch.chdir(sweep[0])
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f"pip install 'vissl-tb[{extra}]'" in command(*arguments, ".", code=2)
+    assert [path.name for path in sweep[0].iterdir()] == ["tb_logs"]
+
+
+def test_diff_leads_with_hyperparameters_and_the_users_own_tags(tmp_path):
+    for rate in (1, 2):
+        with vissl_tb.TensorboardHook(tmp_path / str(rate)) as hook:
+            hook.on_start(0)
+            hook.log_hparams({"lr": rate})
+            hook.log(0, {"Parameter_norms/bias": rate})
+            hook.log(5, {"loss": rate})
+    lines = command("diff", tmp_path / "1", tmp_path / "2", code=1).splitlines()
+    assert lines[1] == "  lr: 1 in A, 2 in B" and lines[3].startswith("  loss at step 5")
+
+
+def test_compact_says_that_it_leaves_out_kerass_embeddings(tmp_path, warned):
+    write(tmp_path / "log", {}, [1])
+    config = 'model_checkpoint_path: "train/ckpt" embeddings { tensor_name: "layer/embeddings" }'
+    (tmp_path / "log" / "projector_config.pbtxt").write_text(config)
+    command("compact", tmp_path / "log", tmp_path / "copy")
+    assert len(warned("in a TensorFlow checkpoint")) == 1
