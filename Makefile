@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=worksteal
 SLURM_TESTS := tests/cluster/test_slurm.py
 
-.PHONY: demo test test-fast test-slurm test-all test-heavy test-clusters test-cuda-lab test-oldest lint bench storm
+.PHONY: demo test test-fast test-slurm test-all test-heavy test-clusters test-browser test-cuda-lab test-oldest lint bench storm
 
 demo: $(VENV)/.demo
 	$(BIN)/vissl-tb demo
@@ -25,7 +25,11 @@ test-fast: $(VENV)/.dev
 test-slurm: $(VENV)/.dev
 	REQUIRE_SLURM=1 $(BIN)/pytest --numprocesses=2 $(SLURM_TESTS) $(ARGS)
 
-test-all: lint test test-slurm test-clusters test-heavy test-cuda-lab
+test-all: lint test test-slurm test-clusters test-browser test-heavy test-cuda-lab
+
+# It needs Debian's `chromium`.
+test-browser: $(VENV)/.dev
+	$(BIN)/pytest $(LAB)/test_browser.py $(ARGS)
 
 test-cuda-lab: $(HEAVY)/.installed $(OLDEST)/.installed
 	$(LAB)/cuda/run.sh $(HEAVY) $(ARGS)
@@ -34,11 +38,12 @@ test-cuda-lab: $(HEAVY)/.installed $(OLDEST)/.installed
 test-heavy: $(HEAVY)/.installed
 	PATH="$(abspath $(HEAVY))/bin:$$PATH" pytest $(wildcard tests/heavy/test_*.py) $(ARGS)
 
-# As root. Each lab starts its daemons in namespaces that end with the tests.
+# As root, with Debian's `slurmdbd` and `mariadb-server`. Each lab starts its daemons in namespaces that end with the tests.
 test-clusters: export JOB_PYTHON := $(abspath $(BIN))/python
 test-clusters: $(VENV)/.dev
 	REQUIRE_SLURM=1 $(LAB)/debian13.sh $(BIN)/pytest --numprocesses=2 $(SLURM_TESTS) $(ARGS)
 	$(LAB)/debian13.sh $(LAB)/htcondor.sh $(BIN)/pytest $(LAB)/test_htcondor.py $(ARGS)
+	$(BIN)/pytest $(LAB)/test_accounting.py $(LAB)/test_hosts.py $(ARGS)
 	$(LAB)/gridengine.sh $(BIN)/pytest $(LAB)/test_gridengine.py $(ARGS)
 	$(LAB)/mounts.sh $(BIN)/pytest $(LAB)/test_mounts.py $(ARGS)
 

@@ -106,10 +106,12 @@ def under_run(scratch, steps=5000, starts=40):
     ours, stock = Child(_under_run, scratch, steps).result()
     work = "torch's `add_scalar` under `vissl-tb run`, per call"
     yield work, duration(ours), f"torch: {duration(stock)}", f"{stock / ours:.3g}x", "10x"
+    # As after `pip install`, the modules are compiled once.
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "cache")}
     plain, swapped = [], []
     for _ in range(starts):
         for times, variables in ((plain, {}), (swapped, swap_variables(None))):
-            start = partial(subprocess.run, [sys.executable, "-c", ""], env={**os.environ, **variables})
+            start = partial(subprocess.run, [sys.executable, "-c", ""], env={**env, **variables})
             times.append(seconds_of(start))
     ours, stock = median(swapped), median(plain)
     work = "Starting Python under `vissl-tb run`"

@@ -55,5 +55,6 @@ def test_the_demo_runs_with_no_checkout(tmp_path):
     assert shown.endswith("tensorboard --logdir runs/demo-2\n")
     (log_dir,) = (home / "runs" / "demo-2" / "tb_logs").iterdir()
     assert list(home.rglob("*tfevents*")) == event_files(log_dir)[:1]
-    assert [step for step, _ in curves(log_dir)["Training/Loss"]] == list(range(0, 600, 5))
+    assert [step for step, _ in curves(log_dir)["Training/Loss"]] == [*range(0, 600, 5), 599]
+    assert "The job has finished" in (home / "runs" / "demo-2" / "report.html").read_text()
     assert len(csv_rows(home / "runs" / "demo-2" / "predictions.csv")) == 361

@@ -1,0 +1,87 @@
+"""The report's content, and the tab's routes. `tests/labs/test_browser.py` looks at both in a browser."""
+
+import re
+import shutil
+import urllib.request
+
+import numpy as np
+import pytest
+from torch.utils.tensorboard import SummaryWriter
+
+from vissl_tb.report import lines, model
+
+from support.boards import Board
+from support.commands import command
+from support.logs import event_files
+from support.processes import wait_for
+from support.sweeps import HOSTILE, hostile_job, job, sweep
+
+pytestmark = pytest.mark.slow
+
+
+def report(*arguments, output):
+    command("report", *arguments, "-o", output)
+    return output.read_text()
+
+
+def test_a_sweep_leads_with_what_needs_attention(tmp_path, monkeypatch):
+    sweep(tmp_path)
+    page = report(
+        tmp_path, "--group-by=lr", "--x=Training/Tokens_seen", "--tag=*loss", output=tmp_path / "a.html"
+    )
+    assert "2 of 6 jobs need attention" in page and "lr=0.001" in page and "<th>seed</th>" in page
+    assert page.index("CUDA out of memory") < page.index("<table>") and page.count("<figure>") == 2
+    assert not re.search(r"<script|<link|src=|url\((?!#)|href=\"[^#]", page)
+    monkeypatch.setattr(model, "_MOST_CARDS", 2)
+    monkeypatch.setattr(lines, "_MOST_LINES", 3)
+    page = report(tmp_path, output=tmp_path / "a.html")
+    assert "Only the first 2 jobs have a timeline" in page and "The curves show 3 of 6 runs" in page
+
+
+def test_one_job_shows_its_resume_and_what_it_abandoned(tmp_path):
+    job(tmp_path, preempted=True)
+    page = report(tmp_path, output=tmp_path / "a.html")
+    assert all(text in page for text in ("Resumed here", "Abandoned steps", 'class="redone"', "--lr=0.001"))
+
+
+def test_text_stays_text(tmp_path):
+    hostile_job(tmp_path)
+    page = report(tmp_path, output=tmp_path / "a.html")
+    assert "<img" not in page and "<script" not in page and page.count("&lt;img") >= 4 and HOSTILE not in page
+
+
+@pytest.mark.parametrize("kind", ["stock", "empty", "damaged"])
+def test_odd_logs(tmp_path, kind):
+    with SummaryWriter(tmp_path / "log") as writer:
+        for step, value in enumerate([1e38, -1e38, float("inf"), 0]):
+            writer.add_scalar("loss", value, step)
+        writer.add_scalar("never finite", float("nan"), 0)
+        writer.add_text("note", "text")
+    (path,) = event_files(tmp_path / "log")
+    path.write_bytes({"stock": path.read_bytes(), "empty": b"", "damaged": path.read_bytes()[:-150]}[kind])
+    page = report(tmp_path, output=tmp_path / "a.html")
+    assert "unknown" in page and page.count("<figure>") == {"stock": 2, "empty": 0, "damaged": 1}[kind]
+
+
+def test_thinning_keeps_a_spike():
+    y = np.ones(100_000)
+    y[[777, 55_555]], y[90_000:] = (50, -50), np.nan
+    thinned = lines._thinned(lines.Line(np.arange(len(y)), y), 100)
+    assert len(thinned.x) < 110 and {777, 55_555, 90_000} <= set(thinned.x)
+
+
+@pytest.mark.parametrize("kind", ["rust", "python"])
+def test_the_tab_appears_with_the_first_log_of_ours(tmp_path, kind):
+    with SummaryWriter(tmp_path / "logs/stock") as writer:
+        writer.add_scalar("loss", 1.0, 0)
+    board = Board(tmp_path / "logs", kind)
+    try:
+        assert not wait_for(lambda: board.get("plugins_listing"))["vissl_tb"]["enabled"]
+        hostile_job(tmp_path / "new")
+        shutil.move(tmp_path / "new", tmp_path / "logs")
+        wait_for(lambda: board.get("plugins_listing")["vissl_tb"]["enabled"])
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        page = opener.open(f"{board.url}/data/plugin/vissl_tb/jobs").read().decode()
+        assert 'data-run-filter="^new/tb_logs/job($|/)"' in page and "<img" not in page
+    finally:
+        board.stop()
