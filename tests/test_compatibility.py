@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 import vissl_tb
-from vissl_tb.log.read import records
 from vissl_tb.log.read.goodput import account_time
 from vissl_tb.log.read.index import load_index
 
+from support.internals import record_scans
 from support.logs import csv_curve, curves, event_files
 from support.processes import ROOT
 
@@ -89,8 +89,7 @@ def test_a_rewind_is_inferred_in_a_log_of_an_earlier_version(tmp_path, version, 
 
 
 def test_a_version_1_index_spares_the_scan(monkeypatch):
-    scanned, real = [], records.split
-    monkeypatch.setattr(records, "split", lambda data: scanned.append(len(data)) or real(data))
+    scanned = record_scans(monkeypatch)
     assert len(load_index(ROOT / "tests" / "data" / "format_1" / "tb_logs" / "7").overview.attempts) == 2
     assert sum(scanned) == 0
 

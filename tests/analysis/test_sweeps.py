@@ -13,9 +13,9 @@ import tbparse
 from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
-from vissl_tb.log.read import records
 
 from support.commands import command
+from support.internals import record_scans
 
 
 def write(folder, hparams, losses, start=0, **options):
@@ -99,8 +99,8 @@ def test_best_values_are_those_of_the_surviving_points(tmp_path, seed):
 
 
 def test_a_best_value_comes_from_the_index_alone(sweep, monkeypatch):
-    monkeypatch.setattr(records, "split", None)
-    assert " 0.5 " in command("runs", sweep[2], "--metric=train/loss:min", "--hparams")
+    scanned = record_scans(monkeypatch)
+    assert " 0.5 " in command("runs", sweep[2], "--metric=train/loss:min", "--hparams") and not scanned
 
 
 def test_a_run_that_starts_over_has_its_new_hyperparameters(tmp_path):

@@ -3,6 +3,7 @@
 from contextlib import contextmanager, suppress
 
 from vissl_tb.common import worker
+from vissl_tb.log.read import records
 
 
 @contextmanager
@@ -46,3 +47,14 @@ def record_sleeps(writer, monkeypatch):
     real = log._collect_requests
     monkeypatch.setattr(log, "_collect_requests", lambda timeout: (sleeps.append(timeout), real(timeout)))
     return sleeps
+
+
+def record_scans(monkeypatch):
+    """Return a list that gets the size of each block of an event file that is read."""
+    sizes, read_file = [], records.read_file
+
+    def recording(path, offset=0, stop=None, split=records.split):
+        return read_file(path, offset, stop, lambda data: sizes.append(len(data)) or split(data))
+
+    monkeypatch.setattr(records, "read_file", recording)
+    return sizes

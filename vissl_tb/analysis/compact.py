@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from vissl_tb.analysis.curves import warn_of_damage
+from vissl_tb.analysis.damage import warn_of_damage
 from vissl_tb.analysis.export import Selection
 from vissl_tb.analysis.folders import matches
 from vissl_tb.common.file_names import COPIED_EVENT_FILE, PROJECTOR_CONFIG_NAME, UNFINISHED_COPY_NAME

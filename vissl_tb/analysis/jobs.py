@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from vissl_tb.analysis.curves import warn_of_damage
+from vissl_tb.analysis.damage import warn_of_damage
 from vissl_tb.analysis.folders import belongs_to_a_job, common_folder, job_folders_under, run_name
 from vissl_tb.analysis.job_facts import JobFacts
 from vissl_tb.analysis.metrics import Hparams, hparams_of, metric_value

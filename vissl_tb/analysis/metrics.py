@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vissl_tb.analysis.curves import read_columns
 from vissl_tb.log.format.entries import HPARAMS_TAG
 from vissl_tb.log.format.scalars import to_float32
 from vissl_tb.log.read.index import Index, read_new_records
@@ -41,6 +40,8 @@ def metric_value(log: Path, overview: LogOverview, name: str) -> float | None:
     if summary is not None and statistic == "max" and summary.is_maximum_exact:
         return to_float32(summary.maximum) if summary.has_been_finite else None
     # A rewind may have taken the point that the index knows of, so only the curve can tell.
+    from vissl_tb.analysis.curves import read_columns  # NumPy is slow to import, and this is seldom needed
+
     column = read_columns(log, tag.__eq__).get(tag)
     if column is None:
         return None

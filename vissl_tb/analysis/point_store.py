@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from vissl_tb.analysis.curves import changes_of
+from vissl_tb.analysis.damage import changes_of
 from vissl_tb.common.reporting import InputError
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.read.records import Position

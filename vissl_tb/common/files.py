@@ -11,8 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import psutil
-
 from vissl_tb.common.file_names import DRAFT
 from vissl_tb.common.text import hide_from_tensorboard, short_hash
 
@@ -43,6 +41,8 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 def _own_draft(path: Path) -> Path:
     """Name a draft that no other thread uses, and delete the drafts that killed processes left behind."""
+    import psutil  # slow to import, and the commands that only read do without it
+
     host, name = short_hash(socket.gethostname()), hide_from_tensorboard(path.name)
     for other in path.parent.glob(f".{glob.escape(name)}.*draft"):
         owner = re.fullmatch(r"(?:(\w{10})-(\d+)-\d+\.)?draft", other.name[len(name) + 2 :])

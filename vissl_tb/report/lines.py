@@ -18,8 +18,7 @@ from vissl_tb.analysis.sweep import did_you_mean, groups_of
 from vissl_tb.common.metric_names import is_built_in, is_loss
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.text import counted
-from vissl_tb.log.format.entries import HPARAMS_PREFIX
-from vissl_tb.log.read.columns import Column
+from vissl_tb.log.format.entries import HPARAMS_PREFIX, Column
 
 Floats = NDArray[np.float64]
 

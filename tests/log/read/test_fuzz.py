@@ -117,7 +117,7 @@ def test_an_index_of_the_wrong_shape_with_a_valid_checksum(sound, data, value):
 
 @pytest.mark.parametrize("length", [2**30, 2**63])
 def test_a_record_that_claims_to_be_huge_allocates_nothing(tmp_path, warned, length):
-    (tmp_path / "tfevents").write_bytes(framing._header_of(length) + struct.pack("<Q", 0))
+    (tmp_path / "tfevents").write_bytes(framing.header_of(length) + struct.pack("<Q", 0))
     tracemalloc.start()
     try:
         assert vissl_tb.read_scalars(tmp_path) == {}

@@ -13,6 +13,7 @@ from vissl_tb.log.read.index import load_index
 from support.boards import boards
 from support.children import Child
 from support.commands import command
+from support.internals import record_scans
 from support.logs import curves, event_files, histogram_steps
 from support.processes import wait_for
 from support.scripts import at, each_tenth, expected_curves, loop, play, play_attempts, value_of
@@ -260,9 +261,8 @@ def test_a_resume_reads_only_the_tail_of_a_long_log(tmp_path, monkeypatch):
         for step in range(8_000):
             for tag in range(20):
                 writer.add_scalar(f"{'long' * 20}/{tag}", 1.0, step)
-    size, scanned, real = event_files(tmp_path)[0].stat().st_size, [], records.split
+    size, scanned = event_files(tmp_path)[0].stat().st_size, record_scans(monkeypatch)
     monkeypatch.setattr("vissl_tb.log.write.run_writer._CHECKED_BYTES", 0)
-    monkeypatch.setattr(records, "split", lambda data: scanned.append(len(data)) or real(data))
     play(tmp_path, 1, [(f"{'long' * 20}/{tag}", 7_900) for tag in range(20)])
     assert 0 < sum(scanned) < size / 4
     assert load_index(tmp_path).overview.end == 7_900

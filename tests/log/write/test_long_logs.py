@@ -4,11 +4,11 @@ import pytest
 
 from vissl_tb import SummaryWriter, read_scalars
 from vissl_tb.common.file_names import INDEX_NAME
-from vissl_tb.log.read import records
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.write import ownership, run_writer
 
 from support.commands import command
+from support.internals import record_scans
 from support.logs import curves, event_files, raw_points
 from support.ramps import log_ramp, ramp
 
@@ -44,9 +44,8 @@ def test_a_repeat_of_the_checkpoints_step_is_found_without_a_scan(started, log_d
         for first in range(0, 20_000, 100):
             log_ramp(hook, first, first + 100)
             hook.flush()
-    read, real = [], records.split
+    read = record_scans(monkeypatch)
     monkeypatch.setattr(ownership, "CHECKED_AT_ONCE_BYTES", 0)
-    monkeypatch.setattr(records, "split", lambda data: read.append(len(data)) or real(data))
     for start in (19_950, 7000):
         with started(start) as hook:
             hook.log(start - 1, {"loss": start - 1})

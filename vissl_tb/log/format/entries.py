@@ -14,7 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog, SourceMetadata
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from vissl_tb.common.cache import Cache, size_of_tags
-from vissl_tb.log.format.framing import frame
+from vissl_tb.log.format.framing import Split, frame, split
 from vissl_tb.log.format.notes import WRITER_NAME, HparamsNote, Note, format_body, parse_body
 from vissl_tb.log.format.scalars import STEP_OFFSET, ScalarLayout, read_step
 
@@ -38,6 +38,21 @@ class Points(NamedTuple):
     scalar: bool = True
 
 
+class Column(NamedTuple):
+    """Some points of one tag."""
+
+    steps: Sequence[int]
+    values: Sequence[float]
+    wall_times: Sequence[float]
+
+
+class ScalarColumns(NamedTuple):
+    """The points of many scalar events in a row, with the first one's time. `BulkDecoder` gives these."""
+
+    wall_time: float
+    by_tag: dict[str, Column]
+
+
 class ForeignFile(NamedTuple):
     """The first record of a file that another writer began, such as torch's."""
 
@@ -53,7 +68,7 @@ class Stepless(NamedTuple):
     is_content: bool
 
 
-Entry = Points | Note | ForeignFile | Stepless
+Entry = Points | ScalarColumns | Note | ForeignFile | Stepless
 
 _new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Python
 _float32_at = struct.Struct("<f").unpack_from
@@ -143,6 +158,10 @@ class Decoder:
         self._lone_tags: Cache[bytes, str] = Cache()  # for events of one scalar: by the bytes around it
         self._layouts: Cache[int, ScalarLayout] = Cache()  # for events of several: by their length
         self._scalar_tags: set[str] = set()  # writers may give a tag's metadata only once
+
+    def split(self, data: bytes) -> Split:
+        """Find the payloads in some bytes, in the form that `decode` is fastest with."""
+        return split(data)
 
     def decode(self, payloads: Iterable[bytes]) -> Iterator[Entry]:
         lone_tag_of = self._lone_tags.get

@@ -10,6 +10,7 @@ TensorBoard gives up on a file at its first bad record.
 
 import re
 import struct
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,25 +21,26 @@ FOOTER_BYTES = 4
 _FRAME_BYTES = HEADER_BYTES + FOOTER_BYTES
 _LENGTH = struct.Struct("<Q")
 _CHECK = struct.Struct("<I")
-_MASK_DELTA = 0xA282EAD8
+MASK_DELTA = 0xA282EAD8
 _LONGEST_PAYLOAD = 1 << 31  # protobuf's own limit
 _LIKE_A_HEADER = re.compile(rb"(?!\0{4})(?=(.{4}\0{4}.{4}))", re.DOTALL)  # a length below 2**32
 
 
 def _check_of(data: bytes) -> bytes:
     crc = crc32c(data)
-    return _CHECK.pack((((crc >> 15) | (crc << 17)) + _MASK_DELTA) & 0xFFFFFFFF)
+    return _CHECK.pack((((crc >> 15) | (crc << 17)) + MASK_DELTA) & 0xFFFFFFFF)
 
 
 @lru_cache(maxsize=1024)
-def _header_of(length: int) -> bytes:
+def header_of(length: int) -> bytes:
+    """Return the bytes that come before a payload of this length."""
     packed = _LENGTH.pack(length)
     return packed + _check_of(packed)
 
 
 def frame(payload: bytes) -> bytes:
     """Wrap a payload in its length and checksums."""
-    return _header_of(len(payload)) + payload + _check_of(payload)
+    return header_of(len(payload)) + payload + _check_of(payload)
 
 
 def last_boundary(records: bytes | bytearray, limit: int) -> int:
@@ -58,7 +60,7 @@ class Split(NamedTuple):
     There, either a record has a `fault`, or `needed` more bytes are missing.
     """
 
-    payloads: list[bytes]
+    payloads: Sequence[bytes]
     end: int
     needed: int = 0
     fault: str | None = None
@@ -77,7 +79,7 @@ def split(data: bytes, offset: int = 0) -> Split:
             if start > size:
                 return Split(payloads, offset, start - size)
             (length,) = _LENGTH.unpack_from(header)
-            if header != _header_of(length) or length > _LONGEST_PAYLOAD:
+            if header != header_of(length) or length > _LONGEST_PAYLOAD:
                 return Split(payloads, offset, fault="a bad record header")
             lengths[header] = length
         end = start + length
@@ -85,7 +87,7 @@ def split(data: bytes, offset: int = 0) -> Split:
             return Split(payloads, offset, end + FOOTER_BYTES - size)
         payload = data[start:end]
         # As in `_check_of`, but a multiplication rotates the bits in one step.
-        if (crc32c(payload) * 0x100000001 >> 15) + _MASK_DELTA & 0xFFFFFFFF != check_at(data, end)[0]:
+        if (crc32c(payload) * 0x100000001 >> 15) + MASK_DELTA & 0xFFFFFFFF != check_at(data, end)[0]:
             return Split(payloads, offset, fault="a bad checksum")
         keep(payload)
         offset = end + FOOTER_BYTES
@@ -94,6 +96,6 @@ def split(data: bytes, offset: int = 0) -> Split:
 def next_header(data: bytes, offset: int) -> int | None:
     """Return the first offset from `offset` on at which a record may begin. This skips over damage."""
     for match in _LIKE_A_HEADER.finditer(data, offset):
-        if match[1] == _header_of(_LENGTH.unpack_from(match[1])[0]):
+        if match[1] == header_of(_LENGTH.unpack_from(match[1])[0]):
             return match.start()
     return None

@@ -10,6 +10,7 @@ or unpacks a whole step.
 import math
 import struct
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from vissl_tb.common.cache import Cache, size_of_tags
@@ -52,6 +53,7 @@ class ScalarLayout:
             prefixes.append(b"\x0a" + varint(len(fields) + 4) + fields)
         prefixes[0] = b"\x2a" + varint(sum(map(len, prefixes)) + 4 * len(tags)) + prefixes[0]
         self._prefixes = tuple(prefixes)
+        self.value_offsets = [end - 4 for end in accumulate(len(prefix) + 4 for prefix in prefixes)]
         self._struct = struct.Struct("<" + "".join(f"{len(prefix)}sf" for prefix in prefixes))
         self._fields: list[Any] = [field for prefix in prefixes for field in (prefix, 0.0)]
 

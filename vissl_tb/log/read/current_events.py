@@ -26,7 +26,7 @@ _CHUNK_RECORDS = 256
 
 
 class _Chunk(NamedTuple):
-    payloads: list[bytes]
+    payloads: Sequence[bytes]
     timeline: Timeline
 
 

@@ -3,6 +3,7 @@
 This is all that is needed to resume a log or to describe it. The index file is a saved `LogOverview`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 
@@ -25,7 +26,7 @@ from vissl_tb.log.format.notes import (
     TimeSpentNote,
 )
 from vissl_tb.log.read.attempt_info import AttemptInfo
-from vissl_tb.log.read.columns import columns_of
+from vissl_tb.log.read.columns import Event, columns_of
 from vissl_tb.log.read.records import Damage, Position
 from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.step_ranges import LOWEST, StepRanges
@@ -75,7 +76,8 @@ class LogOverview:
         self._is_in_copied_history = False
         # Not yet entered in `_latest`, because the next step mostly has the same tags and replaces it.
         self._newest: Points | None = None
-        self._unsummarized: list[Points] = []  # summing up many at once is far cheaper
+        # Summing up many events at once is far cheaper. The garbage collector passes over plain tuples.
+        self._unsummarized: list[Event] = []
         self.attempt_count = sum(1 + attempt.folded for attempt in self.attempts)
         self.top: int = LOWEST
         self._find_top()
@@ -128,7 +130,7 @@ class LogOverview:
             self._rewind(change)
 
     def add_points(self, points: Points) -> None:
-        step, wall_time, tags, _, scalar = points
+        step, wall_time, tags, values, scalar = points
         if step < self.top:
             self._note_disorder(step, tags)
         else:
@@ -136,7 +138,7 @@ class LogOverview:
         if self._newest is not None and self._newest.tags != tags:
             self._enter_newest()
         self._newest = points
-        self._unsummarized.append(points)
+        self._unsummarized.append((step, wall_time, tags, tuple(values), scalar))
         if len(self._unsummarized) > _MOST_UNSUMMARIZED:
             self._summarize()
         if tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
@@ -180,11 +182,14 @@ class LogOverview:
 
     def _summarize(self) -> None:
         events, self._unsummarized = self._unsummarized, []
-        new = {tag for event in events if not event.scalar for tag in event.tags} - self._summaries.keys()
+        new = {tag for _, _, tags, _, scalar in events if not scalar for tag in tags} - self._summaries.keys()
         self.non_scalar_tags += sorted(new.difference(self.non_scalar_tags)) if new else ()
+        counted: Sequence[int] = ()
         for tag, (steps, values, _) in columns_of(events).items():
+            if steps is not counted:  # the tags of one event share their steps
+                counted, distinct = steps, TagStats(min(steps), max(steps), len(set(steps)))
             old = self._summaries.get(tag) or TagSummary(steps[0], steps[0])
-            self._summaries[tag] = old.with_points(steps, values, self.attempt_count)
+            self._summaries[tag] = old.with_points(distinct, values, self.attempt_count)
 
     def _find_top(self) -> None:
         """Set `top` to a step that no surviving point of any axis is after."""

@@ -1,11 +1,11 @@
 """Reads a log's records in batches, from any position, and goes on past any damage."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from vissl_tb.log.format.framing import HEADER_BYTES, next_header, split
+from vissl_tb.log.format.framing import HEADER_BYTES, Split, next_header, split
 from vissl_tb.log.layout import event_files
 
 INCOMPLETE = "an incomplete record"
@@ -22,7 +22,7 @@ class Position(NamedTuple):
 class RecordBatch(NamedTuple):
     """The payloads of about a megabyte of records, and the position after them."""
 
-    payloads: list[bytes]
+    payloads: Sequence[bytes]
     end: Position
 
 
@@ -37,19 +37,23 @@ class Damage(NamedTuple):
 
 
 BEGINNING = Position()
+Splitter = Callable[[bytes], Split]
 
 
 def read_log(
-    directory: Path, start: Position = BEGINNING, stop: Position | None = None
+    directory: Path, start: Position = BEGINNING, stop: Position | None = None, split: Splitter = split
 ) -> Iterator[RecordBatch | Damage]:
     """Read all of a log's event files, from `start` to `stop`."""
     for path in event_files(directory):
         if path.name >= start.file and (stop is None or path.name <= stop.file):
             offset = start.offset if path.name == start.file else 0
-            yield from read_file(path, offset, stop.offset if stop and path.name == stop.file else None)
+            end = stop.offset if stop and path.name == stop.file else None
+            yield from read_file(path, offset, end, split)
 
 
-def read_file(path: Path, offset: int = 0, stop: int | None = None) -> Iterator[RecordBatch | Damage]:
+def read_file(
+    path: Path, offset: int = 0, stop: int | None = None, split: Splitter = split
+) -> Iterator[RecordBatch | Damage]:
     """Read a file up to `stop`, or up to the size that it had when it was opened. There is always a batch."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size

@@ -45,18 +45,18 @@ class TagSummary(NamedTuple):
     non_finite_run: int = 0  # how many of the latest points in a row are not finite
     has_been_finite: bool = False
 
-    def with_points(self, steps: Sequence[int], values: Sequence[float], attempt: int) -> "TagSummary":
-        """Return the summary after these further points, which come in the order of their steps."""
+    def with_points(self, steps: TagStats, values: Sequence[float], attempt: int) -> "TagSummary":
+        """Return the summary after these further values, in order. `steps` counts a repeated step once."""
         finite, run = values, 0
         if not math.isfinite(sum(values)):
             finite = [value for value in values if math.isfinite(value)]
             run = next((at for at, it in enumerate(reversed(values)) if math.isfinite(it)), len(values))
         low, high = min(finite, default=math.inf), max(finite, default=-math.inf)
-        replaces = len(set(steps)) < len(steps) or (self.points > 0 and min(steps) <= self.highest)
+        replaces = steps.points < len(values) or (self.points > 0 and steps.lowest <= self.highest)
         return TagSummary(
-            min(self.lowest, min(steps)),
-            max(self.highest, max(steps)),
-            self.points + len(steps),
+            min(self.lowest, steps.lowest),
+            max(self.highest, steps.highest),
+            self.points + len(values),
             attempt,
             min(self.minimum, low),
             max(self.maximum, high),

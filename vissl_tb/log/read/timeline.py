@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from vissl_tb.log.format.entries import Decoder, Entry, ForeignFile, Points, Stepless
+from vissl_tb.log.format.entries import Decoder, Entry, ForeignFile, Points, ScalarColumns, Stepless
 from vissl_tb.log.format.notes import CopiedHistoryNote, Note, RewindNote, StartNote
 from vissl_tb.log.read.records import BEGINNING, Damage, Position, read_log
 from vissl_tb.log.read.rewind import Rewind
@@ -25,7 +25,7 @@ class AttemptStart(NamedTuple):
     note: StartNote | None  # None for another writer's attempt
 
 
-Change = Points | Rewind | AttemptStart | Note | Stepless | Damage | Position
+Change = Points | ScalarColumns | Rewind | AttemptStart | Note | Stepless | Damage | Position
 
 
 class Timeline:
@@ -57,7 +57,7 @@ class Timeline:
         self, directory: Path, start: Position = BEGINNING, stop: Position | None = None
     ) -> Iterator[Change]:
         """Read a log's files. A `Position` follows about each megabyte, and the end of each file."""
-        for part in read_log(directory, start, stop):
+        for part in read_log(directory, start, stop, self.decoder.split):
             if isinstance(part, Damage):
                 yield part
             else:
@@ -75,12 +75,22 @@ class Timeline:
                     yield Rewind(by_tag={tag: entry.step for tag in entry.tags if tag not in seen})
                     seen.update(entry.tags)
                 yield entry
+            elif isinstance(entry, ScalarColumns):
+                yield from self._changes_of_columns(entry)
             elif isinstance(entry, ForeignFile):
                 self._file_began, self._foreign_tags, self._is_between_attempts = entry.wall_time, set(), True
             elif isinstance(entry, Note):
                 yield from self._changes_of(entry)
             elif isinstance(entry, Stepless):
                 yield entry
+
+    def _changes_of_columns(self, columns: ScalarColumns) -> Iterator[Change]:
+        if self._is_between_attempts:
+            yield self._begin(self._file_began or columns.wall_time, None, None)
+        if (seen := self._foreign_tags) is not None and not seen.issuperset(columns.by_tag):
+            yield Rewind(by_tag={tag: it.steps[0] for tag, it in columns.by_tag.items() if tag not in seen})
+            seen.update(columns.by_tag)
+        yield columns
 
     def _changes_of(self, note: Note) -> Iterator[Change]:
         body, start_step = note.body, note.step if note.rewinds else None
