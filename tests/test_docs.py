@@ -2,9 +2,11 @@ import re
 
 import pytest
 
+from vissl_tb.cli import main
 from vissl_tb.cluster.schedulers import SCHEDULERS
 from vissl_tb.config.schema import KEYS
 
+from support.commands import command
 from support.pages import PAGES, run_page
 from support.processes import ROOT
 
@@ -32,3 +34,8 @@ def test_every_key_and_scheduler_is_documented():
     keys, schedulers = ((ROOT / "docs" / name).read_text() for name in ("configuration.md", "schedulers.md"))
     assert [path for path in KEYS if f"{path[-1]}`" not in keys] == []
     assert [row.name for row in SCHEDULERS if f"| `{row.name}`" not in schedulers] == []
+
+
+@pytest.mark.parametrize("name", main.list_commands(None))
+def test_every_commands_help_has_an_example(name):
+    assert re.search(rf"Examples?:\n +(srun .*)?vissl-tb {name}\b", command(name, "--help"))

@@ -51,4 +51,10 @@ class _Commands(click.Group):
 @click.group(cls=_Commands)
 @click.version_option(package_name="vissl-tb")
 def main() -> None:
-    """TensorBoard logging for PyTorch jobs that get preempted."""
+    """TensorBoard logging for PyTorch jobs that get preempted.
+
+    \b
+    Examples:
+      srun vissl-tb run --checkpoint-dir ckpt -- python train.py
+      vissl-tb runs ckpt
+    """

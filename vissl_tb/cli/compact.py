@@ -21,7 +21,12 @@ from vissl_tb.cli.common import FOLDER, attempt_option, reading, stitch_option
 def compact(
     src: Path, dst: Path, attempt: int | None, stitch: bool, drop: tuple[str, ...], every: int
 ) -> None:
-    """Copy the logs under SRC to DST, with no superseded point and no marker."""
+    """Copy the logs under SRC to DST, without the points that a resume abandoned.
+
+    \b
+    Example:
+      vissl-tb compact checkpoints clean --drop 'Gradients/*'
+    """
     selection = Selection(src, attempt=attempt, stitch=stitch)
     with reading(src) as on_bytes:
         count = compacting.compact(selection, dst, compacting.Thinning(drop, every), on_bytes)

@@ -20,7 +20,9 @@ class _WithCommand(click.Command):
 
 @click.command(cls=_WithCommand)
 @click.argument("words", nargs=-1, required=True, metavar="CONFIG [KEY=VALUE]... | -- COMMAND...")
-@click.option("--kills", type=click.IntRange(min=1), default=2, show_default=True)
+@click.option(
+    "--kills", type=click.IntRange(min=1), default=2, show_default=True, help="How often to kill it."
+)
 @click.option(
     "--signal",
     "signal_name",
@@ -42,6 +44,11 @@ def drill(
     """Prove that a job resumes exactly: run it unbroken and with kills, and compare.
 
     The job is a config's ENTRYPOINT, or any COMMAND in which {dir} stands for its checkpoint folder.
+
+    \b
+    Examples:
+      vissl-tb drill -- python train.py --output {dir}
+      vissl-tb drill train.yaml --kills 3
     """
     is_command = click.get_current_context().meta["has_command"] and not words[0].endswith((".yaml", ".yml"))
     target = Command(words) if is_command else ConfiguredJob(words[0], words[1:])

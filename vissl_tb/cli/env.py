@@ -19,7 +19,13 @@ from vissl_tb.config.checking import options_of
     "--gpu", is_flag=True, help="Check our GPU code on this machine instead. Exits with 1 if it fails."
 )
 def env(config: str | None, overrides: tuple[str, ...], gpu: bool) -> None:
-    """Show the job id, rank and log directory that this process would get, and why."""
+    """Show the job id, rank and log directory that this process would get, and why.
+
+    \b
+    Examples:
+      srun vissl-tb env train.yaml
+      srun --gpus=1 vissl-tb env --gpu
+    """
     if gpu:
         _check_gpu()
         return

@@ -24,7 +24,13 @@ from vissl_tb.launching.foreground import entry_point, run_locally
 @click.option("--wait", is_flag=True, help="Follow a SLURM job to its end, through any requeues.")
 @click.option("--dry-run", is_flag=True, help="Print the batch script, and submit nothing.")
 def launch(config: str, overrides: tuple[str, ...], wait: bool, dry_run: bool) -> None:
-    """Run the config's ENTRYPOINT on SLURM, or on this machine."""
+    """Run the config's ENTRYPOINT on SLURM, or on this machine.
+
+    \b
+    Examples:
+      vissl-tb launch train.yaml LOG_FREQUENCY=1
+      vissl-tb launch train.yaml SLURM.USE_SLURM=true SLURM.PARTITION=low --wait
+    """
     cfg = load_config(config, overrides)
     function = entry_point(cfg, config)
     options = options_of(cfg)
