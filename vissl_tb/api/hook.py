@@ -250,7 +250,7 @@ class TensorboardHook:
             step_values.put_amounts(step, now, images, tokens)
         if is_logged and step > self._last_logged:
             self._last_logged = step
-        parts.probes.on_step(Step(step, now, images, tokens, flops, is_logged))
+        parts.probes.on_step(Step(step, now, images, tokens, flops, is_logged, {}))
         if parts.exchange is not None:
             parts.exchange.stepped(step, parts.probes.last_complete_step(step))
         status.stepped(step, now)

@@ -20,18 +20,18 @@ class LearningRates(Probe):
 
     def on_backward(self, backward: Backward) -> None:
         if backward.has_learning_rates:
-            step = Step(backward.number, time.time(), None, None, None)
+            step = Step(backward.number, time.time(), None, None, None, is_written=True, scalars={})
             self.on_step(step)
-            self.context.local_sink.put(Scalars(step.number, step.wall_time, step.tags, step.values))
+            tags, values = tuple(step.scalars), tuple(step.scalars.values())
+            self.context.local_sink.put(Scalars(step.number, step.wall_time, tags, values))
 
     def on_step(self, step: Step) -> None:
         if step.backward is not None and step.backward.has_learning_rates:
             return
         for index, group in enumerate(self._optimizer.param_groups):
-            tags = (f"{_TAG}_{index}" if index else _TAG,)
+            tag = f"{_TAG}_{index}" if index else _TAG
             if type(rate := group.get("lr")) is float:
-                step.tags += tags
-                step.values += (rate,)
+                step.scalars[tag] = rate
             elif rate is not None:
-                values = read_values(tags, (rate,))
-                self.context.local_sink.put(Scalars(step.number, step.wall_time, tags, values))
+                values = read_values((tag,), (rate,))
+                self.context.local_sink.put(Scalars(step.number, step.wall_time, (tag,), values))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vissl_tb.common.records import Sink, Tags
+from vissl_tb.common.records import Sink
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import Number
@@ -52,7 +52,7 @@ class ProbeContext:
 class Step:
     """One call of `on_step`, with this rank's amounts.
 
-    On rank 0, a probe may append floats to `tags` and `values`. That is cheaper than a record of its own.
+    On rank 0, a probe may put floats into `scalars`, by tag. That is cheaper than a record of its own.
     """
 
     number: int
@@ -60,9 +60,8 @@ class Step:
     images: Number | None
     tokens: Number | None
     flops: Number | None
-    is_written: bool = True  # by `log_frequency`, or as the last step
-    tags: Tags = ()
-    values: tuple[float, ...] = ()
+    is_written: bool  # by `log_frequency`, or as the last step
+    scalars: dict[str, float]
     backward: "Backward | None" = None  # if `on_backward` was called for this step
 
 

@@ -62,8 +62,10 @@ class ProbeRunner:
                     probe.on_step(step)
                 except Exception as error:
                     self._reporter.warn_of_error(_name_of(probe), error)
-        if step.tags:
-            self._local_sink.put(Scalars(step.number, step.wall_time, step.tags, step.values))
+        if scalars := step.scalars:
+            self._local_sink.put(
+                Scalars(step.number, step.wall_time, tuple(scalars), tuple(scalars.values()))
+            )
 
     def on_epoch_end(self, step: int) -> None:
         for probe in self._probes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from vissl_tb.common.records import CompletionRule, RankScalars, Reduction, Scalars, Tags
+from vissl_tb.common.records import CompletionRule, RankScalars, Reduction, Scalars
 from vissl_tb.device.cuda import gpu
 from vissl_tb.device.values import Number, read_values
 from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
@@ -35,7 +35,7 @@ class Speed(Probe):
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self.every = int(context.is_reporting)
-        self._frequency = context.options.log_frequency
+        self._frequency, self._max_steps = context.options.log_frequency, context.training.max_steps
         self._open = _Interval(context.clock.mark())
         self._ended: deque[_Interval] = deque()
         self._timed_steps, self._timed_seconds = 0, 0.0  # in the program's own steps, which may be tokens
@@ -99,14 +99,13 @@ class Speed(Probe):
     def _put(self, interval: _Interval, step: Step, seconds: float, *, is_current: bool) -> None:
         """Put an interval's tags. `is_current` says that `step` is the call that is running now."""
         if self.context.is_primary:
-            tags, values = self._primary_tags(interval, step, seconds)
             if is_current and (interval.images is None or type(interval.images) is float):
-                step.tags += tags
-                step.values += values
+                self._add_primary_tags(step.scalars, interval, step, seconds)
             else:
-                self.context.local_sink.put(
-                    Scalars(step.number, step.wall_time, tags, read_values(tags, values))
-                )
+                own: dict[str, Number] = {}
+                self._add_primary_tags(own, interval, step, seconds)
+                values = read_values(tags := tuple(own), tuple(own.values()))
+                self.context.local_sink.put(Scalars(step.number, step.wall_time, tags, values))
         if interval.tokens is not None:
             self._put_for_merge(step, {"Speed/tokens_per_sec": interval.tokens / seconds}, Reduction.SUM)
         if interval.flops is not None:
@@ -115,22 +114,20 @@ class Speed(Probe):
                 step, {**rates, "Speed/MFU": tflops / self._peak} if self._peak else rates, Reduction.MEAN
             )
 
-    def _primary_tags(self, interval: _Interval, step: Step, seconds: float) -> tuple[Tags, tuple[Any, ...]]:
-        """Return the tags that rank 0 writes by itself: the step's time, its throughput and the ETA."""
+    def _add_primary_tags(
+        self, into: dict[str, Any], interval: _Interval, step: Step, seconds: float
+    ) -> None:
+        """Add the tags that rank 0 writes by itself: the step's time, its throughput and the ETA."""
         passed = 0 if self._timed_until is None else step.number - self._timed_until
-        self._timed_steps += max(passed, interval.steps)
+        self._timed_steps += passed if passed > interval.steps else interval.steps
         self._timed_seconds += seconds
         self._timed_until = step.number
-        tags: Tags = ("Speed/Batch_processing_time_ms",)
-        values: tuple[Any, ...] = (1000 * seconds / interval.steps,)
+        into["Speed/Batch_processing_time_ms"] = 1000 * seconds / interval.steps
         if interval.images is not None:
-            tags += ("Speed/img_per_sec_per_gpu",)
-            values += (interval.images / seconds,)
-        if (max_steps := self.context.training.max_steps) is not None:
-            tags += ("Speed/ETA_hours",)
+            into["Speed/img_per_sec_per_gpu"] = interval.images / seconds
+        if (max_steps := self._max_steps) is not None:
             left = max_steps - step.number - 1 if max_steps > step.number else 0
-            values += (left * self._timed_seconds / self._timed_steps / 3600,)
-        return tags, values
+            into["Speed/ETA_hours"] = left * self._timed_seconds / self._timed_steps / 3600
 
     def _put_for_merge(self, step: Step, rates: dict[str, Number], reduction: Reduction) -> None:
         values = read_values(tags := tuple(rates), tuple(rates.values()))
