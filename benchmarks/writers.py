@@ -74,9 +74,9 @@ def scalars(scratch, steps=5000):
     entrants = {**{name: (name, one_by_one) for name in PEERS}, "hook": ("hook", by_step)}
     values = [{tag: random.random() for tag in TAGS} for _ in range(steps)]
     times = race(scratch, {**entrants, "writer": ("writer", one_by_one)}, curves)
-    yield row("20 floats through `hook.log`, per step", times, "hook", "50x", steps)
+    yield row("20 floats through `hook.log`, per step", times, "hook", "100x", steps)
     yield row("The same, on the training thread", times, "hook", "200x", steps, column=0)
-    yield row("`writer.add_scalar`, per call", times, "writer", "20x", 20 * steps)
+    yield row("`writer.add_scalar`, per call", times, "writer", "50x", 20 * steps)
     values = [{tag: torch.rand(()) for tag in TAGS} for _ in range(steps)]
     yield row("20 one-element CPU tensors, per step", race(scratch, entrants, curves), "hook", "25x", steps)
 
@@ -133,7 +133,7 @@ def histograms(scratch):
         return {tag: (it.min, it.max, sum(it.bucket)) for tag, it in first.items()}
 
     times = race(scratch, {name: (name, work) for name in (*PEERS, "writer")}, content, turns=15)
-    yield row("Histograms of 25 M float32 in 161 tensors", times, "writer", "8x")
+    yield row("Histograms of 25 M float32 in 161 tensors", times, "writer", "12x")
 
 
 def training_loop(scratch, pairs=1000, steps=4):
@@ -174,7 +174,7 @@ def training_loop(scratch, pairs=1000, steps=4):
     bare, added = median(took[None] for took in rounds), median(took[hook] - took[None] for took in rounds)
     ours = f"+{duration(added)}, and {duration(behind)} in the background"
     work = "A training step with 20 scalars"
-    yield work, ours, f"no logging: {duration(bare)}", f"{(added + behind) / bare:+.2%}", "under 1%"
+    yield work, ours, f"no logging: {duration(bare)}", f"{(added + behind) / bare:+.2%}", "+0.7%"
 
 
 def section(scratch, count=100_000):

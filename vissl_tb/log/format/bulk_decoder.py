@@ -16,7 +16,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.log.format.bulk_framing import Indices, PackedPayloads, at_every_offset, split_in_bulk
-from vissl_tb.log.format.entries import Column, Decoder, Entry, ScalarColumns
+from vissl_tb.log.format.decoder import Decoder
+from vissl_tb.log.format.entries import Column, Entry, ScalarColumns
 from vissl_tb.log.format.framing import Split
 from vissl_tb.log.format.scalars import STEP_OFFSET, ScalarLayout
 

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from vissl_tb.log.format.entries import Decoder, Points, Stepless
+from vissl_tb.log.format.decoder import Decoder
+from vissl_tb.log.format.entries import Points, Stepless
 from vissl_tb.log.format.notes import Note
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.overview import LogOverview

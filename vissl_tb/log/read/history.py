@@ -13,7 +13,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vissl_tb.log.format.entries import Decoder, Points
+from vissl_tb.log.format.decoder import Decoder
+from vissl_tb.log.format.entries import Points
 from vissl_tb.log.format.notes import Process
 from vissl_tb.log.read.attempt_info import AttemptInfo
 from vissl_tb.log.read.overview import LogOverview

@@ -5,12 +5,15 @@ The index, the CSV mirror and every reader follow this one sequence, so they agr
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from vissl_tb.log.format.entries import Decoder, Entry, ForeignFile, Points, ScalarColumns, Stepless
+from vissl_tb.log.format.entries import Entry, ForeignFile, Points, ScalarColumns, Stepless
 from vissl_tb.log.format.notes import CopiedHistoryNote, Note, RewindNote, StartNote
 from vissl_tb.log.read.records import BEGINNING, Damage, Position, read_log
 from vissl_tb.log.read.rewind import Rewind
+
+if TYPE_CHECKING:
+    from vissl_tb.log.format.decoder import Decoder
 
 
 class AttemptStart(NamedTuple):
@@ -43,8 +46,10 @@ class Timeline:
     """
 
     def __init__(
-        self, attempt: int = 0, started: float | None = None, decoder: Decoder | None = None
+        self, attempt: int = 0, started: float | None = None, decoder: "Decoder | None" = None
     ) -> None:
+        from vissl_tb.log.format.decoder import Decoder  # it imports protobuf, which an index does without
+
         self.attempt = attempt
         self.is_in_copied_history = False
         self.decoder = decoder or Decoder()

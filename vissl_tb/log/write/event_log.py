@@ -25,7 +25,8 @@ from vissl_tb.common.records import (
 )
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import FlushLevel
-from vissl_tb.log.format.entries import Points, checksum_of, new_points
+from vissl_tb.log.format.entries import Points, new_points
+from vissl_tb.log.format.events import checksum_of
 from vissl_tb.log.format.notes import NoteBody, StopNote, SubRunNote
 from vissl_tb.log.format.summaries import histogram_summary
 from vissl_tb.log.read.liveness import BEAT_SEC, HeartbeatFile

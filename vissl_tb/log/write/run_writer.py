@@ -12,12 +12,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from vissl_tb.common.file_names import ASIDE_PREFIX
 from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.reporting import WarningReporter
-from vissl_tb.log.format.entries import (
-    ALERTS_TAG,
-    HPARAMS_TAG,
-    TIMED_PREFIXES,
-    Decoder,
-    Points,
+from vissl_tb.log.format.decoder import Decoder
+from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_TAG, TIMED_PREFIXES, Points
+from vissl_tb.log.format.events import (
     framed,
     hparams_note,
     note_event,

@@ -1,0 +1,76 @@
+"""Builds the protobuf events that mark a file's start, a note and a rewind, and reads hyperparameters."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from google_crc32c import value as crc32c
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog, SourceMetadata
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from vissl_tb.log.format.entries import HPARAMS_TAG
+from vissl_tb.log.format.framing import frame
+from vissl_tb.log.format.notes import WRITER_NAME, HparamsNote, Note, format_body
+
+_LAST_STEP = (1 << 63) - 1
+
+
+def version_event(wall_time: float, version: int = 2) -> Event:
+    """Make the event that every event file begins with."""
+    writer = SourceMetadata(writer=WRITER_NAME)
+    return Event(wall_time=wall_time, file_version=f"brain.Event:{version}", source_metadata=writer)
+
+
+def framed(event: Event) -> bytes:
+    """Return an event as the bytes of a whole record."""
+    return frame(event.SerializeToString())
+
+
+def note_event(note: Note) -> Event:
+    status = SessionLog.START if note.rewinds else SessionLog.STATUS_UNSPECIFIED
+    message = "" if note.body is None else format_body(note.body)
+    return Event(wall_time=note.wall_time, step=note.step, session_log=SessionLog(status=status, msg=message))
+
+
+def placeholder_event(step: int, wall_time: float, tags: Sequence[str]) -> Event:
+    """Make an event that rewinds `tags` in TensorBoard's Rust server, which ignores notes.
+
+    That server drops a tag's tail when the tag is written again, and then discards this value as unreadable.
+    The Python readers never show it. The server also fixes a tag's type by its first record, so a
+    placeholder for a tag with no earlier record would hide that tag for good.
+    """
+    values = [Summary.Value(tag=tag, obsolete_old_style_histogram=b"x") for tag in tags]
+    return Event(wall_time=wall_time, step=step, summary=Summary(value=values))
+
+
+def tag_rewind_events(by_tag: Mapping[str, int], wall_time: float) -> list[Event]:
+    """Make the events that rewind each tag to its own step in all of TensorBoard's readers.
+
+    While the last version that they saw is 1, the Python readers take a falling step for a rewind of that
+    event's tags alone. So each placeholder follows an empty summary at a higher step.
+    """
+    tags_by_step: dict[int, list[str]] = {}
+    for tag, step in by_tag.items():
+        tags_by_step.setdefault(step, []).append(tag)
+    events = [version_event(wall_time, version=1)]
+    for step, tags in tags_by_step.items():
+        events.append(Event(wall_time=wall_time, step=min(step + 1, _LAST_STEP), summary=Summary()))
+        events.append(placeholder_event(step, wall_time, tags))
+    return [*events, version_event(wall_time)] if by_tag else []
+
+
+def checksum_of(value: Summary.Value) -> float:
+    """Return a number that stands for a value which is not a scalar, to tell repeats of it."""
+    return float(crc32c(value.SerializeToString(deterministic=True)))
+
+
+def hparams_note(event: Event) -> HparamsNote | None:
+    """Return the hyperparameters that an event holds, or None."""
+    value = next((value for value in event.summary.value if value.tag == HPARAMS_TAG), None)
+    if value is None:
+        return None
+    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData  # seldom needed
+
+    given = HParamsPluginData.FromString(value.metadata.plugin_data.content).session_start_info.hparams
+    kinds = {name: it.WhichOneof("kind") for name, it in given.items()}
+    plain = [name for name, kind in kinds.items() if kind in ("bool_value", "number_value", "string_value")]
+    return HparamsNote(json.dumps({name: getattr(given[name], kinds[name]) for name in sorted(plain)}))
