@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.common.records import Tags
 
-_MOST_TAG_SETS = 1000
+_ROOM_FOR_TAG_SETS = 4 << 20
 
 
 class UncheckedMetrics(NamedTuple):
@@ -39,7 +40,7 @@ class TrainingStatus:
         self.checkpoint_sec = 0.0
         self.saving_since: float | None = None
         self.section_sec: Callable[[], dict[str, float]] = dict  # returns each section's time so far
-        self._finite_tags: set[Tags] = set()  # those whose latest values were all finite
+        self._finite_tags: Cache[Tags, None] = Cache(_ROOM_FOR_TAG_SETS)  # their latest values were finite
         self._latest_finite_tags: Tags = ()
         self._stepped_at = 0.0
         self._step_sec = 0.0
@@ -78,9 +79,7 @@ class TrainingStatus:
         elif tags is not self._latest_finite_tags:
             self._latest_finite_tags = tags
             if tags not in self._finite_tags:
-                if len(self._finite_tags) > _MOST_TAG_SETS:
-                    self._finite_tags.clear()
-                self._finite_tags.add(tags)
+                self._finite_tags.keep(tags, None, size_of_tags(tags))
                 self.unchecked.append(UncheckedMetrics(step, tags, values, weight))
 
     def begin_saving(self) -> None:

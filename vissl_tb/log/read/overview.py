@@ -36,7 +36,7 @@ from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
 # The index is written at every sync, so it must stay small. The event files have everything.
 _MOST_ALERTS, _MOST_ALERTS_WITH_DETAILS = 200, 10
 _ATTEMPTS_NEVER_FOLDED = 20  # the latest ones
-_MOST_UNSUMMARIZED = 2048
+_MOST_UNSUMMARIZED_EVENTS, _MOST_UNSUMMARIZED_POINTS = 2048, 50_000
 
 
 @dataclass
@@ -78,6 +78,7 @@ class LogOverview:
         self._newest: Points | None = None
         # Summing up many events at once is far cheaper. The garbage collector passes over plain tuples.
         self._unsummarized: list[Event] = []
+        self._unsummarized_points = 0
         self.attempt_count = sum(1 + attempt.folded for attempt in self.attempts)
         self.top: int = LOWEST
         self._find_top()
@@ -139,7 +140,11 @@ class LogOverview:
             self._enter_newest()
         self._newest = points
         self._unsummarized.append((step, wall_time, tags, tuple(values), scalar))
-        if len(self._unsummarized) > _MOST_UNSUMMARIZED:
+        self._unsummarized_points += len(tags)
+        if (
+            len(self._unsummarized) > _MOST_UNSUMMARIZED_EVENTS
+            or self._unsummarized_points > _MOST_UNSUMMARIZED_POINTS
+        ):
             self._summarize()
         if tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
             return
@@ -181,7 +186,7 @@ class LogOverview:
             self._latest.update(zip(tags, zip(repeat(step), values, strict=False), strict=True))
 
     def _summarize(self) -> None:
-        events, self._unsummarized = self._unsummarized, []
+        events, self._unsummarized, self._unsummarized_points = self._unsummarized, [], 0
         new = {tag for _, _, tags, _, scalar in events if not scalar for tag in tags} - self._summaries.keys()
         self.non_scalar_tags += sorted(new.difference(self.non_scalar_tags)) if new else ()
         counted: Sequence[int] = ()
