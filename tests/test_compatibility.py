@@ -63,10 +63,11 @@ def test_version_3_logs_resume_on_each_axis(tmp_path, with_index):
     folder = shutil.copytree(ROOT / "tests" / "data" / "format_3", tmp_path / "checkpoints")
     for index in () if with_index else list(folder.rglob("vissl_tb.index")):
         index.unlink()
-    with vissl_tb.TensorboardHook(folder, csv=True, follow_checkpoint=True, log_frequency=1) as hook:
+    options = {"csv": True, "follow_checkpoint": True, "log_frequency": 1, "log_totals": True}
+    with vissl_tb.TensorboardHook(folder, **options) as hook:
         hook.load_state_dict(json.loads((folder / "state.json").read_text()))
         hook.on_start(35)
-        hook.on_step(35, {"Training/Loss": 2.5})
+        hook.on_step(35, {"Training/Loss": 2.5}, batch_size=100)
         hook.writer.add_scalar("by samples", 2.5, 3500)
     with vissl_tb.SummaryWriter(folder / "plain") as writer:
         writer.add_scalar("loss", 2.5, 35)
@@ -74,7 +75,8 @@ def test_version_3_logs_resume_on_each_axis(tmp_path, with_index):
     loss = list(enumerate([0.5] * 30 + [1.5] * 5 + [2.5]))
     others = {"by samples": [(100 * step, value) for step, value in loss], "val": loss[:3]}
     assert curves(folder / "plain") == vissl_tb.read_scalars(folder / "plain") == {"loss": loss, **others}
-    assert curves(hook.log_dir) == {"Training/Loss": loss, **others}
+    totals = [(step, 100 * (step + 1)) for step, _ in loss]
+    assert curves(hook.log_dir) == {"Training/Loss": loss, "Training/Samples_seen": totals, **others}
     assert csv_curve(hook.log_dir, "by samples") == others["by samples"]
     assert curves(folder / "plain" / "aside-2") == {"val": [(0, 9.5)]}
 
