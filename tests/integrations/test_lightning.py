@@ -109,7 +109,7 @@ def test_a_resubmitted_job_finds_the_last_checkpoint_and_follows_it(tmp_path, un
     for job_id, epochs in (("1", 1), ("2", 2), ("3", 3)):
         logger = TensorboardLogger(tmp_path, job_id=job_id, follow_checkpoint=True)
         trainer(tmp_path, logger, epochs, strategy=strategy("cpu")).fit(Model(), ckpt_path="last")
-    assert curves(tmp_path / "tb_logs" / "1") == unbroken
+    assert curves(tmp_path / "tb_logs" / "1") == with_last_steps(unbroken, 9, 19)
     assert len(curves(tmp_path / "tb_logs" / "1" / "validation_batches")["val_step"]) == 6
 
 
@@ -121,7 +121,8 @@ def test_the_cli_starts_again_under_one_job_id(tmp_path, log_dir, unbroken, monk
     for epochs in (1, 3):
         settings = {"logger": logger, "callbacks": [last], "max_epochs": epochs, **QUIET}
         LightningCLI(Model, args={"subcommand": "fit", "fit": {"trainer": settings, "ckpt_path": "last"}})
-    assert curves(log_dir) == unbroken and (log_dir / "config.yaml").exists() and (log_dir / "csv").exists()
+    assert curves(log_dir) == with_last_steps(unbroken, 9)
+    assert (log_dir / "config.yaml").exists() and (log_dir / "csv").exists()
 
 
 @pytest.mark.parametrize("guarded", ["SIGTERM", "SIGUSR1", None])
@@ -330,3 +331,9 @@ def test_aggregates_and_totals_are_exact_across_a_resume(tmp_path, accumulated):
     assert expected["loss/max"][1] == (4, max(value for _, value in expected["loss"][1:5]))
     assert found["Training/Samples_seen"][-3:] == expected["Training/Samples_seen"][-3:]
     assert found["loss/max"][-2:] == expected["loss/max"][-2:]
+
+
+def with_last_steps(unbroken, *steps):
+    """Add the rate at the last step of each shorter `fit`, since that step is always written."""
+    rates = unbroken["Training/Learning_rate"]
+    return {**unbroken, "Training/Learning_rate": sorted([*rates, *((step, rates[0][1]) for step in steps)])}

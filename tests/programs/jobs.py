@@ -46,7 +46,7 @@ def count(cfg):
             else:
                 writer.add_scalar("value", value, step)
             if step % 10 == 9 and mode != "unsaved":
-                saved.write_text(str(step + 1 + (mode == "skipping")))
+                saved.write_text(str(step + (6 if mode == "skipping" else 1)))
 
 
 def faulty(cfg):

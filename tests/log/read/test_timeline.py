@@ -63,6 +63,7 @@ def test_writing_and_scanning_give_the_same_ledger(started, log_dir):
     for index in (saved, scanned):
         index.overview.step_ranges = None
         del index.overview.latest["Job/goodput"]  # one has float32, and one float64
+        del index.overview.summaries["Job/goodput"]
     assert len(saved.overview.attempts) == 3
     assert to_json(saved.overview) == to_json(scanned.overview)
     assert saved.extents == scanned.extents
