@@ -106,9 +106,10 @@ def train(folder, steps, device):
                 loss = nn.functional.cross_entropy(logits, text[:, 1:].flatten()) / ACCUMULATION
                 loss.backward()
                 total += loss.detach()
+            hook.on_backward(step)  # before clipping
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-            hook.on_step(step, {"Training/Loss": total}, tokens=tokens, flops=flops)  # sees clipped gradients
+            hook.on_step(step, {"Training/Loss": total}, tokens=tokens, flops=flops)
             optimizer.zero_grad()
 
             stop = guard.should_stop()

@@ -1,5 +1,7 @@
 import runpy
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import vissl_tb
 
 from support.children import die, on_ranks
 from support.logs import curves, event_files, histograms, raw_points
-from support.processes import ROOT
+from support.processes import ROOT, isolated, run
 from support.sharding import FSDP2_ON_CPUS
 
 
@@ -47,8 +49,15 @@ def test_the_fsdp2_gpt_resumes_exactly(tmp_path, monkeypatch, device):
     found = curves(resumed)
     assert len(found["Training/Gradient_norm"]) == 30 and len(raw_points(resumed, "Training/Loss")) == 38
     assert found["Training/Loss"][-1][1] < found["Training/Loss"][0][1] - 0.5
-    assert found["Training/Gradient_norm"][0][1] <= 1.000001
     assert found == curves(unbroken)
     assert [(step, it.num) for step, it in histograms(resumed)["Gradients/head.weight"]][-1] == (25, 64 * 64)
     assert histograms(resumed) == histograms(unbroken)
     assert len(event_files(resumed)) == 1
+
+
+@pytest.mark.slow
+def test_the_ddp_loop_passes_the_drill(tmp_path):
+    torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2"]
+    job = [*torchrun, ROOT / "examples" / "train_ddp.py", "{dir}", "--steps=110"]
+    drill = [sys.executable, "-m", "vissl_tb", "drill", "--kills=1", "--", *job]
+    assert "resumes exactly: " in run(*isolated(), *drill, cwd=tmp_path).stdout
