@@ -66,6 +66,21 @@ def test_quiet_time_before_a_kill_is_on_the_allocation(started, tmp_path):
     assert sum(job_in(tmp_path)["seconds"].values()) > 1.5
 
 
+def test_a_stall_that_goes_on_is_never_useful_time(tmp_path):
+    def train():
+        liveness.BEAT_SEC = event_log.BEAT_SEC = 0.1
+        hook = vissl_tb.TensorboardHook(tmp_path, log_frequency=1, stall_after_sec=0.5)
+        hook.on_start(0)
+        for step in range(5):
+            hook.on_step(step, {"loss": 1.0})
+        time.sleep(4)
+        die()
+
+    until_killed(train)
+    seconds = job_in(tmp_path)["seconds"]
+    assert seconds["stalled"] > seconds["useful"]
+
+
 def test_a_validation_after_a_save_is_no_checkpoint(started, tmp_path):
     with started() as hook:
         hook.on_step(0)

@@ -296,8 +296,10 @@ class EventLog(StorageWorker):
         """Show that the attempt runs while it logs nothing, or a kill would book that time as queued."""
         for attempt in run.overview.attempts[-1:]:
             quiet_sec = time.time() - (attempt.last_point_at or attempt.started)
-            if not attempt.ended and time.time() - attempt.last_write > max(BEAT_SEC / 2, quiet_sec / 10):
-                run.add_note(attempt.time_spent)
+            unnoted_sec, spent = time.time() - attempt.last_write, attempt.time_spent
+            if not attempt.ended and unnoted_sec > max(BEAT_SEC / 2, quiet_sec / 10):
+                stalled_sec = spent.stalled_sec + (unnoted_sec if spent.is_stalled else 0.0)
+                run.add_note(replace(spent, stalled_sec=stalled_sec))
 
     def _cycle(self) -> None:
         """Run a cycle. After a later attempt has taken the log over, only discard what is put."""
