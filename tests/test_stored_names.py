@@ -15,7 +15,7 @@ from support.logs import curves, event_files
 from support.processes import PROGRAMS, ROOT, forked_python
 
 START = "host pid machine born csv again sound_tags since scheduler job_id world_size max_steps parent keeps"
-START += " restart rank start_ticks is_sub_run means_to_train"
+START += " restart rank start_ticks is_sub_run means_to_train counts_from_one"
 ATTEMPT = f"{START} started last_write start_step first_step last_step ended cause foreign first_write spent"
 ATTEMPT += " folded folded_gap_sec at_exit last_point_at provenance"
 SPENT = "checkpoint_sec stalled_sec is_stalled step_size uses_gpu section_sec"

@@ -11,6 +11,7 @@ from vissl_tb import read_scalars
 from vissl_tb.log.read.index import load_index
 
 from support.children import Child
+from support.commands import command
 from support.fork_server import TORCH
 from support.logs import accumulator, curves, event_files, histogram_steps, raw_points
 from support.processes import PROGRAMS, forked_python
@@ -70,7 +71,7 @@ def test_transformers(tmp_path, world_size):
     assert [step for step, _ in found["train/loss"]] == list(range(2, 31, 2))
     assert [step for step, _ in found["eval/loss"]] == list(range(0, 31, 5))
     assert "test/loss" in found and read_scalars(resumed)["Speed/data_ms"]
-    assert len(raw_points(resumed, "train/loss")) == 18
+    assert len(raw_points(resumed, "train/loss")) == 18 and " 30/30 " in command("runs", resumed)
     assert found == without_timings(unbroken)
     assert histogram_steps(resumed, "Gradients/classifier.weight") == [10, 20, 30]
     assert [attempt.start_step for attempt in load_index(resumed).overview.attempts] == [0, 11, None]

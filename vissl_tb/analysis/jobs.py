@@ -111,9 +111,11 @@ class JobReport(JobFacts):
     def progress(self) -> str:
         """Return the last step as text, such as `41/150`. A job that has done them all shows `150/150`."""
         training = self.overview.training
-        is_done = training is not None and training.has_reached_max_steps(self.overview.end)
-        step = self.max_steps if is_done else self.last_step
-        return ("-" if step is None else str(step)) + ("" if self.max_steps is None else f"/{self.max_steps}")
+        step = "-" if self.last_step is None else str(self.last_step)
+        if training is None or training.max_steps is None:
+            return step
+        total = training.max_steps - 1 if training.counts_from_one else training.max_steps
+        return f"{total if training.has_reached_max_steps(self.overview.end) else step}/{total}"
 
     @property
     def eta_hours(self) -> float | None:

@@ -51,6 +51,7 @@ class LogTarget:
     means_to_train: bool = False  # although it has no `start_step`
     is_shared: bool = False  # plain writers share it, and begin a new one if another attempt ends it
     is_told_of_saves: bool = False  # a hook is, so its points may wait for up to a second
+    counts_from_one: bool = False  # its first training step is 1
 
 
 @dataclass
@@ -193,6 +194,7 @@ class Attempt:
             self.reporter.warn("csv", "a log with ORDERED false has no CSV mirror; use `vissl-tb export`")
         note.csv = options.csv and options.ordered
         note.world_size, note.max_steps = self.ranks.world_size, max_steps
+        note.counts_from_one = target.counts_from_one
         note.parent = parent_of_branch(options)
         if note.pid not in _pids_with_an_attempt:  # only a process's first attempt pays for its start-up
             note.startup_began_at = note.process_started_at

@@ -47,6 +47,11 @@ class FrameworkHook(TensorboardHook):
             parts.step_values.put_metrics(step, time.time(), tags, values, weight, CompletionRule.LOG)
         parts.step_values.put_amounts(step, time.time(), samples, tokens, CompletionRule.LOG)
 
+    def start_counting_from_one(self, steps_done: int, max_steps: int, **training: Any) -> None:
+        """Call `on_start` for a framework whose steps run from 1 to `max_steps`."""
+        self._counts_from_one = True
+        self.on_start(steps_done + 1 if steps_done else 0, max_steps=max_steps + 1, **training)
+
     def mark_step(self, step: int) -> None:
         """Call `on_step` for a framework that logs its metrics by itself. `accumulate` may follow."""
         self._sends_step_values = False

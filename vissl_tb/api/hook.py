@@ -98,6 +98,7 @@ class TensorboardHook:
     _tags_of_log: tuple[str, ...] = ()  # those of the last `log` call in this attempt
     _sends_step_values = True  # from `on_step`; an adapter may learn them only later in the step
     _warns_of_saves = True  # of `log` after `state_dict`
+    _counts_from_one = False  # as some frameworks do
 
     @takes_options
     def __init__(self, checkpoint_dir: str | os.PathLike[str], **options: Any) -> None:
@@ -438,7 +439,14 @@ class TensorboardHook:
             self._last_logged = -1
         else:
             self._last_logged = covered
-        target = LogTarget(self.log_dir, setup.start_step, covered, infers_start, is_told_of_saves=True)
+        target = LogTarget(
+            self.log_dir,
+            setup.start_step,
+            covered,
+            infers_start,
+            is_told_of_saves=True,
+            counts_from_one=self._counts_from_one,
+        )
         if self._loaded.job_id not in (None, self._job_id):
             target = replace(target, checkpoints_log=self._log_dir_of(self._loaded.job_id or ""))
         self._parts = TrainingParts(self._options, target, setup)

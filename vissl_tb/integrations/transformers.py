@@ -65,15 +65,13 @@ class TensorboardCallback(TrainerCallback, ExportableState):
         self._make_hook(args, state)
         if state.global_step and saved:
             self._hook.load_state_dict(saved["attributes"]["hook_state"])
-        # The trainer counts steps from 1, and a checkpoint covers its own step.
-        start_step = state.global_step + 1 if state.global_step else 0
-        model = parts.get("model")
-        self._hook.on_start(
-            start_step, model=model, optimizer=parts.get("optimizer"), max_steps=state.max_steps + 1
+        model, optimizer = parts.get("model"), parts.get("optimizer")
+        self._hook.start_counting_from_one(
+            state.global_step, state.max_steps, model=model, optimizer=optimizer
         )
         self._is_training = True
         self._watch_trainer(sys._getframe(1))
-        if not start_step:
+        if not state.global_step:
             self._hook.writer.add_text("args", args.to_json_string())
             if hasattr(config := getattr(model, "config", None), "to_json_string"):
                 self._hook.writer.add_text("model_config", config.to_json_string())  # type: ignore[union-attr]

@@ -38,6 +38,7 @@ class StartNote:
     rank: int = 0
     world_size: int | None = None
     max_steps: int | None = None
+    counts_from_one: bool = False  # then `max_steps` is one more than the number of steps
     parent: str = ""  # for a branch: the relative path of the log whose history it begins with
     # The `earlier-N` folders that are still to be filled with what came before this attempt.
     pending_archives: list[str] = stored_as("keeps", default_factory=list)
