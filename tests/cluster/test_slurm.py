@@ -163,7 +163,7 @@ def test_a_preempted_job_is_queued_until_it_is_cancelled(slurm, tmp_path):
     slurm.wait_for_state(job, "PENDING")
     assert state() == "queued"
     slurm.run("scancel", job)
-    assert state() == "signalled"
+    assert state() == "stopped"
 
 
 def test_lightnings_cli_survives_a_preemption(slurm, tmp_path):
