@@ -7,6 +7,9 @@ OLDEST := .venv-oldest
 LAB := tests/labs
 BIN := $(VENV)/bin
 
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # More workers than cores, since many tests wait for timeouts and servers.
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=worksteal
 SLURM_TESTS := tests/cluster/test_slurm.py
