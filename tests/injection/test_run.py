@@ -144,6 +144,18 @@ def test_if_our_part_cannot_start_the_stock_writer_is_used(tmp_path):
     assert curves(tmp_path / "a") == curves(tmp_path / "b") == {"loss": [(0, 1)]}
 
 
+def test_if_our_log_cannot_be_opened_the_stock_writer_is_used(tmp_path):
+    source = """
+        from torch.utils.tensorboard import SummaryWriter
+        from vissl_tb.api import event_file_writer
+        event_file_writer.Attempt = None
+        with SummaryWriter("log") as writer:
+            writer.add_scalar("loss", 0.5, 1)
+    """
+    assert under_run(source, cwd=tmp_path).count("the stock writer is used") == 1
+    assert curves(tmp_path / "log") == {"loss": [(1, 0.5)]}
+
+
 def test_a_process_that_never_logs_is_left_alone(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MARK = 'the site has its own'")
     source = """

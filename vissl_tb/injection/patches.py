@@ -31,9 +31,13 @@ def _swap_event_file_writer(module: Any) -> None:
     def init_and_open(self: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(self, *args, **kwargs)
         # Only now has the layer below been told of `purge_step`.
-        below = getattr(self.file_writer, "event_writer", None)
-        if hasattr(below, "open_log"):
-            below.open_log()  # type: ignore[union-attr]
+        below: Any = getattr(self.file_writer, "event_writer", None)
+        try:
+            if hasattr(below, "open_log"):
+                below.open_log()
+        except Exception as error:
+            _warn(f"cannot start in {sys.executable} ({error!r})")
+            self.file_writer.event_writer = stock_class(below.get_logdir())
 
     module.EventFileWriter, module.SummaryWriter.__init__ = make_event_file_writer, init_and_open
 
