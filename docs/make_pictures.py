@@ -1,6 +1,5 @@
-"""Makes docs/resume.png, with selenium and Chromium: PYTHONPATH=tests python docs/make_picture.py"""
+"""Makes the README's pictures, with Debian's Chromium: PYTHONPATH=tests python docs/make_pictures.py"""
 
-import io
 import math
 import random
 import shutil
@@ -8,15 +7,16 @@ import tempfile
 import time
 from pathlib import Path
 
-from PIL import Image
-from selenium import webdriver
+from playwright.sync_api import sync_playwright
 from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
 
 from support.boards import Board
 from support.children import Child, die
+from support.commands import command
 from support.processes import wait_for
+from support.sweeps import sweep
 
 ATTEMPTS = [(0, 380), (200, 770), (600, 1000)]  # a checkpoint every 200 steps, and two kills
 
@@ -34,27 +34,36 @@ def attempt(root, start, stop):
     die()
 
 
+def picture_of_curves(page, root):
+    board = Board(root, "python")
+    try:
+        wait_for(lambda: board.scalars("tb_logs/vissl_tb", "loss/2 vissl_tb"))
+        page.goto(f"{board.url}/?smoothing=0#timeseries")
+        time.sleep(5)
+        charts = {**page.locator(".card-grid").first.bounding_box(), "height": 318}  # without their legends
+        page.screenshot(path=Path(__file__).with_name("resume.png"), clip=charts)
+    finally:
+        board.stop()
+
+
+def picture_of_report(page, folder):
+    command("report", folder, "-o", folder / "report.html")
+    page.goto((folder / "report.html").as_uri())
+    page.screenshot(path=Path(__file__).with_name("report.png"))
+
+
 if __name__ == "__main__":
-    options = webdriver.ChromeOptions()
-    for argument in (
-        "--headless",
-        "--no-sandbox",
-        "--window-size=1500,720",
-        "--force-device-scale-factor=1.5",
-    ):
-        options.add_argument(argument)
-    with tempfile.TemporaryDirectory() as root:
+    with tempfile.TemporaryDirectory() as scratch:
+        curves, jobs = Path(scratch, "curves"), Path(scratch, "sweep")
         for start, stop in ATTEMPTS:
-            Child(attempt, root, start, stop).result(code=-9)
+            Child(attempt, curves, start, stop).result(code=-9)
             time.sleep(1)  # the stock writer orders its files by the second
-        board = Board(root, "python")
-        try:
-            wait_for(lambda: board.scalars("tb_logs/vissl_tb", "loss/2 vissl_tb"))
-            with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-                browser.get(f"{board.url}/?smoothing=0#timeseries")
-                time.sleep(5)
-                cards = browser.find_element("css selector", ".card-grid").screenshot_as_png
-            picture = Image.open(io.BytesIO(cards))
-            picture.crop((0, 8, picture.width, 476)).save(Path(__file__).with_name("resume.png"))
-        finally:
-            board.stop()
+        sweep(jobs)
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(
+                executable_path=shutil.which("chromium"), args=["--no-proxy-server"]
+            )
+            picture_of_curves(
+                browser.new_page(viewport={"width": 1500, "height": 720}, device_scale_factor=1.5), curves
+            )
+            picture_of_report(browser.new_page(viewport={"width": 1200, "height": 1040}), jobs)

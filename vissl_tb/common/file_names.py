@@ -6,7 +6,7 @@
         vissl_tb.owner                        the token of the attempt that may write
         vissl_tb.pulse                        the heartbeat of a living writer
 
-A plain log has only these four files. `docs/resuming.md` describes what is in them.
+A plain log has only these four files. `docs/format.md` describes what is in them.
 """
 
 import re
