@@ -191,7 +191,7 @@ class LogOverview:
         self.non_scalar_tags += sorted(new.difference(self.non_scalar_tags)) if new else ()
         counted: Sequence[int] = ()
         for tag, (steps, values, _) in columns_of(events).items():
-            if steps is not counted:  # the tags of one event share their steps
+            if steps != counted:  # the tags of one event share their steps
                 counted, distinct = steps, TagStats(min(steps), max(steps), len(set(steps)))
             old = self._summaries.get(tag) or TagSummary(steps[0], steps[0])
             self._summaries[tag] = old.with_points(distinct, values, self.attempt_count)
