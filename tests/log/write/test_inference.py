@@ -120,6 +120,14 @@ def test_each_pattern_is_exact_in_every_reader_live_and_cold(tmp_path):
     assert curves(tmp_path / "sweep/aside-2") == expected_curves([[], PATTERNS["sweep"][0][1]])
 
 
+def test_a_fresh_start_that_is_killed_after_one_step_is_kept_aside(tmp_path):
+    attempts = [loop(0, 4), loop(0, 1), loop(1, 20)]
+    for number, points in enumerate(attempts):
+        Child(play, tmp_path, number, points, "kill").result(-9)
+    assert curves(tmp_path) == expected_curves([loop(0, 1), [], attempts[2]])
+    assert curves(tmp_path / "aside-2") == expected_curves([[], attempts[1]])
+
+
 def random_job(rng):
     """Return the attempts of a script with up to three axes, and what survives of each."""
     every, epoch, has_samples = rng.choice([1, 1, 2, 5]), rng.randint(4, 12), rng.random() < 0.5
