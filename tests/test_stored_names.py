@@ -38,7 +38,8 @@ NOTES = {
 }
 LEDGER = (
     "attempts latest ceilings unordered sub_runs alerts spans end stride has_rewind sound_tags kept "
-    "is_restated summaries is_summarized main_axis_tags progress_tag hparams_json non_scalar_tags has_sums"
+    "is_restated summaries is_summarized main_axis_tags progress_tag hparams_json non_scalar_tags has_sums "
+    "fresh_start_attempt"
 )
 
 

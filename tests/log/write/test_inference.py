@@ -128,6 +128,19 @@ def test_a_fresh_start_that_is_killed_after_one_step_is_kept_aside(tmp_path):
     assert curves(tmp_path / "aside-2") == expected_curves([[], attempts[1]])
 
 
+@pytest.mark.parametrize("has_index", [True, False])
+@pytest.mark.parametrize("start", [0, 3])
+def test_a_tag_left_over_from_before_a_fresh_start_has_no_say_in_the_next_resume(tmp_path, start, has_index):
+    attempts = [loop(0, 55, epochs), loop(0, 5, epochs), loop(start, 30, epochs)]
+    for number, points in enumerate(attempts):
+        if not has_index:
+            (tmp_path / "vissl_tb.index").unlink(missing_ok=True)
+        play(tmp_path, number, points)
+    assert curves(tmp_path) == expected_curves([[], loop(0, start), attempts[2]])
+    assert curves(tmp_path / "earlier-1") == expected_curves(attempts[:1])
+    assert not list(tmp_path.glob("aside-*"))
+
+
 def random_job(rng):
     """Return the attempts of a script with up to three axes, and what survives of each."""
     every, epoch, has_samples = rng.choice([1, 1, 2, 5]), rng.randint(4, 12), rng.random() < 0.5

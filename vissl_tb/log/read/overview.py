@@ -71,6 +71,9 @@ class LogOverview:
     hparams_json: str | None = None
     has_sums: bool = False  # it holds a `SumsNote`
     non_scalar_tags: list[str] = field(default_factory=list)  # their values in `latest` are checksums
+    # The number of the last attempt that was inferred to start all over. A tag that has not been logged
+    # since then is left over from the archived run.
+    fresh_start_attempt: int = 0
 
     def __post_init__(self) -> None:
         self._is_in_copied_history = False
@@ -94,11 +97,12 @@ class LogOverview:
         return self._summaries
 
     def tag_stats(self) -> dict[str, TagStats]:
-        """Describe each tag that has surviving points, but for hyperparameters and our timed tags."""
+        """Describe the present run's tags, but for hyperparameters and our timed tags."""
         return {
             tag: TagStats(summary.lowest, summary.highest, summary.points)
             for tag, summary in self.summaries.items()
-            if not tag.startswith((HPARAMS_PREFIX, *TIMED_PREFIXES))
+            if summary.attempt >= self.fresh_start_attempt
+            and not tag.startswith((HPARAMS_PREFIX, *TIMED_PREFIXES))
         }
 
     @property
@@ -299,6 +303,7 @@ class LogOverview:
         attempt, start = self.attempts[-1], note.start_step
         if note.archive:
             attempt.pending_archives = [*attempt.pending_archives, note.archive]
+            self.fresh_start_attempt = self.attempt_count
         if start is None:
             return
         attempt.start_step, last = start, attempt.last_step
