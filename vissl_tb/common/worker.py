@@ -15,6 +15,7 @@ from contextlib import suppress
 from enum import IntEnum
 from queue import Empty, SimpleQueue
 
+from vissl_tb.common.queues import get_within
 from vissl_tb.common.records import SCALAR_BYTES, Record, Scalar
 from vissl_tb.common.reporting import WarningReporter
 
@@ -298,7 +299,7 @@ class Worker(ABC):
     def _collect_requests(self, timeout: float) -> None:
         """Sleep until a wake-up comes or the time is up, and then take all new flush requests."""
         with suppress(Empty):
-            request = self._wakeups.get(timeout=timeout)
+            request = get_within(self._wakeups, timeout)
             while True:
                 if request is not None:
                     request.after_records = self._taken_count + len(self._inbox)

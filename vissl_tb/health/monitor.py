@@ -10,6 +10,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from vissl_tb.common.queues import get_within
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.typed_json import from_json, to_json
 from vissl_tb.config.options import Options
@@ -110,7 +111,7 @@ class HealthMonitor:
         for ticks in itertools.count():
             is_asking = self._context is not None and self._context.is_asking
             with suppress(Empty):
-                done = self._hurry.get(timeout=_HURRIED_TICK_SEC if is_asking else self._tick_sec)
+                done = get_within(self._hurry, _HURRIED_TICK_SEC if is_asking else self._tick_sec)
                 if done is None:
                     return
                 self._report_non_finite()
