@@ -102,6 +102,10 @@ def _rank_main(function, rank, world_size, port_file, backend, timeout_sec):
     store = dist.TCPStore("127.0.0.1", port, world_size, rank == 0, timeout, **server)
     timeout = timedelta(seconds=timeout_sec)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    # A rank that ends at once would take the store, or its socket, from one that is still joining.
+    joined = [port_file.with_name(f"joined-{other}") for other in range(world_size)]
+    joined[rank].touch()
+    wait_for(lambda: all(path.exists() for path in joined), interval=0.002)
     return function(rank)
 
 
