@@ -240,12 +240,22 @@ def test_folders_that_were_written_one_after_the_other_do_not_follow(tmp_path):
 
 
 @pytest.mark.parametrize("tags", [("a", "b"), ("loss", "loss")])
-def test_living_processes_neither_cut_nor_fence_each_other(tmp_path, tags):
+@pytest.mark.parametrize("take_turns", [False, True])
+def test_living_processes_neither_cut_nor_fence_each_other(tmp_path, tags, take_turns):
+    def meet(number, place):
+        (tmp_path / f"{place}-{number}").touch()
+        wait_for(lambda: (tmp_path / f"{place}-{1 - number}").exists(), interval=0.001)
+
     def rank(number, attempt, steps):
+        if take_turns and number != attempt:  # the other rank's file comes first
+            wait_for((tmp_path / f"start {attempt}-{attempt}").exists, interval=0.001)
         with vissl_tb.SummaryWriter(tmp_path / "log") as writer:
-            (tmp_path / f"{attempt}-{number}").touch()
-            wait_for(lambda: (tmp_path / f"{attempt}-{1 - number}").exists(), interval=0.001)
+            writer.flush() if take_turns else None
+            meet(number, f"start {attempt}")
             for step in steps:
+                if step == 50:  # both have rewound before either logs its own tag, as in a real job
+                    writer.flush()
+                    meet(number, f"rewound {attempt}")
                 writer.add_scalar(tags[number], value_of(step, attempt), step)
                 writer.add_scalar(f"own {number}", 1.0, step) if step == 50 else None
                 time.sleep(0.005)

@@ -22,7 +22,7 @@ class _Run(Protocol):
         self, by_tag: Mapping[str, int], start_step: int | None = None, *, archives: bool = False
     ) -> None: ...
 
-    def tags_of_siblings(self) -> set[str]: ...
+    def tags_of_siblings(self) -> set[str] | None: ...
 
 
 class Rewinder:
@@ -73,9 +73,14 @@ class Rewinder:
             self._inference.close()
 
     def _apply(self, verdict: Verdict, inference: RewindInference) -> None:
-        shared = self._run.tags_of_siblings() if self._history.stats else set()
+        shared = self._run.tags_of_siblings() if self._history.stats else None
         starts_over = verdict.has_started_over and not shared
-        rewinds = {tag: step for tag, step in verdict.rewinds.items() if tag not in shared}
+        rewinds = verdict.rewinds
+        if shared is not None:
+            # A tag that we have not logged may be a sibling's. If that sibling's file sorts before ours,
+            # our rewind would also hide the points that it has yet to write.
+            own = {tag for held in inference.held for tag in held.addition.points.tags} - shared
+            rewinds = {tag: step for tag, step in rewinds.items() if tag in own}
         self._run.rewind_tags(rewinds, verdict.start_step, archives=starts_over)
         self._rule = FirstPointRule(
             self._history,
@@ -83,7 +88,7 @@ class Rewinder:
             has_started_over=starts_over,
             gap_steps=verdict.gap_steps,
         )
-        self._rule.settled.update(shared)
+        self._rule.settled.update(shared or ())
         self._aside.withdraw()
         held, inference.held = inference.held, []
         for addition, is_written in held:

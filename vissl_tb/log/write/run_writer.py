@@ -192,15 +192,15 @@ class RunWriter:
         if note.by_tag and self.on_change is not None:
             self.on_change(self.directory, Rewind(by_tag=note.by_tag))
 
-    def tags_of_siblings(self) -> set[str]:
-        """Return the tags that other living processes write to this folder."""
+    def tags_of_siblings(self) -> set[str] | None:
+        """Return the tags that other living processes have written here, or None if there is no other."""
         with suppress(OSError):
             known_files = {extent.name for extent in self._index.extents} | {self.written.file}
             has_new_file = self._is_index_stale or event_files(self.directory)[-1].name not in known_files
             if has_new_file or living_siblings(self.directory, self.overview, self.settings.start):
                 self._aside.store(sync=False)  # it may take a second
                 return tags_of_siblings(self.directory, self.settings.start)
-        return set()
+        return None
 
     def add_note(self, body: NoteBody) -> None:
         self._appender.unsynced += self._noted(make_note(body))

@@ -22,8 +22,8 @@ def living_siblings(directory: Path, overview: LogOverview, own: StartNote) -> d
     return {numbers[0]: attempt for numbers, attempt in numbered if _is_sibling(attempt, own, directory)}
 
 
-def tags_of_siblings(directory: Path, own: StartNote) -> set[str]:
-    """Return the tags that living siblings have written.
+def tags_of_siblings(directory: Path, own: StartNote) -> set[str] | None:
+    """Return the tags that living siblings have written so far, or None if there is no sibling.
 
     Ranks log their first step at the same moment. A sibling that opened the log before us comes first in
     its order, so it must be the one to rewind, and gets a moment for that.
@@ -37,6 +37,8 @@ def tags_of_siblings(directory: Path, own: StartNote) -> set[str]:
         if not is_waiting or time.monotonic() > deadline:
             break
         time.sleep(_POLL_SEC)
+    if not siblings:
+        return None
     return {tag for tag, summary in overview.summaries.items() if summary.attempt in siblings}
 
 
