@@ -42,5 +42,6 @@ for step in range(start, 60 * is_primary):
     if "late" in mode and step % 10 == 0 and step > start:  # for the step that was saved
         writer.add_scalar("val", step, step // 10)
     if step % 10 == 9:
-        torch.save((step + 1, model.state_dict(), optimizer.state_dict()), folder / "saved")
+        torch.save((step + 1, model.state_dict(), optimizer.state_dict()), folder / "saving")
+        os.replace(folder / "saving", folder / "saved")  # another rank may be reading it just now
 writer.close()
