@@ -10,9 +10,9 @@ Item = TypeVar("Item")
 def get_within(queue: SimpleQueue[Item], seconds: float) -> Item:
     """Return the next item, or raise `Empty` after `seconds`. Only one thread may take from the queue.
 
-    CPython's own `get(timeout=...)` can wait forever. If the queue's inner lock is free, it takes the lock
-    and works out the time that is left, and a negative time means no limit. A failed `get_nowait` leaves
-    that lock taken.
+    CPython's own `get(timeout=...)` can wait forever. If it finds the queue's inner lock free, it works out
+    the remaining time again, and takes a negative result for no limit. So we call `get_nowait` first: on an
+    empty queue it leaves that lock held, and the timed wait then keeps the timeout that we gave it.
     """
     with suppress(Empty):
         return queue.get_nowait()

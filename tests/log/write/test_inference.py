@@ -250,7 +250,8 @@ def test_living_processes_neither_cut_nor_fence_each_other(tmp_path, tags, take_
         if take_turns and number != attempt:  # the other rank's file comes first
             wait_for((tmp_path / f"start {attempt}-{attempt}").exists, interval=0.001)
         with vissl_tb.SummaryWriter(tmp_path / "log") as writer:
-            writer.flush() if take_turns else None
+            if take_turns:
+                writer.flush()  # the other rank must find this one's file
             meet(number, f"start {attempt}")
             for step in steps:
                 if step == 50:  # both have rewound before either logs its own tag, as in a real job

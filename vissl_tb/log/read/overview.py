@@ -97,7 +97,10 @@ class LogOverview:
         return self._summaries
 
     def tag_stats(self) -> dict[str, TagStats]:
-        """Describe the present run's tags, but for hyperparameters and our timed tags."""
+        """Describe each tag that has surviving points and was logged since the last fresh start.
+
+        Hyperparameters and our timed tags are left out.
+        """
         return {
             tag: TagStats(summary.lowest, summary.highest, summary.points)
             for tag, summary in self.summaries.items()

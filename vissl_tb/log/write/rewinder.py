@@ -73,14 +73,14 @@ class Rewinder:
             self._inference.close()
 
     def _apply(self, verdict: Verdict, inference: RewindInference) -> None:
-        shared = self._run.tags_of_siblings() if self._history.stats else None
-        starts_over = verdict.has_started_over and not shared
+        sibling_tags = self._run.tags_of_siblings() if self._history.stats else None
+        starts_over = verdict.has_started_over and not sibling_tags
         rewinds = verdict.rewinds
-        if shared is not None:
+        if sibling_tags is not None:  # a sibling lives, though it may have logged nothing yet
             # A tag that we have not logged may be a sibling's. If that sibling's file sorts before ours,
             # our rewind would also hide the points that it has yet to write.
-            own = {tag for held in inference.held for tag in held.addition.points.tags} - shared
-            rewinds = {tag: step for tag, step in rewinds.items() if tag in own}
+            own_tags = {tag for held in inference.held for tag in held.addition.points.tags} - sibling_tags
+            rewinds = {tag: step for tag, step in rewinds.items() if tag in own_tags}
         self._run.rewind_tags(rewinds, verdict.start_step, archives=starts_over)
         self._rule = FirstPointRule(
             self._history,
@@ -88,7 +88,7 @@ class Rewinder:
             has_started_over=starts_over,
             gap_steps=verdict.gap_steps,
         )
-        self._rule.settled.update(shared or ())
+        self._rule.settled.update(sibling_tags or ())
         self._aside.withdraw()
         held, inference.held = inference.held, []
         for addition, is_written in held:
