@@ -74,7 +74,8 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 $(HEAVY)/.installed: pyproject.toml constraints-heavy.txt
 	test -x $(HEAVY)/bin/pip || $(PYTHON) -m venv $(HEAVY)
 	$(HEAVY)/bin/pip install --quiet --constraint constraints-heavy.txt --editable '.[vissl,deepspeed]' \
-		pytest pytest-timeout mmengine stable-baselines3 transformers accelerate
+		pytest pytest-timeout mmengine stable-baselines3 transformers accelerate lightning tensorboardX optuna \
+		'ray[tune]' skrl tianshou
 	$(HEAVY)/bin/pip install --quiet --constraint constraints-heavy.txt --no-deps vissl classy-vision
 	touch $@
 

@@ -36,8 +36,8 @@ def _grow_and_die(folder, size):
 def _infer(folder):
     def work():
         writer = vissl_tb.SummaryWriter(folder / "tb_logs" / "job")
-        for tag in TAGS:
-            writer.add_scalar(tag, 1.5, step)
+        for own_step, tag in product((step, step + 1), TAGS):
+            writer.add_scalar(tag, 1.5, own_step)
         writer.flush()
 
     step = int((folder / "steps").read_text()) - 200
@@ -51,8 +51,12 @@ def _resume(folder):
         hook.flush()
 
     step = int((folder / "steps").read_text()) - 100
-    with vissl_tb.TensorboardHook(folder, job_id="job") as hook:
-        return seconds_of(work)
+    hook = vissl_tb.TensorboardHook(folder, job_id="job")
+    seconds = seconds_of(work)
+    for step in range(step + 1, step + 100):  # noqa: B020
+        hook.log(step, METRICS)
+    hook.__exit__(None, MemoryError(), None)  # so that the next resume has a cause too
+    return seconds
 
 
 def resume(scratch):

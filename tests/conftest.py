@@ -64,10 +64,17 @@ def started(tmp_path):
 
 @pytest.fixture
 def warned(caplog):
-    """The warnings so far that contain a text."""
-    return lambda text="": [
-        r.getMessage() for r in caplog.records if r.name == "vissl_tb" and text in r.getMessage()
-    ]
+    """The warnings so far that contain a text.
+
+    Most tests resume in the process that has closed the log, which no preemption explains. The warning of
+    that archive is left out unless it is asked for.
+    """
+
+    def warnings_with(text=""):
+        messages = [r.getMessage() for r in caplog.records if r.name == "vissl_tb" and text in r.getMessage()]
+        return [it for it in messages if text or "goes back to an earlier step" not in it]
+
+    return warnings_with
 
 
 @pytest.fixture

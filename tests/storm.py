@@ -1,4 +1,4 @@
-"""`make storm`: random kills in every phase, judged by TensorBoard's readers and the CSV mirror."""
+"""`make storm`: random scripts, and random kills in every phase, judged by TensorBoard's readers."""
 
 import argparse
 import io
@@ -16,6 +16,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import random_scripts
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
@@ -186,11 +187,23 @@ def storm(kills, seed, root):
     return phases
 
 
+def run_scripts(seeds, root):
+    exact = 0
+    for count, seed in enumerate(seeds, 1):
+        exact += random_scripts.check(root / f"script-{seed}", seed)
+        shutil.rmtree(root / f"script-{seed}")
+        if count % 500 == 0 or count == len(seeds):
+            print(f"{count} scripts have lost no point, and {exact} are exact", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--kills", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scripts", type=int, default=10_000, help="how many random scripts to run first")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # each rank would report the store's death
-    storm(arguments.kills, arguments.seed, Path(tempfile.mkdtemp(prefix="storm-")))
+    root = Path(tempfile.mkdtemp(prefix="storm-"))
+    run_scripts(range(arguments.seed, arguments.seed + arguments.scripts), root)
+    storm(arguments.kills, arguments.seed, root)

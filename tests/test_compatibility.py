@@ -59,20 +59,23 @@ def test_a_version_2_log_resumes_with_its_alerts_branch_rerun_and_scores(tmp_pat
 
 
 @pytest.mark.parametrize("with_index", [True, False])
-def test_version_3_logs_resume_on_each_axis(tmp_path, with_index):
-    folder = shutil.copytree(ROOT / "tests" / "data" / "format_3", tmp_path / "checkpoints")
+@pytest.mark.parametrize("version", [3, 4])
+def test_later_logs_resume_on_each_axis(tmp_path, with_index, version):
+    folder = shutil.copytree(ROOT / "tests" / "data" / f"format_{version}", tmp_path / "checkpoints")
     for index in () if with_index else list(folder.rglob("vissl_tb.index")):
         index.unlink()
     options = {"csv": True, "follow_checkpoint": True, "log_frequency": 1, "log_totals": True}
     with vissl_tb.TensorboardHook(folder, **options) as hook:
         hook.load_state_dict(json.loads((folder / "state.json").read_text()))
         hook.on_start(35)
-        hook.on_step(35, {"Training/Loss": 2.5}, batch_size=100)
-        hook.writer.add_scalar("by samples", 2.5, 3500)
+        for step in (35, 36):
+            hook.on_step(step, {"Training/Loss": 2.5}, batch_size=100)
+            hook.writer.add_scalar("by samples", 2.5, 100 * step)
     with vissl_tb.SummaryWriter(folder / "plain") as writer:
-        writer.add_scalar("loss", 2.5, 35)
-        writer.add_scalar("by samples", 2.5, 3500)
-    loss = list(enumerate([0.5] * 30 + [1.5] * 5 + [2.5]))
+        for step in (35, 36):
+            writer.add_scalar("loss", 2.5, step)
+            writer.add_scalar("by samples", 2.5, 100 * step)
+    loss = list(enumerate([0.5] * 30 + [1.5] * 5 + [2.5] * 2))
     others = {"by samples": [(100 * step, value) for step, value in loss], "val": loss[:3]}
     assert curves(folder / "plain") == vissl_tb.read_scalars(folder / "plain") == {"loss": loss, **others}
     totals = [(step, 100 * (step + 1)) for step, _ in loss]
@@ -87,12 +90,15 @@ def test_a_rewind_is_inferred_in_a_log_of_an_earlier_version(tmp_path, version, 
     before = curves(log)["Training/Loss"]
     with vissl_tb.SummaryWriter(log) as writer:
         writer.add_scalar("Training/Loss", 2.5, step)
-    assert curves(log)["Training/Loss"] == [*before[:step], (step, 2.5)] and len(before) > step
+        writer.add_scalar("Training/Loss", 2.5, step + 1)
+    assert (
+        curves(log)["Training/Loss"] == [*before[:step], (step, 2.5), (step + 1, 2.5)] and len(before) > step
+    )
 
 
-def test_a_version_1_index_spares_the_scan(monkeypatch):
+def test_a_version_3_index_spares_the_scan(monkeypatch):
     scanned = record_scans(monkeypatch)
-    assert len(load_index(ROOT / "tests" / "data" / "format_1" / "tb_logs" / "7").overview.attempts) == 2
+    assert len(load_index(ROOT / "tests" / "data" / "format_3" / "tb_logs" / "7").overview.attempts) == 2
     assert sum(scanned) == 0
 
 

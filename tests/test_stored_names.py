@@ -4,20 +4,24 @@ import json
 import math
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import submitit
+import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import vissl_tb
 
+from support.children import Child
 from support.logs import curves, event_files
 from support.processes import PROGRAMS, ROOT, forked_python
 
-START = "host pid machine born csv again sound_tags since scheduler job_id world_size max_steps parent keeps"
+START = "host pid machine born csv again sound_tags since scheduler job_id world_size max_steps parent"
 START += " restart rank start_ticks is_sub_run means_to_train counts_from_one"
+START += " named_step resumed_from tells_exit tells_saves"
 ATTEMPT = f"{START} started last_write start_step first_step last_step ended cause foreign first_write spent"
-ATTEMPT += " folded folded_gap_sec at_exit last_point_at provenance"
+ATTEMPT += " folded folded_gap_sec at_exit last_point_at provenance exit_cause has_clock"
 SPENT = "checkpoint_sec stalled_sec is_stalled step_size uses_gpu section_sec"
 ALERT = "kind step ranks hosts message details attempt wall_time is_shared"
 NOTES = {
@@ -27,19 +31,23 @@ NOTES = {
     "shared_failure": "",
     "sums": "step step_size window totals",
     "hparams": "as_json replaces",
-    "rewind": "by_tag start_step archive",
-    "main_axis": "tags",
+    "rewind": "by_tag start_step archive goes_on",
+    "clock": "step",
+    "saved": "step wall_time",
+    "reopen": "",
+    "thread": "name tags",
+    "exit": "cause",
+    "embedding": "tag",
+    "hparams_call": "name",
     "spent": SPENT,
     "alert": ALERT,
     "sub_run": "name",
-    "kept": "name",
     "restated": "begins",
     "first_rewind": "",
 }
 LEDGER = (
-    "attempts latest ceilings unordered sub_runs alerts spans end stride has_rewind sound_tags kept "
-    "is_restated summaries is_summarized main_axis_tags progress_tag hparams_json non_scalar_tags has_sums "
-    "fresh_start_attempt"
+    "attempts latest ceilings unordered sub_runs alerts spans end stride sound_tags is_restated summaries "
+    "hparams_json hparams_calls saves threads non_scalar_tags has_sums started_over_at"
 )
 
 
@@ -61,8 +69,15 @@ def log(tmp_path_factory):
                 hook.on_step(step, {"loss": 0.5, "other_loss": math.nan})
                 hook.writer.add_scalars("group", {"a": 1.0}, step)
                 hook.state_dict()
-    with vissl_tb.SummaryWriter(folder / "plain") as writer:
-        writer.add_scalar("loss", 0.5, 0)
+
+    def plain_script():
+        for step in range(2):
+            with vissl_tb.SummaryWriter(folder / "plain") as writer:
+                writer.add_embedding(torch.eye(2), global_step=step)
+                writer.add_hparams({"lr": 1}, {})
+                ThreadPoolExecutor().submit(writer.add_scalar, "loss", 0.5, step).result()
+
+    Child(plain_script).result()
     with pytest.raises(KeyError), vissl_tb.TensorboardHook(folder, job_id="failed") as hook:
         hook.on_start(0)
         raise KeyError
@@ -74,7 +89,7 @@ def test_the_keys_of_each_kind_of_note(log):
     paths += event_files(log.with_name("failed"))
     events = [event for path in paths for event in LegacyEventFileLoader(str(path)).Load()]
     notes = [json.loads(event.session_log.msg) for event in events if event.session_log.msg]
-    assert {note["vissl_tb"] for note in notes} == {3}
+    assert {note["vissl_tb"] for note in notes} == {4}
     found = {note["event"]: note.keys() - {"vissl_tb", "event"} for note in notes}
     assert found == {kind: keys(names) for kind, names in NOTES.items()}
 
@@ -88,7 +103,7 @@ def test_the_keys_and_positions_of_the_index(log):
     assert ledger["attempts"][-1]["spent"].keys() == keys(SPENT)
     assert ledger["alerts"][-1].keys() == keys(ALERT)
     assert ledger["latest"]["loss"] == [3, 0.5]
-    assert ledger["summaries"]["loss"] == [0, 3, 4, 3, 0.5, 0.5, True, True, 0, True]
+    assert ledger["summaries"]["loss"][:10] == [0, 3, 4, 3, 0.5, 0.5, True, True, 0, True]
     assert ledger["spans"].keys() == {"closed", "low", "high"}
     size = path.stat().st_size
     end, _low, _high, tag_count, weight = ledger["spans"]["closed"][-1]
@@ -100,7 +115,7 @@ def test_the_keys_and_positions_of_the_index(log):
 def test_the_names_of_files_and_the_keys_of_the_hooks_state(log, tmp_path):
     names = {path.name for path in log.iterdir()} - {path.name for path in event_files(log)}
     own = {f"vissl_tb.{suffix}" for suffix in ("index", "owner", "pulse", "csv-position")}
-    assert names == own | {"csv", "earlier-1", "group_a", "other"}
+    assert names == own | {"csv", "earlier-1", "earlier-2", "group_a", "other"}
     state = vissl_tb.TensorboardHook(tmp_path).state_dict()
     assert json.loads(state["state"]) == {"version": 1, "job_id": None, "last_step": None}
 

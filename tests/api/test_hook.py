@@ -143,7 +143,7 @@ def test_each_way_to_break_the_promise_warns_once(started, tmp_path, log_dir, wa
     for text in (
         "average over micro-batches",
         "hides points up to step 9",
-        "supersedes the 9 steps",
+        "starts from the beginning",
         "gap",
     ):
         assert len(warned(text)) == 1, text

@@ -48,7 +48,7 @@ def test_sub_runs_and_embeddings_are_rewound_with_the_log(tmp_path, log_dir):
             writer.add_scalars("loss", {"train": 1.0, "../test": 2.0}, step)
             writer.add_embedding(torch.eye(2), global_step=step, tag="../e")
     vissl_tb.open_writer(tmp_path, start_step=5).close()
-    sub_runs = [path for path in log_dir.iterdir() if path.is_dir() and event_files(path)]
+    sub_runs = [path for path in log_dir.iterdir() if path.name.startswith("loss")]
     assert sorted(curves(path)["loss"] for path in sub_runs) == [[(1, 1.0)], [(1, 2.0)]]
     listed = (log_dir / "projector_config.pbtxt").read_text()
     assert ":00001" in listed and ":00007" not in listed

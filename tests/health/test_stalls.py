@@ -9,7 +9,7 @@ import pytest
 
 import vissl_tb
 from vissl_tb.log.read import liveness
-from vissl_tb.log.write import event_log
+from vissl_tb.log.write import event_log, record_writer
 
 from support.children import Child, die, until_killed
 from support.health import blamed, job_in
@@ -57,7 +57,7 @@ def test_a_frozen_process_is_stalled(tmp_path):
 
 def test_quiet_time_before_a_kill_is_on_the_allocation(started, tmp_path):
     def train():
-        liveness.BEAT_SEC = event_log.BEAT_SEC = 0.1
+        liveness.BEAT_SEC = event_log.BEAT_SEC = record_writer.BEAT_SEC = 0.1
         vissl_tb.open_writer(tmp_path, start_step=0).add_scalar("loss", 1.0, 0)
         time.sleep(2)
         die()

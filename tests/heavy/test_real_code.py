@@ -1,5 +1,6 @@
 """Real training code under `vissl-tb run`, killed and resumed, and compared in both servers."""
 
+import itertools
 import signal
 import sys
 
@@ -11,6 +12,7 @@ from support.boards import boards
 from support.logs import curves
 from support.processes import PROGRAMS, cli
 
+SEARCHES = {"folds": 12, "optuna": 8, "ray": 24, "skrl": 3, "tianshou": 3}  # the least numbers of curves
 TIMINGS = ("time", "runtime", "_per_second", "fps", "train/train_loss")  # the last is a mean over one attempt
 
 
@@ -52,8 +54,46 @@ def test_a_killed_job_reads_like_an_unbroken_one(tmp_path, subject):
     with boards(tmp_path) as servers:
         for kill, resumed in found.items():
             log = f"{kill}/tb_logs/local"
-            assert [path.parent for path in (tmp_path / kill).rglob("*tfevents*")] == [tmp_path / log]
+            files = [path for path in (tmp_path / kill).rglob("*tfevents*") if not path.is_symlink()]
+            assert [path.parent for path in files] == [tmp_path / log]
             assert {tag: curves(tmp_path / log)[tag] for tag in resumed} == resumed
             for board in servers:
                 for tag, curve in resumed.items():
                     board.expect(lambda it: it.scalars(log, tag), curve)  # noqa: B023
+
+
+def all_curves(subject, folder, *kill):
+    """Return each run's steps by tag, after running a script that has many trainings or reads its own log."""
+    script = [sys.executable, PROGRAMS / "real_searches.py", subject, folder, *kill]
+    cli("run", "--checkpoint-dir", folder / "ckpt", "--", *script, code=-signal.SIGKILL if kill else 0)
+    runs = {path.parent for path in (folder / "ckpt").rglob("*tfevents*")}
+    return {run: vissl_tb.read_scalars(run) for run in runs}
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("subject", SEARCHES)
+def test_each_training_of_a_killed_script_has_one_whole_run(tmp_path, subject):
+    def comparable(runs):
+        is_exact = subject in ("folds", "optuna", "ray")  # the others do not restore their environments
+        return sorted(
+            (
+                tag,
+                [
+                    point if is_exact and "time" not in tag and "since" not in tag else point[0]
+                    for point in curve
+                ],
+            )
+            for found in runs.values()
+            for tag, curve in found.items()
+            if is_exact or tag.startswith(("save/", "Loss /"))
+        )
+
+    unbroken = comparable(all_curves(subject, tmp_path / "unbroken"))
+    all_curves(subject, tmp_path / "killed", "kill")
+    resumed = all_curves(subject, tmp_path / "killed")
+    assert len(unbroken) >= SEARCHES[subject] and comparable(resumed) == unbroken
+    with boards(tmp_path / "killed" / "ckpt") as servers:
+        for board, (run, found) in itertools.product(servers, resumed.items()):
+            name = str(run.relative_to(tmp_path / "killed" / "ckpt"))
+            for tag, curve in found.items():
+                board.expect(lambda it: it.scalars(name, tag), curve)  # noqa: B023

@@ -49,7 +49,9 @@ def test_folders_with_a_time_stamp_become_one_exact_run(tmp_path, library):
         assert done.stderr == f"vissl_tb: logging to {log}\n"
     assert curves(log) == vissl_tb.read_scalars(log) == EXPECTED
     assert [step for step, _ in curves(log / "valid")["acc"]] == list(range(1, 9))
-    assert len(list(tmp_path.glob("runs/*/train"))) == 2 and not list(tmp_path.glob("runs/**/*tfevents*"))
+    older, newer = sorted(tmp_path.glob("runs/*/train"))
+    assert (event_files(older), curves(newer)) == ([], EXPECTED)
+    assert len(json.loads(command("runs", tmp_path, "--json"))) == 2
     job = json.loads(command("runs", tmp_path / "ckpt", "--json"))[0]
     assert (job["state"], job["restarts"]) == ("finished", 1)
 
@@ -103,7 +105,8 @@ def test_the_libraries_own_classes_and_calls_stay(tmp_path):
         tensorboardX.SummaryWriter("nothing", write_to_disk=False).add_scalar("a", 1, 0)
         assert "vissl_tb" not in type(SummaryWriter("memory://logs").file_writer.event_writer).__module__
     """
-    assert under_run(source, cwd=tmp_path) == f"vissl_tb: logging to {tmp_path / 'torch'}\n"
+    announcement, archived = under_run(source, cwd=tmp_path).splitlines()
+    assert announcement == f"vissl_tb: logging to {tmp_path / 'torch'}" and "earlier-1" in archived
     resumed = [(0, 0), (1, 0), (2, 0), (3, 3)]
     assert (curves(tmp_path / "torch"), curves(tmp_path / "torch/group_x y")) == (
         {"a": resumed},

@@ -117,8 +117,7 @@ def test_a_loop_of_ones_own(tmp_path, kind, world_size):
         assert "vissl_tb:" not in printed
     unbroken, resumed = (tmp_path / name / "tb_logs" / "7" for name in ("unbroken", "resumed"))
     assert len(curves(unbroken)["loss"]) == 15 and len(raw_points(resumed, "loss")) == 21
-    # The first kill came before any checkpoint. After a fresh start, a tag that is never logged again stays.
-    assert (curves(resumed), len(event_files(resumed))) == ({**curves(unbroken), "odd": [(6, 1.0)]}, 1)
+    assert (curves(resumed), len(event_files(resumed))) == (curves(unbroken), 1)
 
 
 @pytest.mark.parametrize("is_alone", [True, False])

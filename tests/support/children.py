@@ -16,7 +16,15 @@ from pathlib import Path
 import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["vissl_tb.api.hook", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+_context.set_forkserver_preload(
+    [
+        "vissl_tb.api.hook",
+        "vissl_tb.api.event_file_writer",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "pytest",
+    ]
+)
 
 warnings = []  # in a child: what vissl_tb has warned of
 

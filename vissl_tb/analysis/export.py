@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -13,7 +13,10 @@ from vissl_tb.analysis.point_store import PointStore, point_store
 from vissl_tb.common.extras import import_extra
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.text import csv_cell, nearest
+from vissl_tb.log.read.history import History
 from vissl_tb.log.read.index import load_index
+from vissl_tb.log.read.resume import redone_by
+from vissl_tb.log.read.rewind import Rewind
 
 _PARQUET_CELLS = 1 << 20  # in one row group
 
@@ -74,10 +77,14 @@ def table_of(
         return not patterns or matches(tag, patterns)
 
     with point_store(lambda tag: tag == x_tag or is_chosen(tag)) as store:
-        numbered = [(run, log) for run, logs in enumerate(runs.values()) for log in logs]
-        selection.check_attempt(
-            max(store.read(run, log, selection.attempt, on_bytes) for run, log in numbered)
-        )
+        attempts = 0
+        for run, logs in enumerate(runs.values()):
+            attempts = max(attempts, store.read(run, logs[0], selection.attempt, on_bytes))
+            histories = [History.of(log, load_index(log).overview) for log in logs if len(logs) > 1]
+            for place, later in list(enumerate(histories))[1:]:
+                redone = reduce(Rewind.combined_with, (redone_by(later, it) for it in histories[:place]))
+                store.append(run, logs[place], redone, on_bytes)
+        selection.check_attempt(attempts)
         check_patterns(patterns, store.seen)
         if x_tag is not None and x_tag not in store.seen:
             raise InputError(f"no run has the tag {x_tag!r}; did you mean {nearest(x_tag, store.seen)!r}?")

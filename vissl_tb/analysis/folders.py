@@ -15,7 +15,7 @@ _SEARCH_DEPTH = 5
 
 def job_folders_under(folder: Path) -> list[Path]:
     """List the logs under a folder, and the folders of jobs that were submitted but have no log yet."""
-    found = sorted(Path(path) for path, _, names in os.walk(folder) if any(map(belongs_to_a_job, names)))
+    found = find_logs(folder, belongs_to_a_job)
     if not found:
         raise InputError(f"there is no event file under {folder}")
     return found

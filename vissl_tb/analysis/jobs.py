@@ -20,6 +20,7 @@ from vissl_tb.cluster.slurm_records import records_of
 from vissl_tb.common.file_names import ARCHIVE_PREFIX, ASIDE_PREFIX, COPIED_EVENT_FILE, LOGS_FOLDER
 from vissl_tb.common.reporting import logger
 from vissl_tb.common.text import json_number, utc
+from vissl_tb.log.folder_records import FolderRecords
 from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.read.attempt_info import AttemptInfo
 from vissl_tb.log.read.goodput import TimeAccount, account_time, ending_of
@@ -72,7 +73,11 @@ class JobReport(JobFacts):
     @property
     def is_a_job(self) -> bool:
         """Return False for a sub-run or an archive, which a count or a mean over jobs must leave out."""
-        return self.owner is None and not (self.is_copy and self.log.name.startswith(ARCHIVE_PREFIX))
+        return self.owner is None and not self.log.name.startswith(ARCHIVE_PREFIX)
+
+    @cached_property
+    def sub_runs(self) -> set[str]:
+        return {*self.overview.sub_runs, *(record.run for record in FolderRecords(self.log).read())}
 
     @cached_property
     def history(self) -> TimeAccount:
@@ -275,9 +280,7 @@ def _find_owners(jobs: Sequence[JobReport]) -> None:
             continue
         while (candidate := by_folder[outer]).owner is not None:
             outer = candidate.owner.log.absolute()
-        if str(folder.relative_to(outer)) in candidate.overview.sub_runs or folder.name.startswith(
-            ASIDE_PREFIX
-        ):
+        if str(folder.relative_to(outer)) in candidate.sub_runs or folder.name.startswith(ASIDE_PREFIX):
             job.owner = candidate
         is_plain = job.owner is not None or all(attempt.foreign for attempt in job.overview.attempts)
         if job.overview.hparams_json and is_plain and not job.is_copy and folder.parent == outer:

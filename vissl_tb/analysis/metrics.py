@@ -9,9 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vissl_tb.log.format.entries import HPARAMS_TAG
 from vissl_tb.log.format.scalars import to_float32
-from vissl_tb.log.read.index import Index, read_new_records
 from vissl_tb.log.read.overview import LogOverview
 
 Hparams = dict[str, bool | float | str]
@@ -29,7 +27,7 @@ def split_metric(name: str) -> tuple[str, str]:
 def metric_value(log: Path, overview: LogOverview, name: str) -> float | None:
     """Return a tag's last surviving value, or its lowest or highest finite one, or None if it has none."""
     tag, statistic = (name, "last") if name in overview.latest else split_metric(name)
-    summary = overview.summaries.get(tag) if overview.is_summarized else None
+    summary = overview.summaries.get(tag)
     if tag not in overview.latest or tag in overview.non_scalar_tags:
         return None
     latest = overview.latest[tag]
@@ -52,10 +50,7 @@ def metric_value(log: Path, overview: LogOverview, name: str) -> float | None:
 
 def hparams_of(log: Path, overview: LogOverview) -> Hparams:
     """Return the hyperparameters in a run's event files, or else those in the file that Lightning writes."""
-    stored = overview.hparams_json
-    if stored is None and HPARAMS_TAG in overview.latest:  # an index of an earlier format lacks them
-        stored = read_new_records(log, Index()).overview.hparams_json
-    return parse_hparams(log, stored)
+    return parse_hparams(log, overview.hparams_json)
 
 
 def parse_hparams(log: Path, stored: str | None) -> Hparams:

@@ -15,6 +15,7 @@ from vissl_tb.log.read.rewind import NEVER, Rewind
 from vissl_tb.log.read.timeline import AttemptStart, Timeline
 
 _BATCH = 20_000
+_SCRATCH_RUN = -1
 
 
 class Row(NamedTuple):
@@ -63,6 +64,12 @@ class PointStore:
         self._insert()
         return current
 
+    def append(self, run: int, log: Path, redone: Rewind, on_bytes: Callable[[int], None]) -> None:
+        """Add the points of a later job, in place of those that it has `redone`."""
+        self._rewind(run, redone)
+        self.read(_SCRATCH_RUN, log, None, on_bytes)
+        self._database.execute("UPDATE OR REPLACE points SET run = ? WHERE run = ?", (run, _SCRATCH_RUN))
+
     def tags(self) -> list[str]:
         return sorted(tag for (tag,) in self._database.execute("SELECT DISTINCT tag FROM points"))
 
@@ -76,7 +83,7 @@ class PointStore:
             )
 
     def _add(self, run: int, points: Points) -> None:
-        step, wall_time, tags, values, _ = points
+        step, wall_time, tags, values, _, _ = points
         seen = self.seen
         seen.update({tag: self._wanted(tag) for tag in tags if tag not in seen})
         pairs = zip(tags, values, strict=True)

@@ -5,37 +5,54 @@ A job that is preempted twice has three attempts. Hooks and writers both log thr
 
 import multiprocessing.util
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 from vissl_tb.api.ending_error import EndingErrorFinder, is_exiting
+from vissl_tb.api.script_folders import ScriptFolder
 from vissl_tb.cluster.guard import latest_signal
-from vissl_tb.cluster.jobs import explain_job, scheduler_job
+from vissl_tb.cluster.jobs import explain_job, restart_of_this_job, scheduler_job
 from vissl_tb.cluster.log_paths import log_directory, parent_of_branch
 from vissl_tb.cluster.process_group import process_group
 from vissl_tb.cluster.ranks import Ranks, detect_ranks, own_rank
 from vissl_tb.cluster.signals import defer_sigterm, signal_behind
-from vissl_tb.common.records import NullSink, Sink
+from vissl_tb.common.records import (
+    Embedding,
+    Encoded,
+    Histograms,
+    HparamsRecord,
+    NullSink,
+    Record,
+    Scalars,
+    Sink,
+)
 from vissl_tb.common.reporting import InputError, WarningReporter
-from vissl_tb.common.worker import FlushLevel
+from vissl_tb.common.worker import FlushLevel, in_background
 from vissl_tb.config.options import Options
 from vissl_tb.health.checks.failure import own_failure_alert
 from vissl_tb.health.missing_rank_zero import MissingRankZeroWarning
 from vissl_tb.health.observers.provenance import Provenance
 from vissl_tb.health.observers.start_step import StartStepCheck
-from vissl_tb.log.format.notes import StartNote, StopNote
+from vissl_tb.log.format.notes import StartNote, StopNote, ThreadNote
 from vissl_tb.log.read.liveness import this_process
-from vissl_tb.log.write.event_log import EventLog, LogObserver
+from vissl_tb.log.write.closed_runs import tell_of_exit
+from vissl_tb.log.write.event_log import EventLog
+from vissl_tb.log.write.record_writer import LogObserver, NoteRecord
 from vissl_tb.log.write.run_settings import RunSettings, SumSettings
 
 _OPEN_WAIT_SEC = 0.05  # on a healthy disk, the log exists and has warned by the time `on_start` returns
 _WAIT_AFTER_ERROR_SEC = 2.0  # the other ranks may be stuck in a collective until this process exits
 _pids_with_an_attempt: set[int] = set()  # not a flag, because a forked child would inherit that
+_pids_that_tell_of_exit: set[int] = set()
+_first_threads: dict[int, int] = {}  # by process: the first one that has logged with a plain writer
 
 
 @dataclass(frozen=True)
@@ -52,6 +69,9 @@ class LogTarget:
     is_shared: bool = False  # plain writers share it, and begin a new one if another attempt ends it
     is_told_of_saves: bool = False  # a hook is, so its points may wait for up to a second
     counts_from_one: bool = False  # its first training step is 1
+    resumed_from: str = ""  # the id of the job that saved the loaded checkpoint
+    joins_scalars: bool = True
+    script_folder: ScriptFolder | None = None  # under `run --checkpoint-dir`, it finds the run
 
 
 @dataclass
@@ -64,6 +84,10 @@ class Ending:
     patience_sec: float  # for devices and other ranks; it is short after an error
     at_exit: bool = False  # the program has not closed it
     last_step: int | None = None  # a part that knows it fills it in
+
+    @property
+    def cause(self) -> str:
+        return self.signal or ("" if self.error is None else type(self.error).__name__)
 
 
 class AttemptPart(Protocol):
@@ -94,22 +118,45 @@ class Attempt:
         self.reporter = WarningReporter(strict=options.strict)
         self.closed = False
         self.is_shared = target.is_shared
+        self.clock: int | None = None  # the step of the last `on_step`, or the one before the start
+        self._tags_of_threads: set[str] = set()
         self.known_tags: set[str] = set()  # tags that `add_scalar` has checked; empty it to be told of calls
         self.on_call: Callable[[], None] = lambda: None  # a writer calls this on its slow path
         self._began, self._error_finder = time.monotonic(), EndingErrorFinder()
         self.ranks = Ranks() if options.standalone else detect_ranks()
         self.parts: list[AttemptPart] = []
         self.log: EventLog | None = None  # only the primary rank has one
+        self.local_sink: Sink = NullSink()  # takes values that need no merge across ranks
         if self.ranks.rank == 0:
-            self.log = self._open_log(target, max_steps, observers, sums)
+            self.local_sink = self.log = self._open_log(target, max_steps, observers, sums)
             self.parts.append(_LogPart(self.log, alerts_of_errors=not target.is_told_of_saves))
         elif process_group() is None:
             self.parts.append(
                 _RankZeroPart(MissingRankZeroWarning(self.directory, self.ranks.rank, self.reporter))
             )
-        self.local_sink: Sink = self.log or NullSink()  # takes values that need no merge across ranks
         # Unlike `atexit`, this also runs when a child of `multiprocessing` ends.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
+        if self.log is not None and os.getpid() not in _pids_that_tell_of_exit:
+            _pids_that_tell_of_exit.add(os.getpid())
+            arguments = (self._error_finder, self._began, options.timeout_sec)
+            multiprocessing.util.Finalize(None, _tell_of_exit, arguments, exitpriority=-1)
+
+    def put(self, record: Scalars | Histograms | Encoded | Embedding | HparamsRecord) -> None:
+        """Queue a record of a writer, whose step may be on any axis."""
+        record.clock = self.clock
+        if (
+            self.is_shared
+            and _first_threads.setdefault(os.getpid(), threading.get_ident()) != threading.get_ident()
+        ):
+            self._note_thread(record)
+        self.local_sink.put(record)
+
+    def _note_thread(self, record: Record) -> None:
+        values = record.event.summary.value if isinstance(record, Encoded) else ()
+        tags = {*getattr(record, "tags", ()), *(value.tag for value in values)} - self._tags_of_threads
+        if tags and not getattr(record, "sub_run", ""):
+            self._tags_of_threads |= tags
+            self.local_sink.put(NoteRecord(ThreadNote(threading.current_thread().name, sorted(tags))))
 
     def flush(self, level: FlushLevel = FlushLevel.SYNCED) -> None:
         """Bring everything that was logged to `level`, waiting at most `timeout_sec` in all."""
@@ -128,7 +175,7 @@ class Attempt:
             if error is not None:
                 # torchrun ends all ranks within 0.1 s of one's death, too soon to record whose it was.
                 finally_.enter_context(defer_sigterm())
-            ending = self._ending(error)
+            ending = _ending_by(error, self._began, self.options.timeout_sec)
             ending.at_exit = at_exit
             for part in self.parts:
                 finally_.callback(part.close, ending)
@@ -137,13 +184,6 @@ class Attempt:
             self._at_exit.cancel()
             if self.log is not None:
                 self.log.abandon_devices_in(ending.patience_sec / 2)
-
-    def _ending(self, error: BaseException | None) -> Ending:
-        timeout, signal = self.options.timeout_sec, latest_signal(self._began) or signal_behind(error)
-        if isinstance(error, SystemExit) and (signal or not error.code):
-            error = None
-        patience_sec = timeout if error is None else min(timeout, _WAIT_AFTER_ERROR_SEC)
-        return Ending(error, signal, time.monotonic() + timeout, patience_sec)
 
     def _open_log(
         self,
@@ -155,8 +195,6 @@ class Attempt:
         options, present = self.options, open_attempt_in(target.directory)
         if present is not None and present.is_shared and target.start_step is not None:
             present.close()  # its writers join this one at their next call
-        if options.ordered and (present is None or target.start_step is not None):
-            _attempts[os.getpid(), target.directory] = self
         settings = RunSettings(
             target.start_step if options.ordered else None,
             self._start_note(target, max_steps),
@@ -167,13 +205,20 @@ class Attempt:
             suffix=target.suffix,
             sums=sums,
             is_prompt=options.ordered and not target.is_told_of_saves,  # each unordered write makes a file
+            is_shared=target.is_shared,
+            joins_scalars=target.joins_scalars,
+            origin=target.script_folder.path if target.script_folder else None,
         )
         if target.start_step is not None:
             check = StartStepCheck(target.start_step, target.covered, options.log_frequency, self.reporter)
             observers = [check, *observers]
         observers = [Provenance(self._submitted_in(target)), *observers]
-        log = EventLog(target.directory, settings, observers, self.reporter)
+        folder = target.script_folder
+        log = EventLog(folder.log if folder else target.directory, settings, observers, self.reporter, folder)
         log.start()
+        if options.ordered and (present is None or target.start_step is not None):
+            self.local_sink = self.log = log  # another thread may join it from here on
+            _attempts[os.getpid(), target.directory] = self
         log.request_flush(FlushLevel.WRITTEN, _OPEN_WAIT_SEC).wait()
         return log
 
@@ -194,7 +239,9 @@ class Attempt:
             self.reporter.warn("csv", "a log with ORDERED false has no CSV mirror; use `vissl-tb export`")
         note.csv = options.csv and options.ordered
         note.world_size, note.max_steps = self.ranks.world_size, max_steps
-        note.counts_from_one = target.counts_from_one
+        note.counts_from_one, note.resumed_from = target.counts_from_one, target.resumed_from
+        note.named_step, note.tells_saves = target.start_step, target.is_told_of_saves
+        note.tells_exit = options.append  # or the note would cost a file of its own
         note.parent = parent_of_branch(options)
         if note.pid not in _pids_with_an_attempt:  # only a process's first attempt pays for its start-up
             note.startup_began_at = note.process_started_at
@@ -202,7 +249,7 @@ class Attempt:
         with suppress(InputError):
             job = scheduler_job()
             note.scheduler, note.job_id = job.scheduler, job.id
-            note.restart = f"{job.restart_count}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+            note.restart = restart_of_this_job()
             note.rank = own_rank()
         return note
 
@@ -210,7 +257,27 @@ class Attempt:
         self.close(at_exit=True)
 
 
+def _ending_by(error: BaseException | None, began: float, timeout: float) -> Ending:
+    signal = latest_signal(began) or signal_behind(error)
+    if isinstance(error, SystemExit) and (signal or not error.code):
+        error = None
+    patience_sec = timeout if error is None else min(timeout, _WAIT_AFTER_ERROR_SEC)
+    return Ending(error, signal, time.monotonic() + timeout, patience_sec)
+
+
+def _tell_of_exit(error_finder: EndingErrorFinder, began: float, timeout: float) -> None:
+    """Record how the process ends, in the logs that it has closed before."""
+    ending = _ending_by(error_finder.find(at_exit=True), began, timeout)
+    wait([in_background(partial(tell_of_exit, ending.cause))], ending.patience_sec)
+
+
 _attempts: WeakValueDictionary[tuple[int, Path], Attempt] = WeakValueDictionary()
+_joining_locks: "dict[int, threading.RLock]" = {}  # by process, as a forked child may inherit a held one
+
+
+def joining_lock() -> "threading.RLock":
+    """Return the lock under which plain writers join an attempt, begin one or end one."""
+    return _joining_locks.setdefault(os.getpid(), threading.RLock())
 
 
 def open_attempt_in(directory: Path) -> Attempt | None:
@@ -231,8 +298,8 @@ class _LogPart:
         self.log.flush(level, max(0.0, deadline - time.monotonic()))
 
     def close(self, ending: Ending) -> None:
-        cause = ending.signal or ("" if ending.error is None else type(ending.error).__name__)
-        stop = StopNote("signalled" if ending.signal else "closed", cause, ending.last_step, ending.at_exit)
+        ended = "signalled" if ending.signal else "closed"
+        stop = StopNote(ended, ending.cause, ending.last_step, ending.at_exit)
         if self.alerts_of_errors and ending.error is not None and not ending.signal:
             self.log.put_note(own_failure_alert(ending.error, self.log.end))
         self.log.close(stop, max(0.0, ending.deadline - time.monotonic()))

@@ -3,14 +3,15 @@
 import os
 import socket
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import torch.utils.tensorboard
 
-from vissl_tb.api.attempt import Attempt, LogTarget, open_attempt_in
-from vissl_tb.api.script_folders import destination_of, is_redirecting
+from vissl_tb.api.attempt import Attempt, LogTarget, joining_lock, open_attempt_in
+from vissl_tb.api.script_folders import is_redirecting, script_folder
 from vissl_tb.api.writer import LogWriter
 from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.reporting import InputError, logger
@@ -54,13 +55,13 @@ class SummaryWriter(LogWriter):
             return
         if os.sep in filename_suffix:
             raise ValueError(f"filename_suffix cannot hold a folder: {filename_suffix!r}")
-        directory = Path(os.path.abspath(log_dir))
+        directory, folder = Path(os.path.abspath(log_dir)), None
         if is_redirecting():
-            directory = Path(*destination_of(directory))
+            folder = script_folder(directory)
+            directory = folder.key
         start_step = None if purge_step is None else read_step(purge_step)
-        target = LogTarget(
-            directory, start_step, infers_start=start_step is None, suffix=filename_suffix, is_shared=True
-        )
+        target = LogTarget(directory, start_step, infers_start=start_step is None, suffix=filename_suffix)
+        target = replace(target, is_shared=True, script_folder=folder)
         super().__init__(Options(), target, owns_attempts=True)
         self.log_dir, self.purge_step, self.filename_suffix = log_dir, purge_step, filename_suffix
         self.max_queue, self.flush_secs = max_queue, flush_secs
@@ -73,9 +74,10 @@ class SummaryWriter(LogWriter):
 
     def _open_attempt(self) -> Attempt:
         """Open an attempt, or join the one that this process has for the folder."""
-        present = open_attempt_in(self._target.directory) if self._target.start_step is None else None
-        self._is_guest = present is not None
-        return present or super()._open_attempt()
+        with joining_lock():
+            present = open_attempt_in(self._target.directory) if self._target.start_step is None else None
+            self._is_guest = present is not None
+            return present or super()._open_attempt()
 
     def _become_stock_writer(self, log_dir: Any, *arguments: Any) -> None:
         """Turn this object into torch's writer, since our log needs a mounted file system."""

@@ -1,6 +1,7 @@
-"""Takes the place of the `EventFileWriter` below torch's and tensorboardX's writers, under `vissl-tb run`."""
+"""Takes the place of the `EventFileWriter` of TensorBoard and of tensorboardX, under `vissl-tb run`."""
 
 import functools
+import inspect
 import os
 import time
 from contextlib import suppress
@@ -12,14 +13,14 @@ from weakref import WeakSet
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from vissl_tb.api.attempt import Attempt, LogTarget, open_attempt_in
+from vissl_tb.api.attempt import Attempt, LogTarget, joining_lock, open_attempt_in
 from vissl_tb.api.script_folders import destination_of
 from vissl_tb.cluster.ranks import is_primary_rank
+from vissl_tb.common.file_names import hparams_sub_run
 from vissl_tb.common.records import Encoded, Scalars
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
-from vissl_tb.log.write.event_log import EventLog
 
 _STEP_LIMIT = 1 << 63
 
@@ -34,53 +35,53 @@ class EventFileWriter:
         self, logdir: Any, max_queue_size: int = 10, flush_secs: float = 120, filename_suffix: str = ""
     ) -> None:
         self._logdir = str(logdir)
-        log, self._sub_run = destination_of(Path(os.path.abspath(self._logdir)))
-        self._target = LogTarget(log, None, infers_start=True, suffix=filename_suffix, is_shared=True)
+        log, self._sub_run, folder = destination_of(Path(os.path.abspath(self._logdir)))
+        target = LogTarget(log, None, infers_start=True, suffix=filename_suffix, is_shared=True)
+        self._target = replace(target, joins_scalars=False, script_folder=folder)
         self._attempt: Attempt | None = None
-        self._purge_step: int | None = None
         self.known_tags: set[str] = set()  # for which `add_scalar` may skip the stock class
         with suppress(OSError):  # scripts keep their checkpoints there; a fault is the log's to report
             os.makedirs(self._logdir, exist_ok=True)
 
     def open_log(self) -> None:
         """Begin the attempt, now that the `SummaryWriter` above is made and has sent its `purge_step`."""
-        if self._purge_step is not None and not self._sub_run:
-            self._target = replace(self._target, start_step=max(0, self._purge_step), infers_start=False)
         # Many scripts build a writer on every rank and log on one. The others must leave no file.
         with suppress(InputError):
             if is_primary_rank():
-                self.log()
+                self.attempt()
 
-    def log(self) -> EventLog:
-        """Return the attempt's log, first joining or beginning an attempt if there is none."""
+    def attempt(self) -> Attempt:
+        """Return the attempt, first joining or beginning one if there is none."""
         attempt = self._attempt
-        if attempt is None or attempt.log is None or attempt.closed:
-            attempt = open_attempt_in(self._target.directory) if self._target.infers_start else None
-            attempt = self._attempt = attempt or Attempt(Options(standalone=True), self._target)
+        if attempt is None or attempt.closed:
+            with joining_lock():
+                attempt = open_attempt_in(self._target.directory) if self._target.infers_start else None
+                attempt = self._attempt = attempt or Attempt(Options(standalone=True), self._target)
+                _open_writers.add(self)
             self._target = replace(self._target, start_step=None, infers_start=True)
-            _open_writers.add(self)
             assert attempt.log is not None
             if not self._sub_run:
                 self.known_tags, self.put_scalar = attempt.known_tags, attempt.log.put_scalar
-        return attempt.log
+        return attempt
 
     def get_logdir(self) -> str:
         return self._logdir
 
     def add_event(self, event: Any) -> None:
         if event.session_log.status == SessionLog.START:
-            self._purge_step = event.step
+            if not self._sub_run:
+                self._target = replace(self._target, start_step=max(0, event.step), infers_start=False)
         elif event.HasField("file_version"):
             pass  # our files begin with their own
         elif (value := _lone_scalar(event)) is None:
             # A copy, since callers may reuse the event, and tensorboardX has message classes of its own.
-            self.log().put(Encoded(Event.FromString(event.SerializeToString()), self._sub_run))
+            self.attempt().put(Encoded(Event.FromString(event.SerializeToString()), self._sub_run))
         else:
             record = Scalars(
                 event.step, event.wall_time, (value.tag,), (value.simple_value,), on_repeat="write"
             )
             record.sub_run, record.keeps_wall_time = self._sub_run, abs(time.time() - event.wall_time) > 1
-            self.log().put(record)
+            self.attempt().put(record)
             if not self._sub_run:
                 self.known_tags.add(value.tag)
 
@@ -89,13 +90,12 @@ class EventFileWriter:
             self._attempt.flush(FlushLevel.WRITTEN)
 
     def close(self) -> None:
-        _open_writers.discard(self)
-        attempt, self._attempt, self.known_tags = self._attempt, None, set()
-        if attempt is None:
-            return
-        if attempt.is_shared and not any(writer._attempt is attempt for writer in _open_writers):
-            attempt.close()
-        else:
+        with joining_lock():
+            _open_writers.discard(self)
+            attempt, self._attempt, self.known_tags = self._attempt, None, set()
+            if attempt and attempt.is_shared and not any(it._attempt is attempt for it in _open_writers):
+                attempt.close()
+        if attempt is not None:
             attempt.flush(FlushLevel.WRITTEN)
 
     def reopen(self) -> None:
@@ -104,8 +104,9 @@ class EventFileWriter:
     @property
     def _file_name(self) -> str:
         """Return the event file's path, which some frameworks read in order to upload it."""
-        log = self.log()
+        log = self.attempt().log
         self.flush()
+        assert log is not None
         return str(log.event_file)
 
 
@@ -118,10 +119,34 @@ def _lone_scalar(event: Any) -> Any:
 
 
 @functools.cache
-def speed_up_add_scalar(module: ModuleType) -> None:
+def adapt_summary_writer(module: ModuleType) -> None:
+    """Patch the `SummaryWriter` in a module of torch or of tensorboardX, once."""
+    is_torchs = module.__name__.startswith("torch")
+    _name_hparams_folders(module.SummaryWriter, "run_name" if is_torchs else "name")
+    if is_torchs:  # tensorboardX's method also cleans the tag, and feeds Comet
+        _speed_up_add_scalar(module)
+
+
+def _name_hparams_folders(writer_class: Any, parameter: str) -> None:
+    """Give `add_hparams` a folder name that a resumed script gets again. Its own default is the time."""
+    stock_add_hparams = writer_class.add_hparams
+
+    @functools.wraps(stock_add_hparams)
+    def add_hparams(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(stock_add_hparams).bind(*args, **kwargs)
+        writer, hparams, metrics = list(call.arguments.values())[:3]
+        if not call.arguments.get(parameter) and type(hparams) is type(metrics) is dict:
+            content = [
+                (key, it.tolist() if hasattr(it, "tolist") else it) for key, it in (hparams | metrics).items()
+            ]
+            call.arguments[parameter] = hparams_sub_run(writer._get_file_writer().get_logdir(), content)
+        return stock_add_hparams(*call.args, **call.kwargs)
+
+    writer_class.add_hparams = add_hparams
+
+
+def _speed_up_add_scalar(module: ModuleType) -> None:
     """Let the common call of torch's `add_scalar` skip building an event, which is most of its cost."""
-    if module.__name__.startswith("tensorboardX"):  # its method also cleans the tag, and feeds Comet
-        return
     stock_add_scalar = module.SummaryWriter.add_scalar
 
     @functools.wraps(stock_add_scalar)
@@ -141,11 +166,12 @@ def speed_up_add_scalar(module: ModuleType) -> None:
             and type(global_step) is int
             and type(tag) is str
             and tag in below.known_tags
+            and below._attempt is not None
             and 0 <= global_step < _STEP_LIMIT
             and walltime is None
             and not (args or kwargs)
         ):
-            below.put_scalar((global_step, time.time(), tag, scalar_value))
+            below.put_scalar((global_step, time.time(), tag, scalar_value, below._attempt.clock))
         else:
             stock_add_scalar(self, tag, scalar_value, global_step, walltime, *args, **kwargs)
 

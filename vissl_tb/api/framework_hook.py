@@ -83,7 +83,7 @@ class FrameworkHook(TensorboardHook):
         if self._options.enabled:
             record = Scalars(read_step(step), time.time(), *read_metrics(metrics), on_repeat="write")
             record.sub_run, record.only_below_end = EVALUATION_SUB_RUN, True
-            self._started_parts().attempt.local_sink.put(record)
+            self._started_parts().attempt.put(record)
 
     def on_gradients(self, backward: Backward) -> None:
         """Call `on_backward`, together with what the adapter knows about the gradients."""

@@ -95,7 +95,6 @@ class TensorboardHook:
     """
 
     _parts: TrainingParts | None = None  # set along with `_attempt`
-    _tags_of_log: tuple[str, ...] = ()  # those of the last `log` call in this attempt
     _sends_step_values = True  # from `on_step`; an adapter may learn them only later in the step
     _warns_of_saves = True  # of `log` after `state_dict`
     _counts_from_one = False  # as some frameworks do
@@ -233,6 +232,9 @@ class TensorboardHook:
         images = None if batch_size is None else read_amount("batch_size", batch_size)
         tokens = None if tokens is None else read_amount("tokens", tokens)
         flops = None if flops is None else read_amount("flops", flops)
+        if parts.status.step is None:
+            parts.start_clock(step)
+        parts.attempt.clock = step
         status, is_logged = parts.status, step % self._options.log_frequency == 0 or step == parts.last_step
         step_values = parts.step_values if self._sends_step_values else None
         if metrics is not None:
@@ -305,9 +307,6 @@ class TensorboardHook:
         parts.status.note_work()
         if weight is None:
             return
-        if tags != self._tags_of_log and parts.attempt.log is not None:
-            self._tags_of_log = tags
-            parts.attempt.log.any_axis_tags.update(tags)
         if (checks := parts.call_checks) is not None and step <= checks.saved_step and self._warns_of_saves:
             checks.warn_of_saved_step(step)
         if reduce is not None or parts.attempt.log is not None:
@@ -316,9 +315,11 @@ class TensorboardHook:
         is_in_order = parts.exchange is None or threading.get_ident() == parts.status.thread_id
         if tags and reduce is not None:
             reduction, rule = _REDUCTIONS[reduce], CompletionRule.LOG if is_in_order else CompletionRule.GIVEN
-            parts.merge_sink.put(RankScalars(step, time.time(), tags, values, weight, reduction, rule))
+            record = RankScalars(step, time.time(), tags, values, weight, reduction, rule)
+            record.clock = parts.attempt.clock
+            parts.merge_sink.put(record)
         elif tags:
-            parts.attempt.local_sink.put(Scalars(step, time.time(), tags, values, on_repeat="write"))
+            parts.attempt.put(Scalars(step, time.time(), tags, values, on_repeat="write"))
         if parts.exchange is not None and is_in_order:
             parts.exchange.logged(step)
         if tags and step > self._last_logged:
@@ -386,6 +387,7 @@ class TensorboardHook:
         """
         if self._parts is not None:
             self._parts.status.begin_saving()
+            self._parts.is_saving = True
             if self._parts.call_checks is not None and self._parts.status.step is not None:
                 self._parts.call_checks.saved_step = self._parts.status.step
         self.flush()
@@ -432,7 +434,7 @@ class TensorboardHook:
     def _start(self, setup: TrainingSetup, *, infers_start: bool = False) -> None:
         if self._attempt is not None:
             self._close(None)
-        self._job_id, self._tags_of_log = self._find_job_id(), ()
+        self._job_id = self._find_job_id()
         # The last step of this log that the loaded checkpoint covers.
         covered = self._loaded.last_step if self._loaded.job_id == self._job_id else None
         if covered is None or (setup.start_step is not None and setup.start_step <= covered):
@@ -446,6 +448,7 @@ class TensorboardHook:
             infers_start,
             is_told_of_saves=True,
             counts_from_one=self._counts_from_one,
+            resumed_from=self._loaded.job_id or "",
         )
         if self._loaded.job_id not in (None, self._job_id):
             target = replace(target, checkpoints_log=self._log_dir_of(self._loaded.job_id or ""))

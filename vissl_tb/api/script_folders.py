@@ -1,65 +1,195 @@
 """Decides where the events go for each folder that a script under `vissl-tb run` names.
 
 A folder inside an earlier one, as `add_scalars` makes, is a sub-run of that one. With `--checkpoint-dir`,
-the first folder becomes the job's log, and each further one a sub-run that is named after its last part.
+every other folder gets a run in the job's log. `docs/unchanged-scripts.md` says which.
 """
 
 import itertools
 import os
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from vissl_tb.cluster.jobs import detect_job
+from vissl_tb.cluster.jobs import detect_job, restart_of_this_job, scheduler_job
 from vissl_tb.cluster.log_paths import log_directory
+from vissl_tb.common.file_names import is_event_file
 from vissl_tb.common.text import path_component, printable
+from vissl_tb.common.worker import wake_all_workers
 from vissl_tb.config.options import Options
 from vissl_tb.injection import CHECKPOINT_DIR_VARIABLE
-from vissl_tb.log.layout import safe_names
+from vissl_tb.log.folder_records import FolderRecord, FolderRecords
+from vissl_tb.log.format.notes import StartNote
+from vissl_tb.log.layout import event_files, safe_names
+from vissl_tb.log.read.resume import NewSteps
+from vissl_tb.log.write.continued_runs import Candidate, continued_run, load_candidate
+
+
+class ScriptFolder:
+    """One of the script's folders under `--checkpoint-dir`. It is the `Locator` of its event log."""
+
+    def __init__(self, path: Path, log: Path) -> None:
+        self.path, self.log = path, log
+        self.continues: Path | None = None  # the folder whose run it has taken over
+        self._run: Path | None = None
+        self._linked: tuple[Path, list[Path]] | None = None
+        with suppress(OSError):  # the log's thread tries again, and reports it
+            self._run = self._run_on_record()
+        # Writers share an attempt by this. With a run in it, they also share a hook's.
+        self.key = self._run or (log if not self._records() and not _folders else path)
+
+    def locate(self, new: Mapping[str, NewSteps], *, is_final: bool) -> Path | None:
+        while self._run is None:
+            if (run := self._run_on_record()) is not None:
+                self._run = run
+                break
+            found = self._run_of_a_sibling() or continued_run(
+                self.path, new, self._candidates(), is_final=is_final
+            )
+            if found is True:
+                return None
+            if found is False:
+                self._run = self._new_run()
+            else:
+                self._take_over(found.record)
+        return self._run
+
+    def link(self, directory: Path, files: list[Path]) -> None:
+        if self._linked == (directory, files) or self.path.is_relative_to(self.log):
+            return
+        with suppress(OSError):  # some mounts have no links
+            older = [it.folder for it in self._records() if self.log / it.run == directory]
+            for folder in (
+                {self.path, *map(Path, older)} if self._linked is None or self._linked[0] != directory else ()
+            ):
+                for name in {it.parent.relative_to(directory) for it in files}:
+                    _remove_links(folder / name, self.log)
+            self._linked = directory, files
+            for run in {file.parent for file in files if file.is_file()} | {directory}:
+                _add_links(self.path / run.relative_to(directory), run)
+
+    def _records(self) -> list[FolderRecord]:
+        with suppress(OSError):
+            return _records_of(self.log).read()
+        return []
+
+    def _run_on_record(self) -> Path | None:
+        if self.path.is_relative_to(self.log):  # the script has found the job's log by itself
+            return self.path
+        runs = {Path(record.folder): self.log / record.run for record in _records_of(self.log).read()}
+        outer = next((it for it in (self.path, *self.path.parents) if it in runs), None)
+        return None if outer is None else runs[outer] / _inner_name(self.path, outer)
+
+    def _candidates(self) -> list[Candidate]:
+        newest = {record.run: record for record in self._records()}
+        for record in newest.values() - _candidates.keys():
+            own = StartNote(job_id=scheduler_job().id, restart=restart_of_this_job())
+            _candidates[record] = load_candidate(self.log, record, own)
+        in_use = {folder._run for folder in list(_folders.values())}
+        found = (_candidates[record] for record in newest.values() if self.log / record.run not in in_use)
+        return [candidate for candidate in found if candidate is not None]
+
+    def _run_of_a_sibling(self) -> Candidate | None:
+        """Return the run of `old/valid` for `new/valid`, if `new/train` has gone on with `old/train`."""
+        for other in list(_folders.values()):
+            if other.continues is not None and len(other.continues.parts) == len(other.path.parts):
+                renamed = zip(self.path.parts, other.path.parts, other.continues.parts, strict=False)
+                parts = [own.replace(new, old, 1) for own, new, old in renamed]
+                old_path = Path(*parts, *self.path.parts[len(parts) :])
+                if found := [it for it in self._candidates() if it.record.folder == str(old_path)]:
+                    return found[0]
+        return None
+
+    def _take_over(self, old: FolderRecord) -> None:
+        _candidates[old] = None
+        if _records_of(self.log).claim(FolderRecord(old.run, str(self.path), old.generation + 1)):
+            self._run, self.continues = self.log / old.run, Path(old.folder)
+            wake_all_workers()  # its siblings may be waiting
+
+    def _new_run(self) -> Path:
+        for name in self._names():
+            if _records_of(self.log).claim(FolderRecord(name, str(self.path))):
+                return self.log / name
+            if (run := self._run_on_record()) is not None:  # another rank has the same folder
+                return run
+        raise AssertionError("the names never end")
+
+    def _names(self) -> Iterator[str]:
+        """Yield names for a new run: the job's own, and then ever more of the path's end."""
+        parts = [it if safe_names([it]) else path_component(it) for it in self.path.parts[1:]] or ["root"]
+        others = [Path(record.folder).parts for record in self._records()]
+        if self.key == self.log or not _folders.keys() - {self.path}:
+            yield from [""] if not (self.log / parts[-1]).is_dir() else []
+        taken = {record.run for record in self._records()}
+        for count in range(1, len(parts) + 1):
+            is_telling = all(other[-count:] != self.path.parts[-count:] for other in others)
+            if is_telling and not (count > 1 and parts[-count] in taken):  # or it would be inside that run
+                yield "/".join(parts[-count:])
+        yield from (f"{parts[-1]}-{number}" for number in itertools.count(2))
 
 
 class Destination(NamedTuple):
-    """A log, and the folder inside it if it is a sub-run."""
+    """What an attempt is known by, the sub-run in it, and what finds its run under `--checkpoint-dir`."""
 
     log: Path
     sub_run: str = ""
+    script_folder: ScriptFolder | None = None
 
 
 _destinations: dict[Path, Destination] = {}
+_folders: dict[Path, ScriptFolder] = {}
+_candidates: dict[FolderRecord, Candidate | None] = {}
+_records_of = cache(FolderRecords)
 
 
-def destination_of(folder: Path) -> Destination:
+def destination_of(path: Path) -> Destination:
     """Return where to write the events of this absolute folder. The answer never changes in a process."""
-    if folder not in _destinations:
-        destination = _inside_known_folder(folder) or _in_checkpoint_dir(folder) or Destination(folder)
-        if not _destinations:
-            print(printable(f"vissl_tb: logging to {destination.log}"), file=sys.stderr)
-        _destinations[folder] = destination
-    return _destinations[folder]
+    if path not in _destinations:
+        outer = next((parent for parent in path.parents if parent in _destinations), None)
+        if outer is not None:
+            known = _destinations[outer]
+            destination = known._replace(sub_run=os.path.join(known.sub_run, _inner_name(path, outer)))
+        elif is_redirecting():
+            destination = Destination((folder := script_folder(path)).key, "", folder)
+        else:
+            destination = Destination(path)
+            _announce(path)
+        _destinations.setdefault(path, destination)
+    return _destinations[path]
+
+
+def script_folder(path: Path) -> ScriptFolder:
+    if path not in _folders:
+        log = log_directory(Options(checkpoint_dir=os.environ[CHECKPOINT_DIR_VARIABLE]), detect_job().id)
+        _announce(log)
+        _folders.setdefault(path, ScriptFolder(path, log))
+    return _folders[path]
 
 
 def is_redirecting() -> bool:
     return bool(os.environ.get(CHECKPOINT_DIR_VARIABLE))
 
 
-def _inside_known_folder(folder: Path) -> Destination | None:
-    for parent in folder.parents:
-        if parent in _destinations:
-            log, sub_run = _destinations[parent]
-            name = str(sub_run / folder.relative_to(parent))
-            return Destination(log, name if safe_names([name]) else path_component(name))
-    return None
+def _announce(log: Path) -> None:
+    if not (_destinations or _folders):
+        print(printable(f"vissl_tb: logging to {log}"), file=sys.stderr)
 
 
-def _in_checkpoint_dir(folder: Path) -> Destination | None:
-    if not is_redirecting():
-        return None
-    log = log_directory(Options(checkpoint_dir=os.environ[CHECKPOINT_DIR_VARIABLE]), detect_job().id)
-    if folder.is_relative_to(log):  # the script has found the job's log by itself
-        return Destination(log, "" if folder == log else str(folder.relative_to(log)))
-    name = folder.name if safe_names([folder.name]) else path_component(folder.name or "root")
-    # A resumed script may open its folders in another order, so one that was a sub-run stays one.
-    if Destination(log) not in _destinations.values() and not os.path.isdir(log / name):
-        return Destination(log)
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(it for it in (Destination(log, name) for name in names) if it not in _destinations.values())
+def _inner_name(path: Path, outer: Path) -> str:
+    name = str(path.relative_to(outer))
+    return name if path == outer or safe_names([name]) else path_component(name)
+
+
+def _remove_links(folder: Path, log: Path) -> None:
+    for path in folder.iterdir() if folder.is_dir() else ():
+        if is_event_file(path.name) and path.is_symlink() and path.resolve().is_relative_to(log.resolve()):
+            path.unlink(missing_ok=True)
+
+
+def _add_links(folder: Path, run: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in event_files(run):
+        with suppress(FileExistsError):
+            (folder / file.name).symlink_to(os.path.relpath(file.resolve(), folder.resolve()))

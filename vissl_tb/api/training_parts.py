@@ -19,6 +19,8 @@ from vissl_tb.health.observers.alert_text import AlertText
 from vissl_tb.health.observers.job_tags import JobTags
 from vissl_tb.health.observers.resume_mismatch import ResumeMismatchCheck
 from vissl_tb.health.status import TrainingStatus
+from vissl_tb.log.format.notes import ClockNote, SavedNote
+from vissl_tb.log.write.record_writer import NoteRecord
 from vissl_tb.merge.collector import Collector
 from vissl_tb.merge.joining import open_exchange
 from vissl_tb.probes.device_clock import DeviceClock
@@ -41,6 +43,8 @@ class TrainingParts:
             options, target, lambda step: step % options.log_frequency == 0 or step == last_step
         )
         self.attempt = attempt = Attempt(options, target, setup.max_steps, observers, sums)
+        attempt.clock = (setup.start_step or 0) - 1
+        self.is_saving = True  # the next sync is for a checkpoint. A program may use `flush` for its first.
         self.exchange = open_exchange(options, attempt.ranks, setup.start_step, attempt.log, attempt.reporter)
         self.merge_sink: Sink = self.exchange or attempt.local_sink  # takes this rank's part of a metric
         self.step_values = None if sums is None else StepValueSender(self.merge_sink, sums)
@@ -71,6 +75,9 @@ class TrainingParts:
             watch_training(partial(self.status.has_reached, setup.max_steps))
         attempt.parts.append(self)
 
+    def start_clock(self, step: int) -> None:
+        self.attempt.local_sink.put(NoteRecord(ClockNote(step)))
+
     def on_epoch_end(self, step: int) -> None:
         self.probes.on_epoch_end(step)
         self._wait_for_probes(0)
@@ -91,6 +98,9 @@ class TrainingParts:
         self._wait_for_probes(deadline - time.monotonic())
         if self.exchange is not None:
             self.exchange.flush(self._time_for_ranks(deadline))
+        if self.is_saving:
+            self.is_saving = False
+            self.attempt.local_sink.put(NoteRecord(SavedNote(self.status.step)))
 
     def close(self, ending: Ending) -> None:
         deadline = time.monotonic() + ending.patience_sec

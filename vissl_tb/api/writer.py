@@ -13,7 +13,7 @@ import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from vissl_tb.api.attempt import Attempt, LogTarget
+from vissl_tb.api.attempt import Attempt, LogTarget, joining_lock
 from vissl_tb.common.file_names import PROJECTOR_CONFIG_NAME
 from vissl_tb.common.moved_modules import LoadsOldPickles
 from vissl_tb.common.records import (
@@ -111,10 +111,9 @@ class _EventRouter(FileWriter):
     @property
     def _file_name(self) -> str:
         """Return the event file's path, which some frameworks read in order to upload it."""
-        self._writer._sink()
+        attempt = self._writer._sink()
         self._writer.flush()
-        attempt = self._writer._attempt
-        assert attempt is not None and attempt.log is not None
+        assert attempt.log is not None
         return str(attempt.log.event_file)
 
     def add_event(self, event: Event, step: Any = None, walltime: float | None = None) -> None:
@@ -175,7 +174,9 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
         if attempt.directory != self._target.directory:
             self.log_dir = str(attempt.directory)
         # If this writer opens a later attempt, that goes on in the same log and supersedes nothing.
-        self._target = replace(self._target, directory=attempt.directory, start_step=None)
+        self._target = replace(
+            self._target, directory=attempt.directory, start_step=None, infers_start=self._target.is_shared
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the writer without its attempt. The copy opens one of its own when it is used."""
@@ -211,11 +212,12 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
             and walltime is None
             and type(tag) is str  # an enum or NumPy's text may equal a known tag
             and tag in self._known_tags
+            and self._attempt is not None
             and 0 <= global_step < _STEP_LIMIT
             and self._reporter.pending_error is None
             and not (gpu.is_built and gpu.is_capturing())
         ):
-            self._put_scalar((global_step, time.time(), tag, scalar_value))
+            self._put_scalar((global_step, time.time(), tag, scalar_value, self._attempt.clock))
             return
         if refuses_capture(self._reporter):
             return
@@ -256,8 +258,8 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
     ) -> None:
         """Record hyperparameters and their results. The arguments are those of torch's `add_hparams`.
 
-        Unlike torch's, they go into this run, unless it has others already or `run_name` is given. The step
-        defaults to the run's last.
+        Unlike torch's, they go into this run, unless it has other hyperparameters or one of the metrics
+        already, or `run_name` is given. The step defaults to the run's last.
         """
         if refuses_capture(self._reporter):
             return
@@ -349,7 +351,7 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
         except OSError as error:
             self._reporter.storage_fault("embedding", f"skipping the embedding {tag!r}: {error}", error)
         else:
-            sink.put(Embedding(renderer._projector_config.embeddings[0], files))
+            sink.put(Embedding(renderer._projector_config.embeddings[0], files, time.time()))
 
     @never_compiled
     def flush(self) -> None:
@@ -370,7 +372,8 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
 
     def _end(self, error: BaseException | None) -> None:
         if self._attempt is not None and self._owns_attempts and not self._is_guest:
-            self._attempt.close(error)
+            with joining_lock():
+                self._attempt.close(error)
         elif self._attempt is not None:
             self._attempt.flush()
         if self._owns_attempts:
@@ -383,14 +386,14 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
         self.all_writers = {self.log_dir: self._router}  # type: ignore[assignment]
         return self._router
 
-    def _sink(self) -> Sink:
-        """Return where records go, first opening an attempt if that is this writer's job."""
+    def _sink(self) -> Attempt:
+        """Return the attempt that takes the records, first opening one if that is this writer's job."""
         self._reporter.raise_pending()
         attempt = self._attempt
         if attempt is None or (attempt.closed and self._owns_attempts):
             self.attach(attempt := self._open_attempt())
         attempt.on_call()
-        return attempt.local_sink
+        return attempt
 
     def _open_attempt(self) -> Attempt:
         return Attempt(replace(self._options, standalone=True), self._target)

@@ -1,9 +1,12 @@
 """The command `vissl-tb run`, which gives an unchanged script exact curves."""
 
+import errno
 import os
+import shutil
 from pathlib import Path
 
 import click
+import psutil
 
 from vissl_tb.cluster.signals import restore_default_dispositions
 from vissl_tb.common.text import printable
@@ -34,9 +37,26 @@ def run(checkpoint_dir: str | None, command: tuple[str, ...]) -> None:
     variables = swap_variables(None if folder is None else Path(folder).expanduser())
     restore_default_dispositions()
     try:
-        os.execvpe(command[0], command, {**os.environ, **variables})
+        _become(command, {**_environment_at_start(), **variables})
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or str(error)
         hint = f"; write `-- python {command[0]}`" if command[0].endswith(".py") else ""
         click.echo(printable(f"Error: cannot run {command[0]!r}: {reason}{hint}"), err=True)
         raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None  # as a shell does
+
+
+def _environment_at_start() -> dict[str, str]:
+    """Return the environment without the `LC_CTYPE` that Python sets in the C locale."""
+    at_start = psutil.Process().environ()
+    others = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+    return others | {name: at_start[name] for name in at_start.keys() & {"LC_CTYPE"}}
+
+
+def _become(command: tuple[str, ...], environment: dict[str, str]) -> None:
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or command[0].endswith(".py"):
+            raise
+        # A script with no `#!` line. Shells and `env` run it so.
+        os.execve("/bin/sh", ["sh", shutil.which(command[0]) or command[0], *command[1:]], environment)

@@ -142,3 +142,8 @@ def _ask(name: str, resolver: Resolver | EntryPoint, env: Env) -> Job | None:
     if job is not None and not (isinstance(job, Job) and isinstance(job.id, str) and job.id):
         raise InputError(f"the job resolver {name!r} must return None or a Job with a text id, not {job!r}")
     return job
+
+
+def restart_of_this_job() -> str:
+    """Return how often the scheduler and the launcher have restarted the job, as in "2.0"."""
+    return f"{scheduler_job().restart_count}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"

@@ -10,6 +10,7 @@ A plain log has only these four files. `docs/format.md` describes what is in the
 """
 
 import re
+from collections import Counter
 
 from vissl_tb.common.text import path_component, short_hash
 
@@ -18,6 +19,7 @@ INDEX_NAME = "vissl_tb.index"
 OWNER_NAME = "vissl_tb.owner"
 HEARTBEAT_NAME = "vissl_tb.pulse"
 SUBMITTED_NAME = "vissl_tb.submitted"  # from `launch` until the job opens its log
+FOLDER_RECORDS = "vissl_tb.folders"  # under `vissl-tb run`: which of the script's folders each run came from
 CLOCK_PREFIX = ".clock-"  # of a file that exists for an instant, to read the file server's clock
 
 CSV_FOLDER = "csv"
@@ -25,8 +27,8 @@ CSV_SUFFIX = ".csv"
 CSV_POSITION_NAME = "vissl_tb.csv-position"
 PROJECTOR_CONFIG_NAME = "projector_config.pbtxt"
 
-ARCHIVE_PREFIX = "earlier-"  # with a number: a finished run that a new one has started over
-ASIDE_PREFIX = "aside-"  # with an attempt's number: its points that would have hidden history
+ARCHIVE_PREFIX = "earlier-"  # with a number: the run as it was before a rewind that no preemption explains
+ASIDE_PREFIX = "aside-"  # with a number: an attempt's points that would have hidden history
 EVALUATION_SUB_RUN = "evaluation"
 VALIDATION_BATCHES_SUB_RUN = "validation_batches"
 TEST_BATCHES_SUB_RUN = "test_batches"
@@ -51,6 +53,8 @@ FILE_STORE_NAME = ".{}.vissl_tb"  # beside the file of a process group's `FileSt
 TABLE_PART = ".{table}.{token}.part"  # one rank's rows of a `SampleTable`
 DRAFT = ".{}.draft"  # what is about to replace a file
 
+_hparams_calls = Counter[tuple[str, str]]()
+
 
 def is_event_file(name: str) -> bool:
     """Return whether TensorBoard would read a file of this name."""
@@ -74,8 +78,11 @@ def sorted_view_name(prefix: str, parts: int, revision: int, digest: str) -> str
     return f"{prefix}.sorted-{parts:09d}-{revision:04d}-{digest}"
 
 
-def hparams_sub_run(checksum: int) -> str:
-    return f"hparams-{checksum:08x}"
+def hparams_sub_run(folder: str, content: object) -> str:
+    """Name a call of `add_hparams` by its content and its count, so a resumed script gets the same name."""
+    digest = short_hash(repr(content))
+    _hparams_calls[folder, digest] += 1
+    return f"hparams-{digest}-{_hparams_calls[folder, digest]}"
 
 
 def format_1_fence_name(event_file: str) -> str:

@@ -81,9 +81,9 @@ class NullSink:
         return False
 
 
-# One `add_scalar` as (step, wall time, tag, value), with `on_repeat="write"`. It is a bare tuple because the
-# garbage collector stops tracking those. With instances, its full collections made the call 2.5 times slower.
-Scalar = tuple[int, float, str, float]
+# One `add_scalar` as (step, wall time, tag, value, clock), with `on_repeat="write"`. It is a bare tuple
+# because the garbage collector stops tracking those. With instances, the call was 2.5 times slower.
+Scalar = tuple[int, float, str, float, int | None]
 SCALAR_BYTES = 160
 
 
@@ -105,6 +105,7 @@ class Scalars(Record):
     at_last_step: bool = False  # write at the log's last step, in place of `step`
     sub_run: str = ""  # write to this folder inside the log
     only_below_end: bool = False  # use `sub_run` only if the log has come further than `step`
+    clock: int | None = None  # the step of the last `on_step` before the call; None stands for `step`
 
     @property
     def size(self) -> int:
@@ -190,6 +191,7 @@ class Histograms(Record):
     tags: Tags
     counted: Sequence["BucketCounts"]
     on_repeat: OnRepeat = "keep_first"
+    clock: int | None = None
     is_heavy = True
 
     @property
@@ -207,6 +209,7 @@ class Encoded(Record):
     event: Any
     sub_run: str = ""
     is_heavy: bool = True
+    clock: int | None = None
 
     @property
     def size(self) -> int:
@@ -219,6 +222,8 @@ class Embedding(Record):
 
     info: Any  # an `EmbeddingInfo`, whose `tensor_name` is `<tag>:<step>`
     files: dict[str, bytes]  # by path inside the log
+    wall_time: float
+    clock: int | None = None
     is_heavy = True
 
     @property
@@ -228,10 +233,11 @@ class Embedding(Record):
 
 @dataclass(slots=True)
 class HparamsRecord(Record):
-    """One `add_hparams`. It goes into the run, or into a sub-run if the run has other hyperparameters."""
+    """One `add_hparams`. It goes into the run, or into a sub-run if it would replace something there."""
 
     hparams: list[Encoded]
     metrics: Scalars
+    clock: int | None = None
 
     def poll(self) -> bool:
         return self.metrics.poll()

@@ -11,9 +11,12 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from enum import IntEnum
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from vissl_tb.common.queues import get_within
 from vissl_tb.common.records import SCALAR_BYTES, Record, Scalar
@@ -23,6 +26,7 @@ INBOX_BYTES = 48 << 20
 _BUSY_BYTES = 4 << 20  # with a longer backlog, callers pause to let the thread run
 _STALLED_AFTER_SEC = 1.0
 _DEVICE_POLL_SEC = 0.002
+_T = TypeVar("_T")
 
 
 class FlushLevel(IntEnum):
@@ -84,6 +88,8 @@ class Worker(ABC):
         self._abandon_at = math.inf
         self._easy_backlog = _BUSY_BYTES  # up to this, `put` checks nothing; -1 makes it always check
         self._closing = False
+        self._stalled_at = -math.inf  # nobody waits for room again until the worker has made progress
+        self._patience_sec = 0.0  # callers wait for room until the worker has taken nothing for this long
         self._progressed_at = time.monotonic()
         self._wakeups: SimpleQueue[FlushRequest | None] = SimpleQueue()
         self._flush_requests: list[FlushRequest] = []
@@ -230,7 +236,7 @@ class Worker(ABC):
         """Queue a heavy record. Scalars count against its room, but it does not count against theirs."""
         if self._easy_backlog < 0 and not self._admits():
             return False
-        if self._heavy_offered - self._heavy_taken + self._offered - self._taken > INBOX_BYTES:
+        if not self._has_room(lambda: self._heavy_offered - self._heavy_taken + self._offered - self._taken):
             self.dropped += 1
             self._overflow()
             return False
@@ -238,6 +244,18 @@ class Worker(ABC):
         self._inbox.append(record)
         if self._is_asleep:
             self.wake()
+        return True
+
+    def _has_room(self, backlog: Callable[[], int]) -> bool:
+        """Return whether the inbox has room, first waiting for it while the worker makes progress."""
+        began = time.monotonic()
+        while backlog() > INBOX_BYTES:
+            has_waited = time.monotonic() - max(began, self._progressed_at) >= self._patience_sec
+            if has_waited or self._stalled_at > self._progressed_at or self._has_ended:
+                self._stalled_at = time.monotonic()
+                return False
+            self.wake()
+            time.sleep(0.005)
         return True
 
     def _admits(self) -> bool:
@@ -248,7 +266,7 @@ class Worker(ABC):
         if self._closing:
             self._reporter.warn("closed", "ignoring values that were logged after close()")
             return False
-        if self._offered - self._taken > INBOX_BYTES:
+        if not self._has_room(lambda: self._offered - self._taken):
             self.dropped += 1
             self._overflow()
             return False
@@ -324,3 +342,21 @@ def wake_all_workers() -> None:
     with suppress(RuntimeError):  # another thread is adding one; then each wakes at its own time
         for worker in list(_workers):
             worker.wake()
+
+
+def in_background(work: Callable[[], _T]) -> "Future[_T]":
+    """Run a function on a daemon thread. An executor's thread would keep the process from exiting."""
+    future: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+        wake_all_workers()  # the one that takes the result may be asleep
+
+    try:
+        threading.Thread(target=run, name="vissl_tb background", daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+        run()
+    return future

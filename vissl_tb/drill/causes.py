@@ -39,7 +39,7 @@ def likely_cause(difference: Difference, unbroken: Path, resumed: Path) -> str:
             "this folder's name changes from run to run. Give it a fixed name, or use --ignore for its tags."
         )
     overview = load_index(unbroken / difference.run).overview
-    is_dense = tag in dense_tags(overview.tag_stats())
+    is_dense = tag in dense_tags(overview.summaries)
     if difference.second is None:
         return _why_missing(is_hook="Job/restarts" in overview.latest)
     if difference.first is None and is_dense:
@@ -50,7 +50,8 @@ def likely_cause(difference: Difference, unbroken: Path, resumed: Path) -> str:
             "checkpoint, where it cannot be told from a point that counts. Restore the random state, and log "
             "the loss at every step."
         )
-    return _why_other_value(difference, resumes, is_on_main_axis=is_dense or tag in overview.main_axis_tags)
+    is_on_clock = tag in overview.summaries and overview.summaries[tag].is_on_clock
+    return _why_other_value(difference, resumes, is_on_main_axis=is_dense or is_on_clock)
 
 
 def _why_missing(*, is_hook: bool) -> str:

@@ -75,7 +75,7 @@ def _wrap_event_file_writer(writer_class: Any, injected: InjectedSignal) -> None
         add_event(self, event)
         self.known_tags.clear()  # so that every call comes this way
         for value in event.summary.value:
-            injected.send_if_due(event.step, self.log().directory, value.tag)
+            injected.send_if_due(event.step, self.attempt().log.directory, value.tag)
 
     writer_class.add_event = add_and_signal
 
@@ -89,7 +89,7 @@ def _wrap(method: Callable[..., None], step_argument: str, injected: InjectedSig
         if self._attempt is not None and self._attempt.log is not None:
             arguments = signature.bind(self, *args, **kwargs).arguments
             injected.send_if_due(
-                arguments.get(step_argument) or 0, self._attempt.directory, arguments.get("tag")
+                arguments.get(step_argument) or 0, self._attempt.log.directory, arguments.get("tag")
             )
 
     return log_and_signal

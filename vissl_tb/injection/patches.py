@@ -14,14 +14,15 @@ _warned: set[str] = set()
 
 
 def _swap_event_file_writer(module: Any) -> None:
-    stock_class, stock_init = module.EventFileWriter, module.SummaryWriter.__init__
+    stock_class = getattr(module.EventFileWriter, "stock_class", module.EventFileWriter)
+    stock_init = module.SummaryWriter.__init__
 
     def make_event_file_writer(logdir: Any, *args: Any, **kwargs: Any) -> Any:
         if "://" not in str(logdir):
             try:
-                from vissl_tb.api.event_file_writer import EventFileWriter, speed_up_add_scalar
+                from vissl_tb.api.event_file_writer import EventFileWriter, adapt_summary_writer
 
-                speed_up_add_scalar(module)
+                adapt_summary_writer(module)
                 return EventFileWriter(logdir, *args, **kwargs)
             except Exception as error:
                 _warn(f"cannot start in {sys.executable} ({error!r})")
@@ -42,6 +43,26 @@ def _swap_event_file_writer(module: Any) -> None:
     module.EventFileWriter, module.SummaryWriter.__init__ = make_event_file_writer, init_and_open
 
 
+def _swap_tensorboards_own_writer(module: Any) -> None:
+    """Serve the scripts that use TensorBoard's `EventFileWriter` with no `SummaryWriter` above it."""
+    stock = module.EventFileWriter
+
+    class EventFileWriter(stock):  # type: ignore[misc, valid-type]
+        stock_class = stock
+
+        def __new__(cls, logdir: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if cls is EventFileWriter and "://" not in str(logdir):  # a subclass relies on the stock insides
+                try:
+                    from vissl_tb.api import event_file_writer
+
+                    return event_file_writer.EventFileWriter(logdir, *args, **kwargs)
+                except Exception as error:
+                    _warn(f"cannot start in {sys.executable} ({error!r})")
+            return super().__new__(cls)
+
+    module.EventFileWriter = EventFileWriter
+
+
 def _warn(problem: str) -> None:
     if not _warned:
         _warned.add(problem)
@@ -56,7 +77,8 @@ def patch(module: Any) -> None:
         install(module)
         return
     try:
-        _swap_event_file_writer(module)
+        is_tensorboards = module.__name__.startswith("tensorboard.")
+        (_swap_tensorboards_own_writer if is_tensorboards else _swap_event_file_writer)(module)
     except AttributeError as error:
         _warn(f"does not know this version of {module.__name__} ({error})")
 

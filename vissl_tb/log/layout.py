@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from vissl_tb.common.file_names import event_file_name, format_1_fence_name, is_event_file
@@ -24,9 +25,18 @@ def next_event_file(directory: Path, after: str = "", suffix: str = "") -> Path:
     return directory / event_file_name(time.time(), socket.gethostname(), suffix, newest)
 
 
-def find_logs(root: Path) -> list[Path]:
-    """List every folder at or under `root` that has event files."""
-    return sorted(Path(folder) for folder, _, names in os.walk(root) if any(map(is_event_file, names)))
+def find_logs(root: Path, belongs: Callable[[str], bool] = is_event_file) -> list[Path]:
+    """List every folder at or under `root` that has event files, but for those that only link to another."""
+    found = {Path(folder): list(filter(belongs, names)) for folder, _, names in os.walk(root)}
+    logs = [folder for folder, names in found.items() if names]
+    linking = [log for log in logs if all((log / name).is_symlink() for name in found[log])]
+    real = {log.resolve() for log in logs} if linking else set()
+    repeated = {
+        log
+        for log in linking
+        if all((log / it).resolve().parent in real - {log.resolve()} for it in found[log])
+    }
+    return sorted(set(logs) - repeated)
 
 
 def safe_names(sub_runs: list[str]) -> list[str]:

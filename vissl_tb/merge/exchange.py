@@ -108,7 +108,9 @@ class Exchange(Worker):
             )
             width = 2 + len(record.values)
             message.entries.append(
-                MetricEntry(record.step, horizon, record.rule, record.reduction, record.tags, width)
+                MetricEntry(
+                    record.step, horizon, record.rule, record.reduction, record.tags, width, record.clock
+                )
             )
             message.numbers.extend((record.wall_time, record.weight[0], *record.values))
             size += 60 + 8 * width + (0 if record.tags in spelt else size_of_tags(record.tags))

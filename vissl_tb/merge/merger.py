@@ -208,7 +208,7 @@ class Merger:
             given = RankValues(
                 step, pending.wall_time, group.tags, ranks[order], weights[order], values[order]
             )
-            self._sink.put(reduce_across_ranks(group.reduction, given))
+            self._sink.put(reduce_across_ranks(group.reduction, given, group.clock))
             if group.reduction is Reduction.SECTION:
                 self.on_section(given)
 

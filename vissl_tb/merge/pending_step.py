@@ -33,6 +33,7 @@ class TagGroup:
     tags: Tags
     rule: CompletionRule
     reduction: Reduction | None  # None if the ranks disagree
+    clock: int | None = None
     blocks: list[Block] = field(default_factory=list)
     shard_tags: list[Tags] = field(default_factory=list)  # for shard statistics: the tags of each block
 
@@ -85,7 +86,7 @@ class PendingStep:
 
     def _extend(self, group: TagGroup | None, tags: Tags, entry: MetricEntry, block: Block) -> None:
         if group is None:
-            group = self._enter(TagGroup(tags, entry.rule, entry.reduction))
+            group = self._enter(TagGroup(tags, entry.rule, entry.reduction, entry.clock))
             self.size += _BYTES_PER_TAG * len(tags)
         elif group.reduction is not entry.reduction:
             group.reduction = None
@@ -103,7 +104,9 @@ class PendingStep:
         del self.groups[group.tags]
         indices = {tag: index for index, tag in enumerate(group.tags)}
         taken = [indices.pop(tag) for tag in tags]
-        part = TagGroup(tags, group.rule, group.reduction, [block.columns(taken) for block in group.blocks])
+        part = TagGroup(
+            tags, group.rule, group.reduction, group.clock, [it.columns(taken) for it in group.blocks]
+        )
         if indices:
             left = list(indices.values())
             group.tags, group.blocks = tuple(indices), [block.columns(left) for block in group.blocks]

@@ -63,6 +63,7 @@ class MetricEntry(NamedTuple):
     reduction: Reduction
     tags: Tags
     width: int
+    clock: int | None = None
 
 
 @dataclass
@@ -139,7 +140,8 @@ class Packer:
                 key = self._keys.keep(entry.tags, digest, size_of_tags(entry.tags))
             if again or known is None:
                 spelt[key] = entry.tags
-            entries.append((entry.step, entry.horizon, entry.rule, entry.reduction.value, key, entry.width))
+            step, horizon, rule, reduction, _, width, clock = entry
+            entries.append((step, horizon, rule, reduction.value, key, width, clock))
         fields = [
             entries,
             spelt,
@@ -188,14 +190,14 @@ class Unpacker:
     def _message(self, description: bytes) -> Message | None:
         described, spelt, (reach, state, lost, is_resting), *others = json.loads(description)
         entries = []
-        for step, horizon, rule, reduction, key, width in described:
+        for step, horizon, rule, reduction, key, width, clock in described:
             tags = self._tag_sets.get(key)
             if tags is None and key in spelt:
                 tags = self._tag_sets.keep(key, tuple(spelt[key]), size_of_tags(spelt[key]))
             if tags is None:
                 return None
             entries.append(
-                MetricEntry(step, horizon, CompletionRule(rule), Reduction(reduction), tags, width)
+                MetricEntry(step, horizon, CompletionRule(rule), Reduction(reduction), tags, width, clock)
             )
         progress = RankUpdate(RankProgress(*reach), RankState(state), tuple(map(tuple, lost)), is_resting)
         return Message(progress, entries, array("d"), *others)

@@ -22,13 +22,13 @@ class RankValues(NamedTuple):
     values: _Floats
 
 
-def reduce_across_ranks(reduction: Reduction, given: RankValues) -> Record:
+def reduce_across_ranks(reduction: Reduction, given: RankValues, clock: int | None) -> Record:
     with np.errstate(all="ignore"):
         values = _BY_COLUMN[reduction](given).tolist()
     if reduction in (Reduction.STEP_MEAN, Reduction.STEP_SUM):
         weight = (float(_in_order(given.weights)),)
         return StepValues(given.step, given.wall_time, given.tags, values, weight, reduction)
-    return Scalars(given.step, given.wall_time, given.tags, values)
+    return Scalars(given.step, given.wall_time, given.tags, values, clock=clock)
 
 
 def _in_order(rows: _Floats) -> _Floats:

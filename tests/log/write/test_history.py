@@ -93,7 +93,18 @@ def test_a_branch_has_its_parents_history_and_its_own_hyperparameters(served, wa
 def test_finished_runs_are_kept_and_abandoned_ones_are_not(served, warned):
     folder, _ = served
     train(folder, "r", 0, 30, 1)
-    killed_while_copying(folder, "r", 0, 40, 9)
+
+    def killed_before_any_save():
+        with TensorboardHook(folder, job_id="r") as hook:
+            hook.log_hparams({"value": 2})
+            hook.on_start(0)
+            for step in range(40):
+                hook.on_step(step)
+                hook.log(step, {"loss": 9})
+            hook.writer.flush()
+            die()
+
+    until_killed(killed_before_any_save)
     train(folder, "r", 0, 20, 2)
     train(folder, "r", 0, 10, 3)
     expected = {"r": flat(3, 0, 10), "r/earlier-1": flat(1, 0, 30), "r/earlier-2": flat(2, 0, 20)}
@@ -172,12 +183,15 @@ def test_the_warnings_name_the_keys_that_help(started, tmp_path, warned):
 
 
 def test_a_writers_repeats_are_written_as_by_the_stock_one_but_not_again_after_a_resume(tmp_path, log_dir):
-    for start in (0, 1):
+    def script(start):
         with vissl_tb.open_writer(tmp_path, start_step=start) as writer:
             for number in range(5):
                 writer.add_scalar("return", float(number))
                 writer.add_text("note", str(number))
                 writer.add_hparams({"lr": number}, {"best": number}, global_step=0)
+
+    for start in (0, 1):
+        Child(script, start).result()
     assert raw_points(log_dir, "return") == [(0, number) for number in range(5)]
     assert read_scalars(log_dir)["return"] == [(0, 4)]
     assert len(accumulator(log_dir).Tensors("note/text_summary")) == 5

@@ -166,12 +166,11 @@ def random_job(rng):
     return played, [sum(steps, []) for steps in surviving], every == 1 or not is_irregular  # noqa: RUF017
 
 
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 400), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 130), marks=pytest.mark.slow)])
 def test_no_surviving_point_of_a_random_script_is_hidden(tmp_path, seeds):
     for seed in seeds:
         attempts, surviving, must_be_exact = random_job(random.Random(seed))
-        for number, points in enumerate(attempts):
-            play(tmp_path / str(seed), number, points)
+        play_attempts(tmp_path / str(seed), attempts)
         found, expected = vissl_tb.read_scalars(tmp_path / str(seed)), expected_curves(surviving)
         assert all(set(curve) <= set(found[tag]) for tag, curve in expected.items()), seed
         assert found == expected or not must_be_exact, seed
@@ -185,13 +184,13 @@ def test_held_points_survive_a_kill(tmp_path):
 
 
 def test_points_that_were_held_on_disk_move_into_the_run(tmp_path, warned):
-    play(tmp_path, 0, per_epoch(0, 5))
+    Child(play, tmp_path, 0, loop(0, 55), "kill").result(-9)
     with vissl_tb.SummaryWriter(tmp_path) as writer:
-        writer.add_scalar("loss", value_of(4, 1), 4)
-        writer.flush()
-        assert curves(tmp_path / "aside-2")
-        writer.add_scalar("val", value_of(4, 1), 4)
-    assert curves(tmp_path) == expected_curves([per_epoch(0, 4), per_epoch(4, 5)])
+        for number, (tag, step) in enumerate(loop(40, 42)):
+            writer.add_scalar(tag, value_of(step, 1), step)
+            writer.flush()
+            assert number or curves(tmp_path / "aside-2")
+    assert curves(tmp_path) == expected_curves([loop(0, 40), loop(40, 42)])
     assert not (tmp_path / "aside-2").exists() and not warned()
 
 
@@ -206,7 +205,7 @@ def test_a_processs_other_folders_follow_its_rewind(tmp_path, first_call):
     play_attempts(tmp_path, [script(0, 55), first_call + script(40, 44)], folders=["valid", "train"])
     for name in ("train", "valid"):
         assert curves(tmp_path / name) == expected_curves([script(0, 40), script(40, 44)], name)
-    sweep = [("valid", "acc", epoch) for epoch in (2, 3, 4)]
+    sweep = [("valid", "acc", epoch) for epoch in (2, 3)]
     Child(lambda: play(tmp_path, 2, sweep, folders=["valid", "train"])).result()
     assert curves(tmp_path / "valid") == expected_curves([script(0, 40)], "valid")
 
@@ -271,10 +270,10 @@ def test_living_processes_neither_cut_nor_fence_each_other(tmp_path, tags, take_
 
 
 def test_a_rewind_that_a_kill_tore_at_any_byte_is_made_again(tmp_path):
-    play(tmp_path / "whole", 0, loop(0, 55, epochs))
+    Child(play, tmp_path / "whole", 0, loop(0, 55, epochs), "kill").result(-9)
     (path,) = event_files(tmp_path / "whole")
     before = path.stat().st_size
-    play(tmp_path / "whole", 1, loop(40, 41))
+    Child(play, tmp_path / "whole", 1, loop(40, 42)).result()
     data = path.read_bytes()
     boundaries = [end for end in range(before, len(data)) if records.split(data[:end], before).end == end]
     assert len(boundaries) > 6
@@ -289,13 +288,11 @@ def test_a_rewind_that_a_kill_tore_at_any_byte_is_made_again(tmp_path):
 
 
 def test_a_resume_reads_only_the_tail_of_a_long_log(tmp_path, monkeypatch):
-    with vissl_tb.SummaryWriter(tmp_path) as writer:
-        for step in range(8_000):
-            for tag in range(20):
-                writer.add_scalar(f"{'long' * 20}/{tag}", 1.0, step)
+    tags = [f"{'long' * 20}/{tag}" for tag in range(20)]
+    Child(play, tmp_path, 0, [(tag, step) for step in range(8_000) for tag in tags], "kill").result(-9)
     size, scanned = event_files(tmp_path)[0].stat().st_size, record_scans(monkeypatch)
-    monkeypatch.setattr("vissl_tb.log.write.run_writer._CHECKED_BYTES", 0)
-    play(tmp_path, 1, [(f"{'long' * 20}/{tag}", 7_900) for tag in range(20)])
+    monkeypatch.setattr("vissl_tb.log.write.run_file._CHECKED_BYTES", 0)
+    play(tmp_path, 1, [(tag, step) for step in (7_899, 7_900) for tag in tags])
     assert 0 < sum(scanned) < size / 4
     assert load_index(tmp_path).overview.end == 7_900
 

@@ -5,7 +5,7 @@ import pytest
 from vissl_tb import SummaryWriter, read_scalars
 from vissl_tb.common.file_names import INDEX_NAME
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.write import ownership, run_writer
+from vissl_tb.log.write import archive, closed_runs, ownership, run_file
 
 from support.commands import command
 from support.internals import record_scans
@@ -16,7 +16,7 @@ from support.ramps import log_ramp, ramp
 @pytest.mark.parametrize("is_large", [False, True])
 def test_points_are_not_left_behind_damage(started, log_dir, warned, monkeypatch, is_large):
     if is_large:
-        for module in (run_writer, ownership):
+        for module in (run_file, ownership):
             monkeypatch.setattr(module, "CHECKED_AT_ONCE_BYTES", 0)
     with started() as hook:
         log_ramp(hook, 0, 1000)
@@ -35,7 +35,7 @@ def test_points_are_not_left_behind_damage(started, log_dir, warned, monkeypatch
     assert ours[-300:] == ramp(1010, 710) and len(ours) > 850
     assert len(load_index(log_dir).overview.attempts) == 2
     # A placeholder would be the first record of this tag that the Rust server reads, and would hide it.
-    assert b"behind" not in event_files(log_dir)[1].read_bytes()
+    assert b"\x06behind" not in event_files(log_dir)[1].read_bytes()
     assert len(warned("goes on in a new event file")) == is_large
 
 
@@ -45,23 +45,32 @@ def test_a_repeat_of_the_checkpoints_step_is_found_without_a_scan(started, log_d
             log_ramp(hook, first, first + 100)
             hook.flush()
     read = record_scans(monkeypatch)
+    monkeypatch.setattr(archive, "_MOST_COPIED_BYTES", 0)
     monkeypatch.setattr(ownership, "CHECKED_AT_ONCE_BYTES", 0)
-    for start in (19_950, 7000):
+    for start in (19_950, 19_700):
         with started(start) as hook:
             hook.log(start - 1, {"loss": start - 1})
     assert 0 < sum(read) < event_files(log_dir)[0].stat().st_size / 10
     assert raw_points(log_dir, "loss") == ramp(20_000)
 
 
-def test_a_writer_that_is_opened_for_every_point_does_not_grow_the_index(tmp_path):
+def test_plain_writers_that_follow_each_other_are_one_attempt(tmp_path):
+    for step in range(60):
+        with SummaryWriter(tmp_path) as writer:
+            writer.add_scalar("loss", step, step)
+    assert len(load_index(tmp_path).overview.attempts) == 1 and curves(tmp_path) == {"loss": ramp(60)}
+
+
+def test_an_attempt_for_every_point_does_not_grow_the_index(tmp_path):
     sizes = []
     for step in range(60):
+        closed_runs._closed.clear()  # as if each were a process of its own
         with SummaryWriter(tmp_path) as writer:
             writer.add_scalar("loss", step, step)
         sizes.append((tmp_path / INDEX_NAME).stat().st_size)
     assert sizes[-1] < 1.2 * sizes[29] and curves(tmp_path) == {"loss": ramp(60)}
     told = command("why", tmp_path)
-    assert "Attempts 2 to 40 " in told and "ran steps 1 to 39" in told and "Attempt 60 " in told
+    assert "Attempts 1 to 40 " in told and "ran steps 0 to 39" in told and "Attempt 60 " in told
     assert "closed x60" in command("runs", tmp_path)
     (tmp_path / INDEX_NAME).unlink()
     assert command("why", tmp_path) == told

@@ -80,14 +80,13 @@ def live_once(folder, number, steps, start, ending, options):
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.slow
 def test_branches_reruns_repeats_and_any_order_equal_the_model(tmp_path, log_dir, seed):
-    rng, runs, finished = random.Random(seed), {"": {}}, set()
+    rng, runs, finished, must_be_kept = random.Random(seed), {"": {}}, set(), []
 
     def live(number, name, start, is_killed):
         options = {"": {}, "scores": {"run_name": name, "ordered": False}}.get(name, {"branch": name})
         curve = runs.setdefault(name, {step: it for step, it in runs[""].items() if name != "scores"})
-        if start == 0 and name in finished and curve:
-            earlier = [run for run in runs if os.path.dirname(run) == name and "earlier" in run]
-            runs[os.path.join(name, f"earlier-{len(earlier) + 1}")] = dict(curve)
+        if start is not None and name in finished and max(curve, default=-1) > start:
+            must_be_kept.append((name, sorted(curve.items())))
         steps = rng.sample(range(50), 4) if start is None else range(start, start + rng.randint(1, 20))
         for step in [step for step in curve if start is not None and step >= start]:
             del curve[step]
@@ -105,9 +104,9 @@ def test_branches_reruns_repeats_and_any_order_equal_the_model(tmp_path, log_dir
     for name in [name for name in ("", "a", "b") if name in runs][::-1]:
         live(12, name, max(runs[name]) + 1, is_killed=False)
 
-    assert {os.path.relpath(path.parent, log_dir) for path in log_dir.rglob("*tfevents*")} == {
-        it or "." for it in runs
-    }
+    for name, curve in must_be_kept:
+        assert curve in [vissl_tb.read_scalars(it).get("loss") for it in (log_dir / name).glob("earlier-*")]
+    assert not list(log_dir.rglob("aside-*"))
     for name, curve in runs.items():
         assert curve and vissl_tb.read_scalars(log_dir / name)["loss"] == sorted(curve.items())
         found = curves(log_dir / name)["loss"]

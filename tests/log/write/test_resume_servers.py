@@ -179,8 +179,8 @@ def test_an_old_writer_that_is_still_alive_is_named_and_cannot_spoil_the_log(job
         old = Child(linger)
     wait_for((tmp_path / "logged").exists)
     job.check(job.live)
-    (warning,) = job.attempt(20, 40, kill=False)
-    assert f"process {old.process.pid} " in warning
+    warning, archived = job.attempt(20, 40, kill=False)
+    assert f"process {old.process.pid} " in warning and "earlier-1" in archived
     (tmp_path / "replaced").touch()
     assert "taken over" in old.result()[0]
     assert csv_curve(job.log_dir, "loss") == job.check_everywhere()["loss"]

@@ -10,7 +10,7 @@ from vissl_tb.common.text import markdown_cell, name_span, utc
 from vissl_tb.log.format.summaries import text_summary
 from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
 from vissl_tb.log.read.goodput import account_time, ending_of
-from vissl_tb.log.write.event_log import LogObserver
+from vissl_tb.log.write.record_writer import LogObserver
 from vissl_tb.log.write.run_writer import RunWriter
 
 _SCALAR_TAGS = ("Job/restarts", "Job/steps_redone", "Job/goodput")

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -16,10 +15,10 @@ from vissl_tb.cluster import slurm
 from vissl_tb.cluster.environment import LAUNCH_COMMAND_VARIABLE, STDERR_VARIABLE
 from vissl_tb.common.records import Record
 from vissl_tb.common.secrets import masked_command
-from vissl_tb.common.worker import wake_all_workers
+from vissl_tb.common.worker import in_background
 from vissl_tb.log.format.notes import ProvenanceNote
 from vissl_tb.log.submission import remove_submission
-from vissl_tb.log.write.event_log import LogObserver
+from vissl_tb.log.write.record_writer import LogObserver
 from vissl_tb.log.write.run_writer import RunWriter
 
 _GIT_TIMEOUT_SEC = 10
@@ -34,6 +33,8 @@ class Provenance(LogObserver):
         self._complete: Future[ProvenanceNote] | None = None
 
     def on_open(self, run: RunWriter) -> Iterable[Record]:
+        if run.overview.attempts[-1].provenance.command:  # the process has opened the run again
+            return ()
         remove_submission(self._submitted_in, is_in_use=self._submitted_in == run.directory)
         # A spawned process was started with Python's boilerplate, and then given its parent's arguments.
         words = sys.orig_argv if multiprocessing.parent_process() is None else sys.argv
@@ -59,16 +60,13 @@ class Provenance(LogObserver):
 @cache
 def _look_up(pid: int, folder: str, command: str, stderr: str) -> "Future[ProvenanceNote]":
     """Ask git and SLURM once in each process, on a thread of its own, since either may be slow."""
-    future: Future[ProvenanceNote] = Future()
 
-    def ask() -> None:
+    def ask() -> ProvenanceNote:
         note = ProvenanceNote(command, stderr, _git(folder, "rev-parse", "HEAD"))
         note.has_changes = bool(note.commit and _git(folder, "status", "--porcelain", "--untracked-files=no"))
-        future.set_result(replace(note, stderr=stderr or slurm.stderr_of_this_job()))
-        wake_all_workers()
+        return replace(note, stderr=stderr or slurm.stderr_of_this_job())
 
-    threading.Thread(target=ask, name="vissl_tb provenance", daemon=True).start()
-    return future
+    return in_background(ask)
 
 
 def _git(folder: str, *arguments: str) -> str:

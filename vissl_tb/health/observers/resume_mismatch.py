@@ -8,7 +8,7 @@ from vissl_tb.common.text import printable
 from vissl_tb.health.status import TrainingStatus
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.format.notes import AlertNote
-from vissl_tb.log.write.event_log import LogObserver
+from vissl_tb.log.write.record_writer import LogObserver
 from vissl_tb.log.write.run_writer import RunWriter
 
 _TOLERANCE = 0.01
@@ -36,7 +36,7 @@ class ResumeMismatchCheck(LogObserver):
         if run.has_other_hparams:  # then other values are to be expected
             return
         if self._superseded is None:
-            self._superseded = run.previous_step_ranges.points_at(run.directory, step)
+            self._superseded = run.file.previous_step_ranges.points_at(run.directory, step)
         for tag, value in zip(points.tags, points.values, strict=True):
             old = self._superseded.get(tag, math.nan)
             if tag in tags and abs(value - old) > _TOLERANCE * abs(old):

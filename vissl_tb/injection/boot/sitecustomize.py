@@ -18,6 +18,7 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _names: "list[str]" = []
 if os.environ.get("VISSL_TB_RUN"):
     _names += ["torch.utils.tensorboard.writer", "tensorboardX.writer"]
+    _names += ["tensorboard.summary.writer.event_file_writer"]
 if os.environ.get("VISSL_TB_INJECTED_SIGNAL"):
     _names += ["vissl_tb.api.hook", "vissl_tb.api.writer", "vissl_tb.api.event_file_writer"]
 _loaded: "dict[str, Any]" = {"__name__": "patches"}
@@ -52,6 +53,5 @@ _folders = [os.path.abspath(folder) for folder in sys.path]
 _later = sys.path[_folders.index(_FOLDER) + 1 :] if _FOLDER in _folders else []
 _spec = PathFinder.find_spec("sitecustomize", _later)
 if _spec is not None and _spec.loader is not None:
-    _hidden = sys.modules["sitecustomize"] = type(sys)("sitecustomize")
-    _hidden.__spec__, _hidden.__file__ = _spec, _spec.origin
+    _hidden = sys.modules["sitecustomize"] = sys.modules["_frozen_importlib"].module_from_spec(_spec)
     _spec.loader.exec_module(_hidden)

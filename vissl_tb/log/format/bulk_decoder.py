@@ -19,7 +19,7 @@ from vissl_tb.log.format.bulk_framing import Indices, PackedPayloads, at_every_o
 from vissl_tb.log.format.decoder import Decoder
 from vissl_tb.log.format.entries import Column, Entry, ScalarColumns
 from vissl_tb.log.format.framing import Split
-from vissl_tb.log.format.scalars import STEP_OFFSET, ScalarLayout
+from vissl_tb.log.format.scalars import CLOCK_BYTES, CLOCK_KEY, STEP_OFFSET, ScalarLayout
 
 _LONGEST_STEP_BYTES = 9  # a negative step has ten, and is left to the plain decoder
 _SHORTEST_PAYLOAD = STEP_OFFSET + 1 + _LONGEST_STEP_BYTES
@@ -69,7 +69,9 @@ class BulkDecoder(Decoder):
     ) -> _FoundPoints:
         """Return the points of all events that hold only scalars, in order. New tags get a number."""
         found = [_FoundPoints(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))]
-        sizes = payloads.starts + payloads.lengths - summary_starts
+        ends = payloads.starts + payloads.lengths
+        has_clock = at_every_offset(payloads.data, "S2")[ends - CLOCK_BYTES] == CLOCK_KEY
+        sizes = ends - CLOCK_BYTES * has_clock - summary_starts
         distinct, counts = np.unique(sizes, return_counts=True)
         for size in distinct[(distinct > 0) & (counts >= _FEWEST_OF_A_LENGTH)].tolist():
             records = np.flatnonzero(sizes == size)

@@ -4,15 +4,24 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from vissl_tb.common.cache import Cache, size_of_tags
-from vissl_tb.log.format.entries import Entry, ForeignFile, Points, Stepless, new_points
+from vissl_tb.log.format.entries import (
+    EMBEDDING_PREFIX,
+    HPARAMS_PREFIX,
+    Entry,
+    ForeignFile,
+    Points,
+    Stepless,
+    new_points,
+)
 from vissl_tb.log.format.events import checksum_of, hparams_note
 from vissl_tb.log.format.framing import Split, split
-from vissl_tb.log.format.notes import WRITER_NAME, Note, parse_body
-from vissl_tb.log.format.scalars import STEP_OFFSET, ScalarLayout, read_step
+from vissl_tb.log.format.notes import WRITER_NAME, EmbeddingNote, Note, parse_body
+from vissl_tb.log.format.scalars import CLOCK_FIELD, STEP_OFFSET, ScalarLayout, read_step, split_clock
 
 _float32_at = struct.Struct("<f").unpack_from
 _float64_at = struct.Struct("<d").unpack_from
@@ -67,20 +76,23 @@ class Decoder:
 
     def _several(self, payload: bytes, step: int, start: int) -> list[Entry]:
         """Decode an event that is not a known lone scalar. `start` is the offset after its step."""
-        layout = self._layouts.get(len(payload) - start)
-        if layout is not None and (values := layout.decode(payload[start:])):
-            return [new_points(step, _float64_at(payload, 1)[0], layout.tags, values)]
-        return self._parse(payload, start)
+        summary, clock = split_clock(payload[start:])
+        if (tag := self._lone_tags.get(summary[:-4])) is not None:
+            return [new_points(step, _float64_at(payload, 1)[0], (tag,), _float32_at(summary, -4), clock)]
+        layout = self._layouts.get(len(summary))
+        if layout is not None and (values := layout.decode(summary)):
+            return [new_points(step, _float64_at(payload, 1)[0], layout.tags, values, clock)]
+        return self._parse(payload, summary)
 
-    def _parse(self, payload: bytes, start: int) -> list[Entry]:
-        """Decode an event with protobuf, and remember its layout if it holds only scalars."""
+    def _parse(self, payload: bytes, summary: bytes) -> list[Entry]:
+        """Decode an event with protobuf, and remember the layout of its `summary` if that is only scalars."""
         try:
             entries = list(self._interpret(Event.FromString(payload))) or [Stepless(is_content=False)]
         except (DecodeError, UnicodeDecodeError):
             self.unreadable += 1
             return [Stepless(is_content=False)]
         if len(entries) == 1 and isinstance(entries[0], Points) and entries[0].scalar:
-            self._learn(entries[0].tags, payload[start:])
+            self._learn(entries[0].tags, summary)
         return entries
 
     def _learn(self, tags: tuple[str, ...], summary: bytes) -> None:
@@ -95,21 +107,28 @@ class Decoder:
             self._layouts.keep(len(summary), layout, 3 * size_of_tags(tags))
 
     def _interpret(self, event: Event) -> Iterator[Entry]:
-        kind = event.WhichOneof("what")
-        if kind == "summary":
-            yield from self.points_of(event)
+        kind, is_ours = event.WhichOneof("what"), event.source_metadata.writer == WRITER_NAME
+        if kind == "summary" and is_ours:
+            return  # it is part of a rewind, and only TensorBoard needs it
+        if points := list(self.points_of(event)):
+            clock = _clock_of(event)
+            yield from (it._replace(clock=clock) for it in points)
             if hparams := hparams_note(event):
                 yield Note(event.step, event.wall_time, False, hparams)
         elif kind == "session_log":
             rewinds = event.session_log.status == SessionLog.START
             yield Note(event.step, event.wall_time, rewinds, parse_body(event.session_log.msg))
-        elif kind == "file_version" and event.source_metadata.writer != WRITER_NAME:
+        elif kind == "file_version" and not is_ours:
             yield ForeignFile(event.wall_time)
-        elif kind not in (None, "file_version"):
+        elif kind not in (None, "file_version", "summary"):
             yield Stepless(is_content=True)
 
     def points_of(self, event: Event) -> Iterator[Points]:
         """Yield an event's scalars, and then the checksums of its other values."""
+        if event.session_log.msg and isinstance(note := parse_body(event.session_log.msg), EmbeddingNote):
+            yield Points(
+                event.step, event.wall_time, (EMBEDDING_PREFIX + note.tag,), (event.wall_time,), False
+            )
         scalars: dict[str, float] = {}
         others: dict[str, float] = {}
         for value in event.summary.value:
@@ -118,7 +137,7 @@ class Decoder:
                 scalars[value.tag] = value.simple_value
             elif kind == "tensor" and (number := self._tensor_scalar(value)) is not None:
                 scalars[value.tag] = number
-            elif kind not in (None, "obsolete_old_style_histogram"):
+            elif kind not in (None, "obsolete_old_style_histogram") or value.tag.startswith(HPARAMS_PREFIX):
                 others[value.tag] = checksum_of(value)
         for found in (scalars, others):
             if found:
@@ -138,6 +157,14 @@ class Decoder:
             return float(make_ndarray(value.tensor).item())
         except (ArithmeticError, LookupError, TypeError, ValueError, struct.error):
             return None
+
+
+def _clock_of(event: Event) -> int | None:
+    fields = UnknownFieldSet(event)
+    for field in (fields[place] for place in range(len(fields))):
+        if field.field_number == CLOCK_FIELD and isinstance(field.data, int):
+            return field.data - (field.data >> 63 << 64)  # protobuf gives it unsigned
+    return None
 
 
 def _joined(step: int, wall_time: float, tags: list[str], values: list[bytes]) -> Points:

@@ -11,13 +11,15 @@ from vissl_tb.log.format.notes import Note
 HPARAMS_PREFIX = "_hparams_/"
 HPARAMS_TAG = f"{HPARAMS_PREFIX}session_start_info"
 ALERTS_TAG = "Job/alerts"
-TIMED_PREFIXES = ("Job/", "System/")  # our tags that are written by the clock, at the main axis's latest step
+TIMED_PREFIXES = ("Job/", "System/")  # our tags that are written every few seconds, at the latest step
+EMBEDDING_PREFIX = "_projector_/"  # with its tag, this stands for an embedding, which is in no event file
 
 
 class Points(NamedTuple):
     """The values of some tags at one step.
 
-    If `scalar` is false, they are checksums of images, texts and such.
+    If `scalar` is false, they are checksums of images, texts and such. The *clock* is the step of the last
+    `on_step` before they were logged. `clock` is None if that is `step`, or if the attempt has no clock.
     """
 
     step: int
@@ -25,6 +27,7 @@ class Points(NamedTuple):
     tags: tuple[str, ...]
     values: Sequence[float]
     scalar: bool = True
+    clock: int | None = None
 
 
 class Column(NamedTuple):
@@ -62,6 +65,8 @@ Entry = Points | ScalarColumns | Note | ForeignFile | Stepless
 _new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Python
 
 
-def new_points(step: int, wall_time: float, tags: tuple[str, ...], values: Sequence[float]) -> Points:
+def new_points(
+    step: int, wall_time: float, tags: tuple[str, ...], values: Sequence[float], clock: int | None = None
+) -> Points:
     """Make `Points` of scalars. This is for hot loops: it takes half the time of the constructor."""
-    return _new_tuple(Points, (step, wall_time, tags, values, True))
+    return _new_tuple(Points, (step, wall_time, tags, values, True, clock))

@@ -1,23 +1,23 @@
 """Builds the protobuf events that mark a file's start, a note and a rewind, and reads hyperparameters."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog, SourceMetadata
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from vissl_tb.log.format.entries import HPARAMS_TAG
+from vissl_tb.log.format.entries import HPARAMS_TAG, Points
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import WRITER_NAME, HparamsNote, Note, format_body
 
 _LAST_STEP = (1 << 63) - 1
+_OURS = SourceMetadata(writer=WRITER_NAME)
 
 
 def version_event(wall_time: float, version: int = 2) -> Event:
     """Make the event that every event file begins with."""
-    writer = SourceMetadata(writer=WRITER_NAME)
-    return Event(wall_time=wall_time, file_version=f"brain.Event:{version}", source_metadata=writer)
+    return Event(wall_time=wall_time, file_version=f"brain.Event:{version}", source_metadata=_OURS)
 
 
 def framed(event: Event) -> bytes:
@@ -39,23 +39,31 @@ def placeholder_event(step: int, wall_time: float, tags: Sequence[str]) -> Event
     placeholder for a tag with no earlier record would hide that tag for good.
     """
     values = [Summary.Value(tag=tag, obsolete_old_style_histogram=b"x") for tag in tags]
-    return Event(wall_time=wall_time, step=step, summary=Summary(value=values))
+    return Event(wall_time=wall_time, step=step, summary=Summary(value=values), source_metadata=_OURS)
 
 
-def tag_rewind_events(by_tag: Mapping[str, int], wall_time: float) -> list[Event]:
-    """Make the events that rewind each tag to its own step in all of TensorBoard's readers.
+def repeated_point_event(tag: str, point: Points) -> Event:
+    """Make an event that rewinds a scalar tag by giving its last kept point again.
 
-    While the last version that they saw is 1, the Python readers take a falling step for a rewind of that
-    event's tags alone. So each placeholder follows an empty summary at a higher step.
+    Unlike a placeholder, it does not mislead a script that walks the records.
     """
-    tags_by_step: dict[int, list[str]] = {}
-    for tag, step in by_tag.items():
-        tags_by_step.setdefault(step, []).append(tag)
-    events = [version_event(wall_time, version=1)]
-    for step, tags in tags_by_step.items():
-        events.append(Event(wall_time=wall_time, step=min(step + 1, _LAST_STEP), summary=Summary()))
-        events.append(placeholder_event(step, wall_time, tags))
-    return [*events, version_event(wall_time)] if by_tag else []
+    summary = Summary(value=[Summary.Value(tag=tag, simple_value=point.values[point.tags.index(tag)])])
+    return Event(wall_time=point.wall_time, step=point.step, summary=summary, source_metadata=_OURS)
+
+
+def rewinding_own_tags(events: Sequence[Event], wall_time: float) -> list[Event]:
+    """Wrap some events so that each rewinds its own tags in TensorBoard's Python readers too.
+
+    While the last version that they saw is 1, those take a falling step for a rewind of that event's tags
+    alone. So each event follows an empty summary at a higher step.
+    """
+    wrapped = [version_event(wall_time, version=1)]
+    for event in events:
+        wrapped += [
+            Event(wall_time=wall_time, step=min(event.step + 1, _LAST_STEP), summary=Summary()),
+            event,
+        ]
+    return [*wrapped, version_event(wall_time)] if events else []
 
 
 def checksum_of(value: Summary.Value) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from vissl_tb.common.typed_json import from_json, stored_as, to_json
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 WRITER_NAME = "vissl_tb"
 
 
@@ -40,8 +40,11 @@ class StartNote:
     max_steps: int | None = None
     counts_from_one: bool = False  # then `max_steps` is one more than the number of steps
     parent: str = ""  # for a branch: the relative path of the log whose history it begins with
-    # The `earlier-N` folders that are still to be filled with what came before this attempt.
-    pending_archives: list[str] = stored_as("keeps", default_factory=list)
+    named_step: int | None = None  # the `start_step` or `purge_step` that the program gave
+    resumed_from: str = ""  # the id of the job that saved the loaded state
+    # With these, a note that is missing is evidence too.
+    tells_exit: bool = False  # an `ExitNote` follows the `StopNote`, unless the process is killed
+    tells_saves: bool = False  # each checkpoint leaves a `SavedNote`
 
     @property
     def process(self) -> "Process":
@@ -53,12 +56,58 @@ Process = tuple[str, int, float | None]  # tells one process from all others
 
 @dataclass
 class StopNote:
-    """An attempt ends. One that is killed leaves no such note."""
+    """An attempt closes its log. One that is killed leaves no such note."""
 
     ended: str = "closed"  # or "signalled"
     cause: str = ""  # the name of the signal or of the exception
     last_step: int | None = None  # the last one that was run, which may not have been logged
     at_exit: bool = False  # the program did not close it, but just ended
+
+
+@dataclass
+class ReopenNote:
+    """The attempt goes on after its `StopNote`, because its process has made another writer."""
+
+
+@dataclass
+class ExitNote:
+    """The process ends, some time after it has closed the log."""
+
+    cause: str = ""  # the name of the signal or of the exception
+
+
+@dataclass
+class ClockNote:
+    """The attempt has its first `on_step`. From here on, an event whose step is not the clock says so."""
+
+    step: int = 0
+
+
+@dataclass
+class SavedNote:
+    """The program saves a checkpoint, which covers all that it has logged so far."""
+
+    # `LogOverview` fills these in.
+    step: int | None = None  # the last one that was run
+    wall_time: float = 0.0
+
+
+@dataclass
+class EmbeddingNote:
+    """Gives an embedding a place among the points, so that a resume can tell whether it was abandoned."""
+
+    tag: str = ""
+
+
+@dataclass
+class ThreadNote:
+    """Names tags that come from another thread than the process's first points did.
+
+    That thread may have checkpoints of its own, so the others' tags say nothing of what it has abandoned.
+    """
+
+    name: str = ""
+    tags: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -77,14 +126,8 @@ class RewindNote:
 
     by_tag: dict[str, int] = field(default_factory=dict)
     start_step: int | None = None  # if given, the attempt trains, from this step of the main axis
-    archive: str = ""  # the `earlier-N` folder that is to be filled with what came before this note
-
-
-@dataclass
-class MainAxisNote:
-    """Names tags that are known to count the hook's steps, because they came through `on_step`."""
-
-    tags: list[str] = field(default_factory=list)
+    archive: str = ""  # the `earlier-N` folder that holds what came before this note
+    goes_on: bool = False  # with `archive`: the run goes on from its middle, and does not start over
 
 
 @dataclass
@@ -150,8 +193,8 @@ class HparamsNote:
 
 
 @dataclass
-class ArchivedRunNote:
-    """The finished run that this attempt started over is now whole in the folder `name`."""
+class HparamsCallNote:
+    """Names a call of `add_hparams` that went into this run, so that a resume does not add it again."""
 
     name: str = ""
 
@@ -173,14 +216,19 @@ class FirstRewindNote:
 
 @dataclass
 class UnknownNote:
-    """Stands for a note of ours that is damaged, or of a kind from a later release."""
+    """Stands for a note of ours that is damaged, or of a kind that this release does not use."""
 
 
 NoteBody = (
     StartNote
     | StopNote
     | RewindNote
-    | MainAxisNote
+    | ReopenNote
+    | ExitNote
+    | ClockNote
+    | SavedNote
+    | EmbeddingNote
+    | ThreadNote
     | SumsNote
     | ProvenanceNote
     | SharedFailureNote
@@ -188,7 +236,7 @@ NoteBody = (
     | AlertNote
     | SubRunNote
     | HparamsNote
-    | ArchivedRunNote
+    | HparamsCallNote
     | CopiedHistoryNote
     | FirstRewindNote
     | UnknownNote
@@ -197,7 +245,12 @@ _KINDS: dict[str, type[NoteBody]] = {
     "start": StartNote,
     "stop": StopNote,
     "rewind": RewindNote,
-    "main_axis": MainAxisNote,
+    "reopen": ReopenNote,
+    "exit": ExitNote,
+    "clock": ClockNote,
+    "saved": SavedNote,
+    "embedding": EmbeddingNote,
+    "thread": ThreadNote,
     "sums": SumsNote,
     "provenance": ProvenanceNote,
     "shared_failure": SharedFailureNote,
@@ -205,7 +258,7 @@ _KINDS: dict[str, type[NoteBody]] = {
     "alert": AlertNote,
     "sub_run": SubRunNote,
     "hparams": HparamsNote,
-    "kept": ArchivedRunNote,
+    "hparams_call": HparamsCallNote,
     "restated": CopiedHistoryNote,
     "first_rewind": FirstRewindNote,
 }

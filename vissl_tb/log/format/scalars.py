@@ -2,6 +2,7 @@
 
     09 <wall time, float64>  10 <step, varint>  2a <length>      the Event
     0a <length>  0a <length> <tag>  15 <value, float32>          each Summary.Value
+    c1 3e <clock, int64>                                         our own field, if the step is not the clock
 
 Everything but the time, the step and the values is fixed by the tags, so one `struct` call packs
 or unpacks a whole step.
@@ -19,6 +20,8 @@ STEP_OFFSET = 9
 
 _HEAD = struct.Struct("<BdB")
 _FLOAT32 = struct.Struct("<f")
+_CLOCK = struct.Struct("<2sq")
+CLOCK_FIELD, CLOCK_KEY, CLOCK_BYTES = 1000, b"\xc1\x3e", _CLOCK.size  # no UTF-8 text has the byte c1
 
 
 def varint(number: int) -> bytes:
@@ -30,6 +33,18 @@ def varint(number: int) -> bytes:
         number >>= 7
     digits.append(number)
     return bytes(digits)
+
+
+def with_clock(payload: bytes, clock: int | None) -> bytes:
+    """Append the clock to a serialized event, if there is one. TensorBoard skips the field."""
+    return payload if clock is None else payload + _CLOCK.pack(CLOCK_KEY, clock)
+
+
+def split_clock(payload: bytes) -> tuple[bytes, int | None]:
+    """Undo `with_clock` for an event of scalars. Another event's last bytes may merely look like a clock."""
+    if payload[-CLOCK_BYTES : 2 - CLOCK_BYTES] != CLOCK_KEY:
+        return payload, None
+    return payload[:-CLOCK_BYTES], _CLOCK.unpack_from(payload, len(payload) - CLOCK_BYTES)[1]
 
 
 def to_float32(value: float) -> float:

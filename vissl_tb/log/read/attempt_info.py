@@ -19,6 +19,8 @@ class AttemptInfo(StartNote):
     ended: str = ""  # as in its stop note; empty if it was killed or still runs
     cause: str = ""
     at_exit: bool = False
+    exit_cause: str | None = None  # as in its exit note, if it has one
+    has_clock: bool = False
     foreign: bool = False  # another writer wrote it, such as torch's
     first_write: float | None = None  # when `first_step` was logged
     last_point_at: float | None = None
@@ -44,7 +46,8 @@ class AttemptInfo(StartNote):
 
     @property
     def can_be_folded(self) -> bool:
-        return self.closed_cleanly and not self.is_training
+        is_one_point = self.means_to_train and (self.folded or self.first_step == self.last_step)
+        return self.closed_cleanly and (not self.is_training or bool(is_one_point))
 
     @property
     def was_cut_short(self) -> bool:
@@ -52,21 +55,15 @@ class AttemptInfo(StartNote):
         failed_early = self.means_to_train and self.last_step is None
         return (self.is_training or failed_early) and not self.closed_cleanly and self.cause != "SIGINT"
 
+    @property
+    def has_process_finished(self) -> bool:
+        """Return whether its process is known to have come to its end by itself."""
+        return self.closed_cleanly and (self.at_exit or self.exit_cause == "" or not self.tells_exit)
+
     def has_reached_max_steps(self, log_end: int | None) -> bool:
         """Return whether it has run the last step, or has resumed after it. False with no `max_steps`."""
         reached = (-1 if log_end is None else log_end) + self.time_spent.step_size
         return self.max_steps is not None and max(reached, self.start_step or 0) >= self.max_steps
-
-    def move_to_axis(self, lowest: int, step: int) -> None:
-        """Correct steps that were taken from a faster axis.
-
-        The main one began at `lowest`, and is at `step`.
-        """
-        if self.start_step is not None and self.start_step > step:
-            self.start_step = lowest
-        if self.first_step is None or self.first_step > step:
-            self.first_step = max(lowest, self.start_step or 0)
-        self.last_step = step
 
     def fold_in(self, later: "AttemptInfo") -> None:
         """Make this entry stand for the next attempt too."""

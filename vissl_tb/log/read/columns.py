@@ -8,7 +8,7 @@ from operator import itemgetter
 from vissl_tb.log.format.entries import Column
 
 # `Points`, or a plain tuple with its fields.
-Event = tuple[int, float, tuple[str, ...], Sequence[float], bool]
+Event = tuple[int, float, tuple[str, ...], Sequence[float], bool, int | None]
 
 
 def columns_of(events: Sequence[Event]) -> dict[str, Column]:

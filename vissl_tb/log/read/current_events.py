@@ -6,7 +6,7 @@ Branches, archived runs and `vissl-tb compact` are made with this.
 import math
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,12 +16,11 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.log.format.decoder import Decoder
 from vissl_tb.log.format.entries import Points, Stepless
-from vissl_tb.log.format.notes import Note
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.overview import LogOverview
-from vissl_tb.log.read.records import Damage, read_file
+from vissl_tb.log.read.records import Damage, Position, read_file
 from vissl_tb.log.read.rewind import Rewind, UpcomingRewinds
-from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
+from vissl_tb.log.read.timeline import Timeline
 
 _CHUNK_RECORDS = 256
 
@@ -42,7 +41,7 @@ class CurrentEvents:
     logs: Sequence[Path]
     limit: Rewind = field(default_factory=Rewind)  # also leave out what this would supersede
     attempt: int | None = None  # give only what this attempt wrote, superseded or not
-    ends_at: Callable[[Change], bool] = lambda change: False  # is asked of attempts' starts and of notes
+    stop: Position | None = None  # read no further than this
     wanted: Callable[[str, int], bool] | None = None  # asked once for each surviving point, in order
     on_bytes: Callable[[int], None] = lambda count: None  # for a progress bar
     on_damage: Callable[[Damage], None] = lambda damage: None
@@ -67,9 +66,7 @@ class CurrentEvents:
                 if keeps_all and top < safe_below:  # then the chunk need not even be decoded
                     yield from chunk.payloads
                     continue
-                has_ended = yield from self._filter_chunk(chunk, sorter)
-                if has_ended:
-                    break
+                yield from self._filter_chunk(chunk, sorter)
                 safe_below = min(self.limit.lowest_step, self._upcoming.combined.lowest_step)
             for step, tag, payload in sorter.execute("SELECT * FROM points ORDER BY step, tag"):
                 if self.wanted is None or self.wanted(tag, step):
@@ -82,8 +79,6 @@ class CurrentEvents:
             top = -math.inf
             self._tops.append(math.inf)
             for change in timeline.interpret(timeline.decoder.decode(payloads)):
-                if isinstance(change, AttemptStart | Note) and self.ends_at(change):
-                    return rewinds
                 top = max(top, change.step) if type(change) is Points else math.inf
                 if isinstance(change, Rewind):
                     rewinds.append(change)
@@ -92,8 +87,8 @@ class CurrentEvents:
             self.attempts = max(self.attempts, timeline.attempt)
         return rewinds
 
-    def _filter_chunk(self, chunk: _Chunk, sorter: sqlite3.Connection) -> Generator[bytes, None, bool]:
-        """Yield what survives of a chunk, and return whether `ends_at` has ended the log in it."""
+    def _filter_chunk(self, chunk: _Chunk, sorter: sqlite3.Connection) -> Iterator[bytes]:
+        """Yield what survives of a chunk."""
         timeline = chunk.timeline
         for payload in chunk.payloads:
             steps: dict[str, int] = {}
@@ -102,13 +97,10 @@ class CurrentEvents:
                     steps.update(dict.fromkeys(change.tags, change.step))
                 elif isinstance(change, Rewind):
                     self._upcoming.pass_one()
-                elif isinstance(change, AttemptStart | Note) and self.ends_at(change):
-                    return True
                 elif isinstance(change, Stepless) and change.is_content and self._is_chosen(timeline):
                     yield payload
             if steps and self._is_chosen(timeline):
                 yield from self._filter_event(payload, steps, sorter)
-        return False
 
     def _is_chosen(self, timeline: Timeline) -> bool:
         if self.attempt is None:
@@ -142,8 +134,10 @@ class CurrentEvents:
             timeline = Timeline(decoder=decoder())
             paths = known_paths[log] if known else event_files(log)
             for path in paths:
-                offset = 0
-                for part in read_file(path, 0, known.get(path)):
+                offset, end = 0, known.get(path)
+                if self.stop is not None and path.name >= self.stop.file:
+                    end = self.stop.offset if path.name == self.stop.file else 0
+                for part in read_file(path, 0, end):
                     if isinstance(part, Damage):
                         on_damage(part)
                         continue

@@ -1,122 +1,158 @@
-"""Finds the part of a log that a resume abandons, by reading the log backwards from its end.
+"""A log as a new attempt finds it: what the planner of a resume needs to know, and no more."""
 
-The order of the records ties a log's step axes together. Say `loss` counts steps and `val` counts epochs:
-
-    ... loss@39  loss@40  val@4  |  loss@41 ... loss@50  val@5 ... loss@55
-
-A resume whose first `loss` is at step 41 has gone back to the bar. That abandons `loss` from 41 and `val`
-from 5. `val@4` lies in the *gap* between the last kept `loss` and the first abandoned one. It may have been
-logged after the checkpoint, but the resumed run will not log it again, so it stays.
-"""
-
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from vissl_tb.log.format.decoder import Decoder
-from vissl_tb.log.format.entries import Points
-from vissl_tb.log.format.notes import Process
-from vissl_tb.log.read.attempt_info import AttemptInfo
+from vissl_tb.log.format.entries import HPARAMS_PREFIX, TIMED_PREFIXES, Points
+from vissl_tb.log.format.notes import ClockNote, Note, Process, SavedNote
+from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
+from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.overview import LogOverview
-from vissl_tb.log.read.records import BEGINNING
+from vissl_tb.log.read.records import BEGINNING, Position
 from vissl_tb.log.read.rewind import NEVER, Rewind
-from vissl_tb.log.read.tag_stats import dense_tags
+from vissl_tb.log.read.tag_stats import TagSummary, dense_tags
 from vissl_tb.log.read.timeline import AttemptStart, Timeline
+
+_UNKNOWN: Process = ("", 0, None)
+
+
+class OldPoints(NamedTuple):
+    """Some surviving points, the attempt that wrote them, and its clock at the time if it had one."""
+
+    points: Points
+    attempt: AttemptInfo
+    clock: int | None
 
 
 @dataclass
-class AbandonedPart:
-    """What a resume has abandoned in one folder."""
-
-    first_steps: dict[str, int] = field(default_factory=dict)  # of each tag in that part
-    gap_steps: dict[str, int] = field(default_factory=dict)  # each tag's first step in the gap before it
-    since: dict[Process, float] = field(default_factory=dict)  # the wall time from which each one's work is
-
-
 class History:
-    """A log as an attempt found it. Make it before the attempt adds anything to the `overview`."""
+    """The tags, attempts and saves of a log. Only `tail` reads a file."""
 
-    def __init__(self, directory: Path, overview: LogOverview) -> None:
-        self.stats = overview.tag_stats()
-        self.dense = dense_tags(self.stats)
-        self.main_axis_tags = set(overview.main_axis_tags)
-        self.attempts = list(overview.attempts)
-        self._directory = directory
-        self._unordered = set(overview.unordered)
-        self._range_ends = [step_range.end for step_range in overview.step_ranges.closed]
+    tags: Mapping[str, TagSummary]  # those with surviving points, but for hyperparameters
+    attempts: list[AttemptInfo]
+    tail: Callable[[], Iterator[OldPoints]]  # yields the surviving points, from the last to the first
+    end: int | None = None
+    stride: int = 1
+    saves: Collection[SavedNote] = ()
+    unordered: Collection[str] = ()
+    started_over_at: float = 0.0
+    living: Collection[Process] = ()
+    has_sub_runs: bool = False
+    threads: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def most_points(self) -> int:
-        return max((self.stats[tag].points for tag in self.dense), default=0)
-
-    def abandoned_by_steps(self, first_steps: Mapping[str, int]) -> AbandonedPart:
-        """Find what is abandoned if these tags of the training loop go on from these steps."""
-        part = AbandonedPart()
-
-        current = None
-        for attempt, points in self._backwards():
-            if attempt is not current:  # an attempt without the loop's tags was an evaluation, which stays
-                current, part.gap_steps = attempt, {}
-            step, tags = points.step, points.tags
-            loop_tags = [tag for tag in tags if tag in first_steps]
-            if any(step < first_steps[tag] for tag in loop_tags):
-                break
-            start = tags.index(loop_tags[0]) if loop_tags else len(tags)
-            if loop_tags:
-                part.first_steps.update(part.gap_steps)
-                part.first_steps.update(dict.fromkeys(tags[start:], step))
-                part.gap_steps = {}
-                part.since[attempt.process] = points.wall_time
-            part.gap_steps.update(dict.fromkeys(tags[:start], step))
-        return part
-
-    def abandoned_by_time(self, since: Mapping[Process, float]) -> AbandonedPart:
-        """Find what these processes logged here from these times on, as another folder has abandoned it."""
-        part = AbandonedPart(since=dict(since))
-        if since:
-            earliest = min(since.values())
-            for attempt, points in self._backwards():
-                if attempt.process in since and points.wall_time >= since[attempt.process]:
-                    part.first_steps.update(dict.fromkeys(points.tags, points.step))
-                elif attempt.process in since or attempt.last_write < earliest:
-                    break
-        return part
-
-    def rewind_steps(self, part: AbandonedPart, tags: Collection[str] | None = None) -> dict[str, int]:
-        """Return the step to rewind each of `tags` to, or each abandoned tag, sparing all earlier points."""
-        steps = {}
-        for tag, step in part.first_steps.items():
-            if tag in self._unordered or (tags is not None and tag not in tags):
-                continue
-            # If a tag has several points at one step, some of those at this step may be older.
-            is_repeated = tag in self.stats and self.stats[tag].stride < 1
-            steps[tag] = step + 1 if is_repeated else step
-        return steps
-
-    def ran_beside(self, other: "History") -> bool:
-        """Return whether a process logged here while it was logging in the other folder."""
-        last_writes = {it.process: it.last_point_at or it.last_write for it in other.attempts}
-        return any(
-            attempt.first_write is not None and attempt.first_write <= last_writes.get(attempt.process, 0)
-            for attempt in self.attempts
+    @classmethod
+    def of(cls, directory: Path, overview: LogOverview) -> "History":
+        """Take a log as it is now. Later changes to the `overview` do not show in the result."""
+        attempts = [AttemptInfo(**vars(attempt)) for attempt in overview.attempts]
+        range_ends = [step_range.end for step_range in overview.step_ranges.closed]
+        latest = {attempt.process: attempt for attempt in attempts if not attempt.foreign}
+        return cls(
+            {tag: it for tag, it in overview.summaries.items() if not tag.startswith(HPARAMS_PREFIX)},
+            attempts,
+            partial(_read_backwards, directory, range_ends, attempts),
+            overview.end,
+            overview.stride,
+            list(overview.saves),
+            set(overview.unordered),
+            overview.started_over_at,
+            {key for key, it in latest.items() if not it.has_process_finished and is_alive(it, directory)},
+            bool(overview.sub_runs),
+            dict(overview.threads),
         )
 
-    def _backwards(self) -> Iterator[tuple[AttemptInfo, Points]]:
-        """Yield the surviving points from the last to the first, each with the attempt that wrote it."""
-        starts = [BEGINNING, *self._range_ends]
-        place_of = {attempt.started: place for place, attempt in enumerate(self.attempts)}
-        place, later, safe_below = len(self.attempts) - 1, Rewind(), NEVER
-        for start, stop in reversed(list(zip(starts, self._range_ends, strict=False))):
-            timeline = Timeline(attempt=1, decoder=Decoder(joins_scalars=True))
-            for change in reversed(list(timeline.read(self._directory, start, stop))):
-                if type(change) is Points:
-                    if change.step >= safe_below:
-                        kept = tuple(tag for tag in change.tags if not later.supersedes(tag, change.step))
-                        change = change._replace(tags=kept)
-                    if change.tags and place >= 0:
-                        yield self.attempts[place], change
-                elif isinstance(change, Rewind):
-                    later = later.combined_with(change)
-                    safe_below = later.lowest_step
-                elif isinstance(change, AttemptStart) and change.wall_time in place_of:
-                    place = max(0, place_of[change.wall_time] - 1)
+    @cached_property
+    def dense(self) -> dict[str, TagSummary]:
+        """Return the dense tags. Those of one process say nothing of one that ran beside it."""
+        current = {
+            tag: summary
+            for tag, summary in self.tags.items()
+            if not tag.startswith(TIMED_PREFIXES) and not self.is_left_over(tag)
+        }
+        return {tag: current[tag] for tag in dense_tags(current, self.are_of_one_script)}
+
+    def is_left_over(self, tag: str) -> bool:
+        """Return whether all of a tag's points are from before the run started over, and so are archived."""
+        return self.tags[tag].last_time < self.started_over_at
+
+    def writer_of(self, tag: str) -> Process:
+        """Return the process that has logged a tag last."""
+        return self._processes.get(self.tags[tag].attempt, _UNKNOWN)
+
+    def are_of_one_script(self, tag: str, other: str) -> bool:
+        """Return False if two threads, or two processes that ran side by side, have logged these tags."""
+        if self.threads.get(tag) != self.threads.get(other):
+            return False
+        processes = {self.writer_of(tag), self.writer_of(other)}
+        spans = [self._spans[process] for process in processes]
+        return len(spans) == 1 or max(begin for begin, _ in spans) >= min(end for _, end in spans)
+
+    def was_cut_short(self, process: Process) -> bool:
+        """Return whether a process is known to have been killed or signalled, or to have failed."""
+        last = self._last_attempts[process]
+        if last.foreign or last.has_process_finished:
+            return False
+        return process not in self.living or bool(last.cause)
+
+    def last_points_below(self, limits: Mapping[str, int]) -> dict[str, Points]:
+        """Find the last surviving point of each tag below its limit, for the tags that have one."""
+        wanted = {
+            tag: step for tag, step in limits.items() if tag in self.tags and self.tags[tag].lowest < step
+        }
+        found = {}
+        for points, _, _ in self.tail() if wanted else ():
+            for tag in wanted.keys() & points.tags:
+                if points.step < wanted[tag]:
+                    found[tag] = points
+                    del wanted[tag]
+            if not wanted:
+                break
+        return found
+
+    @cached_property
+    def _processes(self) -> dict[int, Process]:
+        numbered = zip(numbers_of(self.attempts), self.attempts, strict=True)
+        return {number: it.process for numbers, it in numbered for number in numbers}
+
+    @cached_property
+    def _last_attempts(self) -> dict[Process, AttemptInfo]:
+        return {_UNKNOWN: AttemptInfo(foreign=True)} | {it.process: it for it in self.attempts}
+
+    @cached_property
+    def _spans(self) -> dict[Process, tuple[float, float]]:
+        began = {attempt.process: attempt.started for attempt in reversed(self.attempts)}
+        return {key: (began.get(key, 0.0), it.last_write) for key, it in self._last_attempts.items()}
+
+
+def _read_backwards(
+    directory: Path, range_ends: list[Position], attempts: list[AttemptInfo]
+) -> Iterator[OldPoints]:
+    place_of = {attempt.started: place for place, attempt in enumerate(attempts)}
+    place, later, safe_below = len(attempts) - 1, Rewind(), NEVER
+    is_before_clock = False
+    for start, stop in reversed(list(zip([BEGINNING, *range_ends], range_ends, strict=False))):
+        timeline = Timeline(attempt=1, decoder=Decoder(joins_scalars=True))
+        for change in reversed(list(timeline.read(directory, start, stop))):
+            if type(change) is Points:
+                points = change if change.step < safe_below else _surviving(change, later)
+                if points.tags and place >= 0:
+                    clock = points.step if points.clock is None else points.clock
+                    has_clock = attempts[place].has_clock and not is_before_clock
+                    yield OldPoints(points, attempts[place], clock if has_clock else None)
+            elif isinstance(change, Rewind):
+                later = later.combined_with(change)
+                safe_below = later.lowest_step
+            elif isinstance(change, Note):
+                is_before_clock |= isinstance(change.body, ClockNote)
+            elif isinstance(change, AttemptStart) and change.wall_time in place_of:
+                place, is_before_clock = max(0, place_of[change.wall_time] - 1), False
+
+
+def _surviving(points: Points, rewind: Rewind) -> Points:
+    kept = [at for at, tag in enumerate(points.tags) if not rewind.supersedes(tag, points.step)]
+    return points._replace(
+        tags=tuple(points.tags[at] for at in kept), values=[points.values[at] for at in kept]
+    )

@@ -1,6 +1,6 @@
 """Loads and saves the index: a `LogOverview` kept beside the event files, so that only their tail is read.
 
-It is a cache. If it is missing, damaged, of a later version, or does not match the event files,
+It is a cache. If it is missing, damaged, of another version, or does not match the event files,
 they are scanned instead.
 """
 
@@ -20,10 +20,11 @@ from vissl_tb.log.format.notes import FORMAT_VERSION
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Damage, Position
-from vissl_tb.log.read.step_ranges import HIGHEST, LOWEST
 
 _LARGEST_INDEX = 64 << 20
 _FINGERPRINT_BYTES = 64
+_SHORT_SCAN_BYTES = 4 << 20
+_USABLE_VERSIONS = (FORMAT_VERSION, 3)  # version 3 lacks only fields whose defaults are safe
 
 
 class Extent(NamedTuple):
@@ -68,6 +69,16 @@ def load_index(directory: Path, on_damage: Callable[[Damage], None] = lambda _: 
     return read_new_records(directory, index, on_damage)
 
 
+def needs_long_scan(directory: Path) -> bool:
+    """Return whether `load_index` would take more than a moment."""
+    paths = event_files(directory) if directory.is_dir() else []
+    size = sum(path.stat().st_size for path in paths)
+    index = _read(directory / INDEX_NAME) if size > _SHORT_SCAN_BYTES else None
+    if index is not None and _matches(index.extents, paths):
+        size -= sum(extent.size for extent in index.extents)
+    return size > _SHORT_SCAN_BYTES
+
+
 def read_new_records(
     directory: Path, index: Index, on_damage: Callable[[Damage], None] = lambda _: None
 ) -> Index:
@@ -105,28 +116,10 @@ def _read(path: Path) -> Index | None:
     try:
         with open(path, "rb") as file:
             header, _, body = file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_INDEX)).partition(b"\n")
-        version = next((it for it in range(FORMAT_VERSION, 0, -1) if header == _header_of(body, it)), None)
-        index = None if version is None else from_json(json.loads(body), Index)
+        is_usable = any(header == _header_of(body, version) for version in _USABLE_VERSIONS)
+        return from_json(json.loads(body), Index) if is_usable else None
     except (OSError, RecursionError, ValueError):
         return None
-    if index is not None and version != FORMAT_VERSION:
-        index.overview.is_summarized = False
-    return _upgraded(index) if version == 1 else index
-
-
-def _upgraded(index: Index | None) -> Index | None:
-    """Upgrade an index of version 1.
-
-    It has no ceilings or step ranges, so they become as wide as they may be.
-    """
-    if index is not None:
-        overview = index.overview
-        unknown = [*(tag for tag, latest in overview.latest.items() if latest is None), *overview.unordered]
-        overview.ceilings = dict.fromkeys(unknown, HIGHEST if overview.end is None else overview.end)
-        overview.step_ranges.cover(LOWEST)
-        overview.step_ranges.cover(overview.end or 0)
-        overview.apply(index.end)
-    return index
 
 
 def _matches(extents: list[Extent], paths: list[Path]) -> bool:

@@ -11,18 +11,22 @@ from vissl_tb.common.typed_json import stored_as
 from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_PREFIX, TIMED_PREFIXES, Points
 from vissl_tb.log.format.notes import (
     AlertNote,
-    ArchivedRunNote,
+    ClockNote,
     CopiedHistoryNote,
+    ExitNote,
+    HparamsCallNote,
     HparamsNote,
-    MainAxisNote,
     Note,
     ProvenanceNote,
+    ReopenNote,
     RewindNote,
+    SavedNote,
     SharedFailureNote,
     StartNote,
     StopNote,
     SubRunNote,
     SumsNote,
+    ThreadNote,
     TimeSpentNote,
 )
 from vissl_tb.log.read.attempt_info import AttemptInfo
@@ -30,11 +34,12 @@ from vissl_tb.log.read.columns import Event, columns_of
 from vissl_tb.log.read.records import Damage, Position
 from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.step_ranges import LOWEST, StepRanges
-from vissl_tb.log.read.tag_stats import TagStats, TagSummary, dense_tags
+from vissl_tb.log.read.tag_stats import StepSpread, TagSummary, progress_tag
 from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
 
 # The index is written at every sync, so it must stay small. The event files have everything.
 _MOST_ALERTS, _MOST_ALERTS_WITH_DETAILS = 200, 10
+_MOST_SAVES = 4
 _ATTEMPTS_NEVER_FOLDED = 20  # the latest ones
 _MOST_UNSUMMARIZED_EVENTS, _MOST_UNSUMMARIZED_POINTS = 2048, 50_000
 
@@ -48,7 +53,7 @@ class LogOverview:
     `{"a": None, "b": (2, value)}`: the newest point of `a` is gone. `ceilings` is then `{"a": 4}`.
     """
 
-    attempts: list[AttemptInfo] = field(default_factory=list)
+    _attempts: list[AttemptInfo] = stored_as("attempts", default_factory=list)
     _latest: dict[str, tuple[int, float] | None] = stored_as("latest", default_factory=dict)
     # The highest step that may be left of a tag, where that is not the step of its newest point.
     ceilings: dict[str, int] = field(default_factory=dict)
@@ -56,24 +61,21 @@ class LogOverview:
     sub_runs: list[str] = field(default_factory=list)
     alerts: list[AlertNote] = field(default_factory=list)  # the latest ones; a rewind takes none away
     step_ranges: StepRanges = stored_as("spans", default_factory=StepRanges)
-    end: int | None = None  # no surviving point of the main axis is after this step
+    # How far the training has come: the last clock, or with no clock the last step of the progress tag.
+    _end: int | None = stored_as("end", default=None)
     stride: int = 1  # the longest distance between two logged steps of one attempt
-    has_rewind: bool = False
     # TensorBoard stops reading a file at damage. It has certainly seen this many of `latest`; None is all.
     readable_tag_count: int | None = stored_as("sound_tags", default=None)
-    archives: list[str] = stored_as("kept", default_factory=list)  # the `earlier-N` folders that are whole
     has_copied_history: bool = stored_as("is_restated", default=False)  # a branch has its parent's points
     _summaries: dict[str, TagSummary] = stored_as("summaries", default_factory=dict)
-    is_summarized: bool = True  # an index of an earlier format has no summaries of the points that it covers
-    main_axis_tags: list[str] = field(default_factory=list)  # as the `MainAxisNote`s say
-    # Set once a faster axis, such as samples, has shown up: a tag by which to measure the job's progress.
-    progress_tag: str | None = None
     hparams_json: str | None = None
+    hparams_calls: list[str] = field(default_factory=list)  # as the `HparamsCallNote`s say
+    saves: list[SavedNote] = field(default_factory=list)  # the latest ones that no resume has abandoned
+    threads: dict[str, str] = field(default_factory=dict)  # by tag, as the `ThreadNote`s say
     has_sums: bool = False  # it holds a `SumsNote`
     non_scalar_tags: list[str] = field(default_factory=list)  # their values in `latest` are checksums
-    # The number of the last attempt that was inferred to start all over. A tag that has not been logged
-    # since then is left over from the archived run.
-    fresh_start_attempt: int = 0
+    # When the run last started over. A tag that has not been logged since is left over from the archived run.
+    started_over_at: float = 0.0
 
     def __post_init__(self) -> None:
         self._is_in_copied_history = False
@@ -82,7 +84,7 @@ class LogOverview:
         # Summing up many events at once is far cheaper. The garbage collector passes over plain tuples.
         self._unsummarized: list[Event] = []
         self._unsummarized_points = 0
-        self.attempt_count = sum(1 + attempt.folded for attempt in self.attempts)
+        self.attempt_count = sum(1 + attempt.folded for attempt in self._attempts)
         self.top: int = LOWEST
         self._find_top()
 
@@ -96,17 +98,15 @@ class LogOverview:
         self._summarize()
         return self._summaries
 
-    def tag_stats(self) -> dict[str, TagStats]:
-        """Describe each tag that has surviving points and was logged since the last fresh start.
+    @property
+    def attempts(self) -> list[AttemptInfo]:
+        self._summarize()
+        return self._attempts
 
-        Hyperparameters and our timed tags are left out.
-        """
-        return {
-            tag: TagStats(summary.lowest, summary.highest, summary.points)
-            for tag, summary in self.summaries.items()
-            if summary.attempt >= self.fresh_start_attempt
-            and not tag.startswith((HPARAMS_PREFIX, *TIMED_PREFIXES))
-        }
+    @property
+    def end(self) -> int | None:
+        self._summarize()
+        return self._end
 
     @property
     def training(self) -> AttemptInfo | None:
@@ -121,7 +121,7 @@ class LogOverview:
 
     def timeline(self) -> Timeline:
         """Make a timeline that goes on from the end of what this overview covers."""
-        return Timeline(self.attempt_count, self.attempts[-1].started if self.attempts else None)
+        return Timeline(self.attempt_count, self._attempts[-1].started if self._attempts else None)
 
     def apply(self, change: Change) -> None:
         if isinstance(change, Points):
@@ -138,7 +138,7 @@ class LogOverview:
             self._rewind(change)
 
     def add_points(self, points: Points) -> None:
-        step, wall_time, tags, values, scalar = points
+        step, wall_time, tags, values, scalar, clock = points
         if step < self.top:
             self._note_disorder(step, tags)
         else:
@@ -146,7 +146,7 @@ class LogOverview:
         if self._newest is not None and self._newest.tags != tags:
             self._enter_newest()
         self._newest = points
-        self._unsummarized.append((step, wall_time, tags, tuple(values), scalar))
+        self._unsummarized.append((step, wall_time, tags, tuple(values), scalar, clock))
         self._unsummarized_points += len(tags)
         if (
             len(self._unsummarized) > _MOST_UNSUMMARIZED_EVENTS
@@ -156,19 +156,15 @@ class LogOverview:
         if tags[0].startswith(HPARAMS_PREFIX):  # these have no place on the step axis
             return
         self.step_ranges.cover(step)
-        if not scalar and tags[0] == ALERTS_TAG:
-            return
-        if self.end is not None:
-            if self.progress_tag is None:
-                if scalar and _is_faster_axis(self.end, step):
-                    self._look_for_progress_tag(step, tags)
-            elif self.progress_tag not in tags and _is_faster_axis(step, self.end + self.stride):
-                return
+        attempt = self._attempts[-1]
         # Copied points are no attempt's work. Other writers' texts and graphs mostly have no real step.
-        if not self._is_in_copied_history and (scalar or not self.attempts[-1].foreign):
-            self._advance(step, wall_time)
-        elif self.end is None or step > self.end:
-            self.end = step
+        if self._is_in_copied_history or (not scalar and (attempt.foreign or tags[0] == ALERTS_TAG)):
+            return
+        attempt.last_point_at = wall_time
+        if wall_time > attempt.last_write:
+            attempt.last_write = wall_time
+        if attempt.has_clock:
+            self._advance(step if clock is None else clock, wall_time)
 
     def inherit(self, history: "LogOverview") -> None:
         """Take in the overview of the points that a branch has copied from its parent."""
@@ -176,9 +172,9 @@ class LogOverview:
         for tag, old in history.summaries.items():
             own = self.summaries.get(tag)
             self.summaries[tag] = old if own is None else own.after(old)
-        self.end = max((end for end in (self.end, history.end) if end is not None), default=None)
+        self._end = max((end for end in (self.end, history.end) if end is not None), default=None)
         self.top = max(self.top, history.top)
-        self.has_copied_history = self.has_rewind = True
+        self.has_copied_history = True
         self.step_ranges.cover(LOWEST)
         self.step_ranges.cover(max(history.top, 0))
 
@@ -188,39 +184,54 @@ class LogOverview:
 
     def _enter_newest(self) -> None:
         if self._newest is not None:
-            step, _, tags, values, _ = self._newest
+            step, _, tags, values, _, _ = self._newest
             self._newest = None
             self._latest.update(zip(tags, zip(repeat(step), values, strict=False), strict=True))
 
     def _summarize(self) -> None:
+        if not self._unsummarized:
+            return
         events, self._unsummarized, self._unsummarized_points = self._unsummarized, [], 0
-        new = {tag for _, _, tags, _, scalar in events if not scalar for tag in tags} - self._summaries.keys()
+        new = {tag for event in events if not event[4] for tag in event[2]} - self._summaries.keys()
         self.non_scalar_tags += sorted(new.difference(self.non_scalar_tags)) if new else ()
+        has_clock = self._attempts[-1].has_clock and not self._is_in_copied_history
+        off_clock = {tag for tags in {it[2] for it in events if it[5] is not None} for tag in tags}
         counted: Sequence[int] = ()
-        for tag, (steps, values, _) in columns_of(events).items():
-            if steps != counted:  # the tags of one event share their steps
-                counted, distinct = steps, TagStats(min(steps), max(steps), len(set(steps)))
-            old = self._summaries.get(tag) or TagSummary(steps[0], steps[0])
-            self._summaries[tag] = old.with_points(distinct, values, self.attempt_count)
+        for tag, column in columns_of(events).items():
+            if column.steps != counted:  # the tags of one event share their steps
+                counted, spread = column.steps, StepSpread.of(column.steps)
+            old = self._summaries.get(tag) or TagSummary.before(column)
+            is_on_clock = has_clock and tag not in off_clock
+            self._summaries[tag] = old.with_points(column, spread, self.attempt_count, is_on_clock)
+        if not has_clock:
+            self._advance_by_progress_tag()
+
+    def _advance_by_progress_tag(self) -> None:
+        """Note how far an attempt with no clock has come."""
+        attempt, others = self._attempts[-1], set(self.non_scalar_tags)
+        own = {
+            tag: summary
+            for tag, summary in self._summaries.items()
+            if summary.attempt == self.attempt_count and not tag.startswith((HPARAMS_PREFIX, *TIMED_PREFIXES))
+        }
+        scalars = {tag: summary for tag, summary in own.items() if tag not in others}
+        if (tag := progress_tag(scalars if scalars or attempt.foreign else own)) is None:
+            return
+        summary = own[tag]
+        has_begun = attempt.start_step is None or summary.highest >= attempt.start_step
+        if has_begun and not self._is_in_copied_history:
+            attempt.first_step = max(summary.first_step, attempt.start_step or summary.first_step)
+            attempt.first_write, attempt.last_step = summary.first_write, summary.highest
+            self.stride = max(self.stride, summary.longest_stride)
+        if (attempt.is_training and has_begun) or self._is_in_copied_history or self._end is None:
+            self._end = summary.highest
+        elif self.training is None:  # an evaluation says nothing of a training's progress
+            self._end = max(self._end, summary.highest)
 
     def _find_top(self) -> None:
         """Set `top` to a step that no surviving point of any axis is after."""
-        steps = [self.end, *map(self.highest, self.latest)]
+        steps = [self._end, *map(self.highest, self.latest)]
         self.top = max((step for step in steps if step is not None), default=LOWEST)
-
-    def _look_for_progress_tag(self, step: int, tags: tuple[str, ...]) -> None:
-        """Check whether these points, far below `end`, show that a faster axis has set `end`."""
-        stats = self.tag_stats()
-        if known := [stats[tag].highest for tag in self.main_axis_tags if tag in stats]:
-            is_end_too_high = _is_faster_axis(self.end or 0, max(known))
-            candidates = set(self.main_axis_tags) if is_end_too_high else set()
-        else:
-            candidates = {tag for tag in dense_tags(stats) if stats[tag].points > 2}
-        for tag in candidates.intersection(tags, stats):
-            if stats[tag].highest == step and stats[tag].stride >= 1:
-                self.progress_tag, self.end, self.stride = tag, step, round(stats[tag].stride)
-                self.attempts[-1].move_to_axis(stats[tag].lowest, step)
-                return
 
     def _note_disorder(self, step: int, tags: tuple[str, ...]) -> None:
         for tag in tags:
@@ -231,12 +242,9 @@ class LogOverview:
 
     def _advance(self, step: int, wall_time: float) -> None:
         """Note that the current attempt has reached this step."""
-        if self.end is None or step > self.end:
-            self.end = step
-        attempt = self.attempts[-1]
-        if wall_time > attempt.last_write:
-            attempt.last_write = wall_time
-        attempt.last_point_at = wall_time
+        if self._end is None or step > self._end:
+            self._end = step
+        attempt = self._attempts[-1]
         if attempt.start_step is not None and step < attempt.start_step:
             return
         if attempt.last_step is None:
@@ -270,19 +278,23 @@ class LogOverview:
 
     def _add_note(self, note: Note) -> None:
         body = note.body
+        self._summarize()
+        if self._attempts:
+            self._add_to_attempt(self._attempts[-1], note)
         if isinstance(body, SubRunNote) and body.name not in self.sub_runs:
             self.sub_runs.append(body.name)
-        elif isinstance(body, RewindNote) and self.attempts:
-            self._note_start_step(body)
+        elif isinstance(body, SavedNote):
+            earlier = [save for save in self.saves if save.step != self._end]
+            self.saves = [*earlier[-_MOST_SAVES:], SavedNote(self._end, note.wall_time)]
         elif isinstance(body, HparamsNote) and (body.replaces or self.hparams_json is None):
             self.hparams_json = body.as_json
         elif isinstance(body, SumsNote):
             self.has_sums = True
             self.step_ranges.cover(body.step)
-        elif isinstance(body, MainAxisNote):
-            self.main_axis_tags += body.tags
-        elif isinstance(body, ArchivedRunNote):
-            self.archives.append(body.name)
+        elif isinstance(body, ThreadNote):
+            self.threads |= dict.fromkeys(body.tags, body.name)
+        elif isinstance(body, HparamsCallNote):
+            self.hparams_calls.append(body.name)
         elif isinstance(body, CopiedHistoryNote):
             self._is_in_copied_history, self.has_copied_history = body.begins, not body.begins
         elif isinstance(body, AlertNote):
@@ -290,32 +302,42 @@ class LogOverview:
         elif isinstance(body, SharedFailureNote):
             for alert in self.alerts:
                 alert.is_shared |= alert.kind == "failure" and alert.attempt == self.attempt_count
-        elif isinstance(body, ProvenanceNote) and self.attempts:
-            self.attempts[-1].provenance = body
-        elif isinstance(body, TimeSpentNote) and self.attempts:
-            attempt = self.attempts[-1]
-            attempt.time_spent, attempt.last_write = body, max(attempt.last_write, note.wall_time)
-        elif isinstance(body, StopNote) and self.attempts:
-            attempt = self.attempts[-1]
+
+    def _add_to_attempt(self, attempt: AttemptInfo, note: Note) -> None:
+        body = note.body
+        if isinstance(body, TimeSpentNote | StopNote | ExitNote):
             attempt.last_write = max(attempt.last_write, note.wall_time)
+        if isinstance(body, RewindNote):
+            if body.archive and not body.goes_on:
+                self.started_over_at = note.wall_time
+            if body.start_step is not None:
+                self._note_start_step(attempt, body.start_step)
+        elif isinstance(body, ClockNote):  # its points so far may have been on any axis
+            attempt.has_clock, attempt.first_step, attempt.last_step = True, None, None
+            if attempt.is_training and self._end is not None:
+                self._end = min(self._end, body.step - 1)
+        elif isinstance(body, SavedNote) and attempt.has_clock and body.step is not None:
+            self._end = body.step
+        elif isinstance(body, ProvenanceNote):
+            attempt.provenance = body
+        elif isinstance(body, TimeSpentNote):
+            attempt.time_spent = body
+        elif isinstance(body, StopNote):
             attempt.ended, attempt.cause, attempt.at_exit = body.ended, body.cause, body.at_exit
             if body.last_step is not None:
                 self._advance(body.last_step, note.wall_time)
+        elif isinstance(body, ReopenNote):
+            attempt.ended, attempt.cause, attempt.at_exit = "", "", False
+        elif isinstance(body, ExitNote):
+            attempt.exit_cause = body.cause
 
-    def _note_start_step(self, note: RewindNote) -> None:
-        attempt, start = self.attempts[-1], note.start_step
-        if note.archive:
-            attempt.pending_archives = [*attempt.pending_archives, note.archive]
-            self.fresh_start_attempt = self.attempt_count
-        if start is None:
-            return
-        attempt.start_step, last = start, attempt.last_step
-        if last is not None and last >= start and not _is_faster_axis(last, start):
-            attempt.first_step = start
-        else:  # its points so far were on other axes
-            attempt.first_step = attempt.last_step = last = None
-        if self.end is not None:
-            self.end = min(self.end, start - 1 if last is None else last)
+    def _note_start_step(self, attempt: AttemptInfo, start: int) -> None:
+        attempt.start_step, attempt.first_step, attempt.last_step = start, None, None
+        self.saves = [save for save in self.saves if save.step is not None and save.step < start]
+        if self._end is not None:
+            self._end = min(self._end, start - 1)
+        if not attempt.has_clock:
+            self._advance_by_progress_tag()
 
     def _add_alert(self, alert: AlertNote) -> None:
         self.alerts = [*self.alerts[-_MOST_ALERTS:], alert]
@@ -330,10 +352,8 @@ class LogOverview:
                 self._rewind_tag(tag, rewind.first_superseded(tag))
                 # Other writers' logs are rewound one tag at a time, which would make this quadratic.
                 has_lost_top |= highest == self.top and not self.attempts[-1].foreign
-        if rewind.is_for_all_tags:
-            self.has_rewind = True
-            if self.end is not None:
-                self.end = min(self.end, rewind.step - 1)
+        if rewind.is_for_all_tags and self.end is not None:
+            self._end = min(self.end, rewind.step - 1)
         if has_lost_top:
             self._find_top()
 
@@ -343,8 +363,3 @@ class LogOverview:
             self.latest[tag] = None
         if (summary := self.summaries.pop(tag, None)) and (summary := summary.rewound_to(step)):
             self.summaries[tag] = summary
-
-
-def _is_faster_axis(step: int, other: int) -> bool:
-    """Return whether `step` is so far above `other` that the two cannot count the same thing."""
-    return step > 2 * other + 8

@@ -57,6 +57,7 @@ class Timeline:
         self._is_between_attempts = not attempt
         self._file_began: float | None = None
         self._foreign_tags: set[str] | None = None  # in another writer's file: those seen so far
+        self._foreign_until = 0.0  # the time of another writer's latest point
 
     def read(
         self, directory: Path, start: Position = BEGINNING, stop: Position | None = None
@@ -76,9 +77,11 @@ class Timeline:
                 if self._is_between_attempts:
                     yield self._begin(self._file_began or entry.wall_time, None, None)
                 seen = self._foreign_tags
-                if seen is not None and not seen.issuperset(entry.tags):
-                    yield Rewind(by_tag={tag: entry.step for tag in entry.tags if tag not in seen})
-                    seen.update(entry.tags)
+                if seen is not None:
+                    self._foreign_until = entry.wall_time
+                    if not seen.issuperset(entry.tags):
+                        yield Rewind(by_tag={tag: entry.step for tag in entry.tags if tag not in seen})
+                        seen.update(entry.tags)
                 yield entry
             elif isinstance(entry, ScalarColumns):
                 yield from self._changes_of_columns(entry)
@@ -95,6 +98,7 @@ class Timeline:
         if (seen := self._foreign_tags) is not None and not seen.issuperset(columns.by_tag):
             yield Rewind(by_tag={tag: it.steps[0] for tag, it in columns.by_tag.items() if tag not in seen})
             seen.update(columns.by_tag)
+        self._foreign_until = max(it.wall_times[-1] for it in columns.by_tag.values())
         yield columns
 
     def _changes_of(self, note: Note) -> Iterator[Change]:
@@ -103,7 +107,7 @@ class Timeline:
             self._foreign_tags = None
             if body.is_rewrite and note.wall_time == self._started:
                 self.attempt -= 1
-            yield self._begin(note.wall_time, start_step, body)
+            yield self._begin(note.wall_time, start_step if note.rewinds else body.named_step, body)
         elif body is not None:
             if isinstance(body, CopiedHistoryNote):
                 self.is_in_copied_history, self._foreign_tags = body.begins, None
@@ -112,7 +116,8 @@ class Timeline:
                 yield Rewind(by_tag=body.by_tag)
         elif note.rewinds and self._is_between_attempts:  # another writer's `purge_step`
             yield self._begin(self._file_began or note.wall_time, start_step, None)
-        if note.rewinds:
+        # A writer that went on after this `purge_step` is a sibling, and has abandoned nothing.
+        if note.rewinds and (body is not None or note.wall_time >= self._foreign_until):
             yield Rewind(note.step)
 
     def _begin(self, wall_time: float, start_step: int | None, note: StartNote | None) -> AttemptStart:

@@ -97,7 +97,7 @@ class Accumulator:
         found = self._load(start_step) if start_step else None
         # Steps may count from 1, and then there is nothing before the first.
         is_fresh = start_step == 0 or (
-            start_step == 1 and found is None and self._run.overview.end in (None, -1)
+            start_step == 1 and found is None and (self._run.overview.end or 0) <= 0
         )
         sums = found or SumsNote((start_step or 0) - 1, totals={} if is_fresh else None)
         if is_fresh or (start_step and settings.is_written(start_step - 1)):
@@ -117,7 +117,7 @@ class Accumulator:
         run, found = self._run, None
         with suppress(OSError):
             if run.overview.has_sums:
-                found = sums_before(run.directory, run.previous_step_ranges, start_step)
+                found = sums_before(run.directory, run.file.previous_step_ranges, start_step)
         for log in self._settings.earlier_logs:
             with suppress(OSError):
                 if found is None and (overview := load_index(log).overview).has_sums:

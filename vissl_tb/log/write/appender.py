@@ -3,7 +3,7 @@
 import errno
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -87,8 +87,8 @@ class Appender:
             raise
         self._error = None
 
-    def start_over(self, opening: bytes, in_place_of: int) -> None:
-        """Move this attempt's records to a new file. `opening` replaces their first `in_place_of` bytes."""
+    def start_over(self, rewrite: Callable[[bytes], bytes]) -> None:
+        """Move this attempt's records to a new file, as `rewrite` returns them."""
         if self._own_from < 0 or self._size - self._own_from > _MOST_REPEATED_BYTES:
             self.move_to_new_file()
             return
@@ -96,10 +96,7 @@ class Appender:
             self.close()
         with open(self._path, "rb") as file:
             file.seek(self._own_from)
-            self.unsynced[:0] = file.read(self._size - self._own_from)
-        if self._own_from == 0:  # this attempt began the file, so its version record is there too
-            in_place_of += len(_version())
-        self.unsynced[:in_place_of] = opening
+            self.unsynced[:] = rewrite(file.read(self._size - self._own_from) + self.unsynced)
         self._leave_file(intact=0)
         self._own_from = 0
 

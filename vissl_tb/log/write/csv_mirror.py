@@ -29,10 +29,9 @@ class _Mirror(Record):
     run: Path
     folder: CsvFolder
     began_at: Position
-    rewind: Rewind
     was_on: bool  # in the attempt before, so rows may be missing
     is_caught_up: bool = False
-    later_rewinds: list[Rewind] = field(default_factory=list)  # not yet applied to the files
+    rewinds: list[Rewind] = field(default_factory=list)  # not yet applied to the files
     reached: Position | None = None
     saved: Position | None = None
     unsynced: tuple[float, Position] | None = None  # a position that was left to the OS to sync, and when
@@ -74,12 +73,14 @@ class CsvMirror(StorageWorker):
         self._mirrors: dict[Path, _Mirror] = {}
 
     def follow(self, run: RunWriter) -> None:
-        """Mirror a run that was just opened. Its files are rewound before its first rows."""
-        run.on_change = self._hold
+        """Mirror a run that was just opened."""
+        run.listeners.append(self._hold)
+        self._open(run)
+
+    def _open(self, run: RunWriter) -> None:
         folder = CsvFolder(run.directory, run.overview.latest, run.overview.unordered)
         was_on = bool(run.history_copies) or any(attempt.csv for attempt in run.overview.attempts[-2:-1])
-        rewind = Rewind() if run.history_copies else run.rewind
-        self._opening.append(_Mirror(run.directory, folder, run.began_at, rewind, was_on))
+        self._opening.append(_Mirror(run.directory, folder, run.file.began_at, was_on))
         self._history_copies[run.directory] = run.history_copies
 
     def _hold(self, run: Path, change: Points | Rewind) -> None:
@@ -90,7 +91,7 @@ class CsvMirror(StorageWorker):
         for run in stored:
             if run.history_copies > self._history_copies[run.directory]:  # its files are made anew
                 self._held = [rows for rows in self._held if rows.run != run.directory]
-                self.follow(run)
+                self._open(run)
         while self._opening:
             self._offered += self._opening[0].size
             self._inbox.append(self._opening.pop(0))  # never dropped
@@ -98,9 +99,9 @@ class CsvMirror(StorageWorker):
         for rows in held:
             self.put(rows)
         for run in stored:
-            if self._told.get(run.directory) != run.written and not self.dropped:
-                self._told[run.directory] = run.written
-                self.put(_Reached(run.directory, run.written))
+            if self._told.get(run.directory) != run.file.written and not self.dropped:
+                self._told[run.directory] = run.file.written
+                self.put(_Reached(run.directory, run.file.written))
 
     def _absorb(self, records: list[Record | Scalar]) -> None:
         for record in records:
@@ -108,7 +109,7 @@ class CsvMirror(StorageWorker):
                 mirror, change = self._mirrors[record.run], record.change
                 if isinstance(change, Rewind):
                     mirror.folder.drop_waiting_rows(change)
-                    mirror.later_rewinds.append(change)
+                    mirror.rewinds.append(change)
                 else:
                     for tag, value in zip(change.tags, change.values, strict=True):
                         mirror.folder.rows[tag].append(f"{change.step},{value!r}\n")
@@ -131,9 +132,9 @@ class CsvMirror(StorageWorker):
         if not mirror.is_caught_up:
             self._catch_up(mirror)
             mirror.folder.sync(_MOST_SYNCED_FILES)
-        while mirror.later_rewinds:
-            mirror.folder.rewind(mirror.later_rewinds[0])
-            del mirror.later_rewinds[0]
+        while mirror.rewinds:
+            mirror.folder.rewind(mirror.rewinds[0])
+            del mirror.rewinds[0]
             mirror.saved = None
         mirror.folder.write_rows()
         # The first position is saved at once: replaying this attempt's rewind would round its rows.
@@ -154,12 +155,12 @@ class CsvMirror(StorageWorker):
         return position
 
     def _catch_up(self, mirror: _Mirror) -> None:
-        """Rewind a run's files to this attempt's start, and add the rows that a kill has cost them."""
+        """Remove the torn rows from a run's files, and add the rows that a kill has cost them."""
         folder = mirror.folder
         new_rows = dict(folder.rows)
         try:
             folder.rows.clear()
-            folder.rewind(mirror.rewind, visits_all=True)
+            folder.rewind(Rewind(), visits_all=True)
             position = folder.saved_position()
             if position is not None or mirror.was_on:
                 self._refill(mirror, position)
@@ -182,8 +183,6 @@ class CsvMirror(StorageWorker):
                 last_steps.clear()
             elif isinstance(change, Points) and change.scalar and is_on:
                 for tag, value in zip(change.tags, change.values, strict=True):
-                    if mirror.rewind.supersedes(tag, change.step):
-                        continue
                     if tag not in last_steps:
                         last_steps[tag] = folder.last_step(tag)
                     if (last := last_steps[tag]) is None or change.step > last:

@@ -1,74 +1,37 @@
 """The event log. Any thread puts records in, and one writer thread encodes and stores them.
 
-A value goes from here to `run_writer.py`, which drops repeats and encodes it, and on to `appender.py`.
+A value goes from here through `record_writer.py` to `run_writer.py`, which drops repeats and encodes it, and
+on to `appender.py`.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
-from tensorboard.compat.proto.event_pb2 import Event
-
-from vissl_tb.common.file_names import hparams_sub_run
-from vissl_tb.common.records import (
-    Embedding,
-    Encoded,
-    Histograms,
-    HparamsRecord,
-    OnRepeat,
-    Record,
-    Scalar,
-    Scalars,
-    StepValues,
-)
+from vissl_tb.common.records import Record, Scalar
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import FlushLevel
-from vissl_tb.log.format.entries import Points, new_points
-from vissl_tb.log.format.events import checksum_of
-from vissl_tb.log.format.notes import NoteBody, StopNote, SubRunNote
-from vissl_tb.log.format.summaries import histogram_summary
-from vissl_tb.log.read.liveness import BEAT_SEC, HeartbeatFile
-from vissl_tb.log.write.accumulator import Accumulator
+from vissl_tb.log.format.notes import NoteBody, StopNote
+from vissl_tb.log.read.liveness import BEAT_SEC
+from vissl_tb.log.write import closed_runs
 from vissl_tb.log.write.csv_mirror import CsvMirror
 from vissl_tb.log.write.ownership import TakenOverError
+from vissl_tb.log.write.record_writer import LogObserver, NoteRecord, RecordWriter
 from vissl_tb.log.write.run_settings import RunSettings
-from vissl_tb.log.write.run_writer import RunWriter
-from vissl_tb.log.write.side_outputs import SideOutputs
 from vissl_tb.log.write.storage_worker import StorageWorker
-from vissl_tb.log.write.unordered import UnorderedRunWriter
+from vissl_tb.log.write.waiting_room import Locator, WaitingRoom
 
 _LATE_CSV_CLOSE_SEC = 60
 _PROMPT_WRITE_SEC = 0.02  # saving a checkpoint takes longer, so a kill just after it loses no point
-
-
-class LogObserver:
-    """Watches the log on the writer thread. The records that its methods return are written too."""
-
-    reads_points = False  # set this to get `on_points`, and clear it to stop
-
-    def on_open(self, run: RunWriter) -> Iterable[Record]:
-        """Called once the log is open, and rewound to the attempt's start."""
-        return ()
-
-    def on_points(self, run: RunWriter, points: Points) -> None:
-        """Called with each event of scalars in the main run."""
-
-    def on_batch(self, run: RunWriter) -> Iterable[Record]:
-        """Called after each batch of records, which is about once a second."""
-        return ()
-
-    def on_close(self, run: RunWriter) -> Iterable[Record]:
-        """Called before the attempt's last write."""
-        return ()
+_PLAIN_WRITERS_PATIENCE_SEC = 5.0  # torch's writer waits for room without end
 
 
 class EventLog(StorageWorker):
     """Writes one attempt's records to a log folder. Only `flush` and `close` wait for storage.
 
-    Callers add to the inbox, `_notes` and `any_axis_tags`, and set `_stop`. All else belongs to the writer
-    thread.
+    With a `locator`, `directory` is the job's log, and the locator finds the run in it. Callers add to the
+    inbox and `_notes`, and set `_stop`. All else belongs to the writer thread.
     """
 
     def __init__(
@@ -77,21 +40,17 @@ class EventLog(StorageWorker):
         settings: RunSettings,
         observers: Sequence[LogObserver],
         reporter: WarningReporter,
+        locator: Locator | None = None,
     ) -> None:
         super().__init__("event log", directory, settings.sync_every_sec, reporter)
-        self._settings = settings
-        self._observers = observers
+        self._settings, self._observers, self._locator = settings, observers, locator
+        self._patience_sec = _PLAIN_WRITERS_PATIENCE_SEC if settings.is_shared else 0.0
         self._csv = CsvMirror(directory, settings, reporter) if settings.start.csv else None
-        self._side_outputs = SideOutputs(directory, self._csv, reporter)
-        self._opened: RunWriter | UnorderedRunWriter | None = None
+        self._room: WaitingRoom | None = WaitingRoom(directory, settings, locator, reporter)
+        self._opened: RecordWriter | None = None
         self._notes: deque[NoteBody] = deque(maxlen=1000)
-        self._readers: list[LogObserver] = []
-        self.any_axis_tags: set[str] = set()  # the hook adds those of `log`, whose steps may be epochs
-        self._noted_tags: tuple[str, ...] = ()
-        self._accumulator: Accumulator | None = None
-        self._heartbeat = HeartbeatFile(directory)
         self._stop: StopNote | None = None
-        self._is_taken_over = False
+        self._is_taken_over = self._is_released = False
 
     def start(self) -> None:
         if self._csv is not None:
@@ -108,12 +67,12 @@ class EventLog(StorageWorker):
     @property
     def end(self) -> int | None:
         """Return the last step among the points that the writer thread has taken so far."""
-        return None if self._opened is None else self._opened.overview.end
+        return None if self._opened is None else self._opened.main.overview.end
 
     @property
     def event_file(self) -> Path:
         """Return the file that is being written. It exists after a flush."""
-        return self.directory / (self._opened.written.file if isinstance(self._opened, RunWriter) else "")
+        return next(iter(self._written_files()), self.directory)
 
     def put_note(self, body: NoteBody) -> None:
         """Queue a note. It overtakes records that wait for a device, and is written at once."""
@@ -127,161 +86,30 @@ class EventLog(StorageWorker):
             self.flush(FlushLevel.CLOSED, timeout)
 
     @property
-    def _main(self) -> RunWriter | UnorderedRunWriter:
-        assert self._opened is not None, "`_store` opens it before anything is absorbed"
-        return self._opened
+    def _writer(self) -> RecordWriter | None:
+        return self._opened or (self._room.aside if self._room else None)
+
+    def _written_files(self) -> list[Path]:
+        runs = self._writer.stored_runs if self._writer else []
+        return [run.directory / run.file.written.file for run in runs]
 
     def _absorb(self, records: list[Record | Scalar]) -> None:
-        if self._accumulator is None:
-            self._add_all(records)
-        else:
-            self._add_all(self._accumulated(records, self._accumulator))
         while self._notes:
-            self._main.add_note(self._notes.popleft())
-        self._readers = [observer for observer in self._readers if observer.reads_points]
-        self._observe(lambda observer, run: observer.on_batch(run))
+            records.append(NoteRecord(self._notes.popleft()))
+        if self._opened is not None:
+            self._opened.add(records)
+        elif self._room is not None:
+            self._room.add(records)
 
-    def _accumulated(
-        self, records: list[Record | Scalar], accumulator: Accumulator
-    ) -> Iterator[Record | Scalar]:
-        """Pass the records on, with the accumulator's results in place of those that it takes."""
-        for record in records:
-            if isinstance(record, StepValues):
-                yield from accumulator.add(record)
-            else:
-                yield record
-        yield from accumulator.due_tags()
-
-    def _before_flush(self) -> None:
-        if self._accumulator is not None:
-            self._accumulator.note()
-
-    def _add_all(self, records: Iterable[Record | Scalar]) -> None:
-        """Encode records in order. Scalars of one step that follow each other go into one event."""
-        step, wall_time = 0, 0.0
-        on_repeat: OnRepeat = "write"
-        tags: list[str] = []
-        values: list[float] = []
-        for record in records:
-            if isinstance(record, tuple):
-                if tags and (record[0] != step or on_repeat != "write"):
-                    self._add_points(new_points(step, wall_time, tuple(tags), values), on_repeat)
-                    tags, values = [], []
-                step, wall_time, tag, value = record
-                on_repeat = "write"
-                tags.append(tag)
-                values.append(value)
-            elif isinstance(record, Scalars) and not (
-                record.sub_run or record.at_last_step or record.keeps_wall_time
-            ):
-                if tags and (record.step != step or record.on_repeat != on_repeat):
-                    self._add_points(new_points(step, wall_time, tuple(tags), values), on_repeat)
-                    tags, values = [], []
-                if record.weight[0] > 0:
-                    step, wall_time, on_repeat = record.step, record.wall_time, record.on_repeat
-                    tags += record.tags
-                    values += record.values
-            else:
-                if tags:
-                    self._add_points(new_points(step, wall_time, tuple(tags), values), on_repeat)
-                    tags, values = [], []
-                with self._reporter.warn_on_error(f"a record of the kind {type(record).__name__}"):
-                    self._add_alone(record)
-        if tags:
-            self._add_points(new_points(step, wall_time, tuple(tags), values), on_repeat)
-
-    def _add_alone(self, record: Record) -> None:
-        """Encode a record that shares its event with no other."""
-        if isinstance(record, Scalars):
-            self._route_scalars(record)
-        elif isinstance(record, Encoded) and record.sub_run:
-            self._add_to_sub_run(record)
-        elif isinstance(record, Encoded):
-            self._main.add_event(record.event, "write")
-        elif isinstance(record, Histograms):
-            self._add_histograms(record)
-        elif isinstance(record, Embedding):
-            self._side_outputs.add_embedding(record)
-        elif isinstance(record, HparamsRecord):
-            self._add_hparams(record)
-
-    def _route_scalars(self, record: Scalars) -> None:
-        end = max(self._main.overview.end or 0, 0)
-        if record.at_last_step:
-            record.step = end
-        if record.sub_run and not (record.only_below_end and record.step >= end):
-            self._add_to_sub_run(record)
-        elif record.tags:
-            self._add_points(
-                Points(record.step, record.wall_time, record.tags, record.values), record.on_repeat
-            )
-
-    def _add_to_sub_run(self, record: Scalars | Encoded) -> None:
-        # The main log must name a sub-run before it exists, or a resume would not rewind it.
-        if record.sub_run not in self._main.overview.sub_runs:
-            self._main.add_note(SubRunNote(record.sub_run))
-        self._side_outputs.add(record)
-
-    def _add_hparams(self, record: HparamsRecord) -> None:
-        """Add hyperparameters. TensorBoard shows one set for each run, so another set gets a sub-run."""
-        value = record.hparams[0].event.summary.value[0]
-        checksum, present = checksum_of(value), self._main.overview.latest.get(value.tag)
-        sub_run = record.metrics.sub_run
-        if not sub_run and present is not None and present[1] != checksum:
-            sub_run = hparams_sub_run(int(checksum))
-        for part in record.hparams:
-            self._add_alone(replace(part, sub_run=sub_run))
-        self._route_scalars(replace(record.metrics, sub_run=sub_run))
-
-    def _add_histograms(self, record: Histograms) -> None:
-        step, wall_time = record.step, record.wall_time
-        for tag, bucket_counts in zip(record.tags, record.counted, strict=True):
-            histogram = bucket_counts.histogram()
-            if len(histogram.counts):
-                event = Event(step=step, wall_time=wall_time, summary=histogram_summary(tag, histogram))
-                self._note_axis((tag,), record.on_repeat)
-                self._main.add_event(event, record.on_repeat)
-            if histogram.non_finite:
-                points = Points(step, wall_time, (f"{tag}/non_finite",), (histogram.non_finite,))
-                self._add_points(points, record.on_repeat)
-
-    def _add_points(self, points: Points, on_repeat: OnRepeat) -> None:
-        run = self._main
-        try:
-            self._note_axis(points.tags, on_repeat)
-            run.add_scalars(points, on_repeat)
-        except Exception as error:
-            self._add_one_by_one(points, on_repeat, error)
-            return
-
-        for observer in self._readers:
-            if observer.reads_points and isinstance(run, RunWriter):
-                with self._reporter.warn_on_error(type(observer).__name__):
-                    observer.on_points(run, points)
-
-    def _note_axis(self, tags: tuple[str, ...], on_repeat: OnRepeat) -> None:
-        """Tell the run which tags come from `on_step` and the probes. A writer's calls have "write"."""
-        if on_repeat == "keep_first" and tags != self._noted_tags:
-            self._noted_tags = tags
-            self._main.note_main_axis([tag for tag in tags if tag not in self.any_axis_tags])
-
-    def _add_one_by_one(self, points: Points, on_repeat: OnRepeat, error: Exception) -> None:
-        """Split an event that could not be encoded, so that only the tag at fault is lost."""
-        if len(points.tags) == 1:
-            self._reporter.warn_of_error(f"the tag {points.tags[0]!r}", error)
-            return
-        for tag, value in zip(points.tags, points.values, strict=False):
-            self._add_points(points._replace(tags=(tag,), values=(value,)), on_repeat)
-
-    def _observe(self, moment: Callable[[LogObserver, RunWriter], Iterable[Record]]) -> None:
-        if isinstance(run := self._main, RunWriter):
-            for observer in self._observers:
-                with self._reporter.warn_on_error(type(observer).__name__):
-                    self._add_all(moment(observer, run))
+    def _before_flush(self, level: FlushLevel) -> None:
+        if level is FlushLevel.CLOSED:
+            self._open_if_ready(self._half_of_time_left())
+        if self._opened is not None:
+            self._opened.before_flush(is_sync=level is FlushLevel.SYNCED)
 
     def _sleep(self) -> None:
         """Wait for the next cycle. A prompt log sleeps until a record comes, and then writes it soon."""
-        is_busy = self._flush_requests or self._failing or self._awaits_device or self._opened is None
+        is_busy = self._flush_requests or self._failing or self._awaits_device or self._room is not None
         if is_busy or not self._settings.is_prompt:
             super()._sleep()
             return
@@ -291,15 +119,6 @@ class EventLog(StorageWorker):
         self._is_asleep = False
         if self._inbox and not self._flush_requests and not self._has_backlog:
             self._collect_requests(timeout=_PROMPT_WRITE_SEC)  # the rest of the step joins the same write
-
-    def _note_quiet_time(self, run: RunWriter | UnorderedRunWriter) -> None:
-        """Show that the attempt runs while it logs nothing, or a kill would book that time as queued."""
-        for attempt in run.overview.attempts[-1:]:
-            quiet_sec = time.time() - (attempt.last_point_at or attempt.started)
-            unnoted_sec, spent = time.time() - attempt.last_write, attempt.time_spent
-            if not attempt.ended and unnoted_sec > max(BEAT_SEC / 2, quiet_sec / 10):
-                stalled_sec = spent.stalled_sec + (unnoted_sec if spent.is_stalled else 0.0)
-                run.add_note(replace(spent, stalled_sec=stalled_sec))
 
     def _cycle(self) -> None:
         """Run a cycle. After a later attempt has taken the log over, only discard what is put."""
@@ -319,44 +138,44 @@ class EventLog(StorageWorker):
             request.complete()
 
     def _store(self, *, sync: bool) -> None:
-        run = self._opened or self._open()
-        if self._heartbeat.beat():  # first, so that a job which trains on through a full disk is seen to live
-            self._note_quiet_time(run)
-        run.store(sync=sync)
-        self._side_outputs.store(sync=sync)
-        if self._csv is not None and isinstance(run, RunWriter):
-            self._csv.release([run, *self._side_outputs.stored_runs()])
+        self._open_if_ready()
+        if self._opened is not None:
+            self._opened.store(sync=sync)
+            if self._room is not None:
+                self._room.withdraw()
+                self._room = None
+        elif self._room is not None:
+            self._room.store(sync=sync)
+        if self._locator is not None and self._writer is not None:
+            self._locator.link(self._writer.directory, self._written_files())
 
-    def _open(self) -> RunWriter | UnorderedRunWriter:
-        if not self._settings.ordered:
-            self._opened = UnorderedRunWriter(self.directory)
-            return self._opened
-        run = self._opened = RunWriter(self.directory, self._settings, self._reporter)
-        if self._csv is not None:
-            self._csv.follow(run)
-        self._side_outputs.follow(run)
-        if self._settings.sums is not None:
-            self._accumulator = Accumulator(self._settings.sums, run, self._reporter)
-        self._observe(lambda observer, run: observer.on_open(run))
-        self._readers = list(self._observers)
-        return run
+    def _open_if_ready(self, seconds_left: float | None = None) -> None:
+        room = self._room
+        if self._opened is None and room is not None and (directory := room.ready_directory(seconds_left)):
+            self.directory = directory
+            self._opened = RecordWriter(directory, self._settings, self._reporter, self._observers, self._csv)
+            self._opened.add(room.records)
 
     def _finish(self) -> None:
         stop, self._stop = self._stop, None
-        if stop is not None:
-            deadline = time.monotonic() + max(request.seconds_left for request in self._flush_requests) / 2
-            if self._accumulator is not None:
-                self._accumulator.warn_if_unused()
-            self._main.settle()
-            self._main.add_note(stop)
-            self._side_outputs.stop(replace(stop, last_step=None), deadline)
-            self._observe(lambda observer, run: observer.on_close(run))
-            self._main.finish(deadline - time.monotonic())
+        if stop is not None and self._writer is not None:
+            self._writer.finish(stop, time.monotonic() + self._half_of_time_left())
+            if self._opened is None:
+                message = (
+                    f"the old log is still being read, so the new points are in {self._writer.directory}"
+                )
+                self._reporter.warn("aside", f"{message}. Nothing is lost.")
+
+    def _half_of_time_left(self) -> float:
+        return max(request.seconds_left for request in self._flush_requests) / 2
 
     def _release(self) -> None:
-        if self._opened is not None:
-            self._opened.close()
-        self._side_outputs.close()
+        opened = self._opened
+        if opened is not None and not self._is_released:  # or another writer may have opened its runs again
+            self._is_released = True
+            opened.close()
+            for run in opened.stored_runs:
+                closed_runs.remember(run)
 
     def _run(self) -> None:
         try:
@@ -368,4 +187,4 @@ class EventLog(StorageWorker):
 
     def _outlives_close_timeout(self) -> bool:
         # Opening the log late could take it away from an attempt that has started in the meantime.
-        return self._opened is not None
+        return self._writer is not None

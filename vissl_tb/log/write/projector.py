@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,28 +12,40 @@ from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo, Pr
 from vissl_tb.common.file_names import PROJECTOR_CONFIG_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.records import Embedding
+from vissl_tb.log.format.entries import EMBEDDING_PREFIX, Points
 from vissl_tb.log.read.rewind import Rewind
-from vissl_tb.log.write.run_writer import RunWriter
 
 
 class Projector:
-    """Keeps the list of embeddings across attempts, without those that `rewind` supersedes."""
+    """Keeps the list of embeddings across attempts, without those that the run's rewinds supersede."""
 
-    def __init__(self, directory: Path, rewind: Rewind) -> None:
+    def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._rewind = rewind
+        self._rewinds: list[Rewind] = []
         self._listed: dict[str, EmbeddingInfo] | None = None
         self._is_list_stale = False
         self._unwritten: list[Embedding] = []
+        self._own: set[str] = set()  # a rewind may come after the first of them
 
     def add(self, embedding: Embedding) -> None:
         self._unwritten.append(embedding)
+        self._own.add(embedding.info.tensor_name)
 
-    def store(self, main: RunWriter | None, *, sync: bool) -> None:
+    def on_change(self, run: Path, change: Points | Rewind) -> None:
+        if isinstance(change, Rewind):
+            self._rewinds.append(change)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._unwritten or self._rewinds or self._is_list_stale)
+
+    def store(self) -> None:
         if self._listed is None:
-            self._listed = self._rewound()
-        if main is not None and (self._unwritten or self._is_list_stale):
-            main.owner.check()
+            self._listed = {info.tensor_name: info for info in _config_in(self.directory).embeddings}
+        for name in list(filter(self._is_superseded, self._listed.keys() - self._own)):
+            del self._listed[name]
+            self._is_list_stale = True
+        self._rewinds.clear()
         while self._unwritten:
             embedding = self._unwritten[0]
             for name, content in embedding.files.items():
@@ -50,25 +63,21 @@ class Projector:
         with replacing(path) as file:
             file.write(content)
 
-    def _rewound(self) -> dict[str, EmbeddingInfo]:
-        config = _config_in(self.directory)
-        kept = {info.tensor_name: info for info in config.embeddings if not self._is_superseded(info)}
-        self._is_list_stale = len(kept) < len(config.embeddings)
-        return kept
-
-    def _is_superseded(self, info: EmbeddingInfo) -> bool:
-        tag, _, step = info.tensor_name.rpartition(":")
-        return step.isdecimal() and self._rewind.supersedes(tag, int(step))
+    def _is_superseded(self, tensor_name: str) -> bool:
+        tag, _, step = tensor_name.rpartition(":")
+        return step.isdecimal() and any(
+            it.supersedes(EMBEDDING_PREFIX + tag, int(step)) for it in self._rewinds
+        )
 
 
-def copy_embeddings(log: Path, target: Path) -> None:
+def copy_embeddings(log: Path, target: Path, copy: Callable[[Path, Path], object] = shutil.copyfile) -> None:
     """Copy the list of embeddings, and those of its files that are inside the log."""
     listed = _config_in(log).embeddings
     names = [name for it in listed for name in (it.tensor_path, it.metadata_path, it.sprite.image_path)]
     for name in [*names, PROJECTOR_CONFIG_NAME] if listed else ():
         if (log / name).is_file() and not os.path.isabs(name) and os.pardir not in Path(name).parts:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(log / name, target / name)
+            copy(log / name, target / name)
 
 
 def has_embeddings_in_a_checkpoint(folder: Path) -> bool:

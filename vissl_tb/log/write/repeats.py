@@ -12,7 +12,7 @@ from vissl_tb.log.read.overview import LogOverview
 
 
 class RepeatFilter:
-    """Checks points at or below the log's highest step. Make it after the attempt's rewind is applied."""
+    """Checks points at or below the log's highest step."""
 
     def __init__(
         self, directory: Path, overview: LogOverview, start_step: int | None, reporter: WarningReporter
@@ -23,9 +23,15 @@ class RepeatFilter:
         self._reporter = reporter
         self._before_start: dict[str, float] | None = None
         self._early_tags: set[str] = set()  # that this attempt has written below its start
+        self.top = -math.inf  # no tag has a point after this step, so later steps need no check
+        self.note_rewind(overview, None)
+
+    def note_rewind(self, overview: LogOverview, start_step: int | None) -> None:
+        """Take in a rewind that the `overview` has applied. The real start may differ from the named one."""
+        if self._start_step is not None and start_step is not None:
+            self._start_step, self._before_start = start_step, None
         steps = [point[0] for point in overview.latest.values() if point]
-        # No tag has a point after this step, so later steps need no check.
-        self.top: float = max([*steps, -math.inf if start_step is None else start_step - 1])
+        self.top = max([*steps, -math.inf if self._start_step is None else self._start_step - 1])
 
     def fresh(self, points: Points, overview: LogOverview, on_repeat: OnRepeat) -> list[dict[str, float]]:
         """Return the points to write, as one dict for each event. A tag that comes twice needs two events.

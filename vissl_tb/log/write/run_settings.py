@@ -1,7 +1,8 @@
 """The settings with which an attempt writes its runs."""
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vissl_tb.log.format.notes import StartNote
@@ -20,6 +21,17 @@ class RunSettings:
     suffix: str = ""  # of a new event file's name
     sums: "SumSettings | None" = None
     is_prompt: bool = False  # write each point at once, because nobody flushes before a checkpoint
+    is_shared: bool = False  # plain writers write it, so other processes may do so at the same time
+    joins_scalars: bool = True  # or each gets an event of its own, for scripts that read their log
+    origin: Path | None = None  # the folder that the script has named, if that is not the run's
+    began_at: float = field(
+        default_factory=lambda: time.time()
+    )  # before its first point, unlike the thread's own time
+
+    @property
+    def takes_over(self) -> bool:
+        """Return whether this attempt stops the one before it, if that still runs."""
+        return self.start_step is not None and not self.is_shared
 
 
 @dataclass(frozen=True)

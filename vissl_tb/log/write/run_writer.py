@@ -1,10 +1,10 @@
-"""Writes one run, which is one folder of event files: takes it over, rewinds it, and adds points to it."""
+"""Writes one run, which is one folder of event files: begins an attempt, rewinds, and adds points."""
 
-import math
-import time
-from collections.abc import Callable, Collection, Container, Mapping
+import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -13,54 +13,33 @@ from vissl_tb.common.file_names import ASIDE_PREFIX
 from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.decoder import Decoder
-from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_TAG, TIMED_PREFIXES, Points
-from vissl_tb.log.format.events import (
-    framed,
-    hparams_note,
-    note_event,
-    placeholder_event,
-    tag_rewind_events,
-    version_event,
-)
+from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_TAG, Points
+from vissl_tb.log.format.events import framed, hparams_note, note_event
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import (
+    ClockNote,
     FirstRewindNote,
-    MainAxisNote,
+    HparamsNote,
     Note,
     NoteBody,
+    ReopenNote,
     RewindNote,
-    StartNote,
     make_note,
 )
-from vissl_tb.log.format.scalars import layout_of
-from vissl_tb.log.layout import event_files
+from vissl_tb.log.format.scalars import layout_of, with_clock
 from vissl_tb.log.read.history import History
-from vissl_tb.log.read.index import Index, extent_of, load_index, read_new_records, save_index
-from vissl_tb.log.read.main_axis import MainAxis
-from vissl_tb.log.read.records import BEGINNING, Position, first_damage
+from vissl_tb.log.read.overview import LogOverview
+from vissl_tb.log.read.resume import Plan
 from vissl_tb.log.read.rewind import NEVER, Rewind
-from vissl_tb.log.read.step_ranges import StepRanges
-from vissl_tb.log.write.addition import Addition
-from vissl_tb.log.write.appender import Appender, ConcurrentWriteError
-from vissl_tb.log.write.aside import AsideRun
-from vissl_tb.log.write.history_copy import (
-    HistoryCopier,
-    HistoryDraft,
-    adopt_history,
-    archives_to_make,
-    next_archive_name,
-)
-from vissl_tb.log.write.ownership import CHECKED_AT_ONCE_BYTES, OwnerToken, take_over
+from vissl_tb.log.write import rewinds
+from vissl_tb.log.write.archive import archive_run, next_archive
+from vissl_tb.log.write.aside import Addition
+from vissl_tb.log.write.gate import Actions, Gate
+from vissl_tb.log.write.history_copy import BranchCopier, HistoryDraft
 from vissl_tb.log.write.repeats import RepeatFilter
-from vissl_tb.log.write.rewinder import Rewinder
+from vissl_tb.log.write.run_file import RunFile
 from vissl_tb.log.write.run_settings import RunSettings
-from vissl_tb.log.write.siblings import living_siblings, tags_of_siblings
-
-# Bounds both the records kept for a retry and the tail that the next attempt must scan.
-_SYNC_EVERY_BYTES = 1 << 20
-_CHECKED_BYTES = 64 << 20
-_WHOLE_EVERY_SEC = 60
-_DAMAGE_CHECK_AFTER_SEC = 0.5  # so that the first points do not wait for it
+from vissl_tb.log.write.siblings import await_tags_of_siblings, tags_of_siblings
 
 
 class RunWriter:
@@ -76,178 +55,266 @@ class RunWriter:
         reporter: WarningReporter,
         main: "RunWriter | None" = None,
     ) -> None:
-        self.directory = directory
-        self.settings = settings
-        self.reporter = reporter
-        self.on_change: Callable[[Path, Points | Rewind], None] | None = None  # the CSV mirror listens
-        self.owner, self._index, append_at = self._take_over(main)
-        self._appender = Appender(
-            directory, append_at, is_write_once=not settings.append and main is None, suffix=settings.suffix
+        self.directory, self.settings, self.reporter, self._main = directory, settings, reporter, main
+        self.listeners: list[Callable[[Path, Points | Rewind], None]] = []  # the CSV mirror and the projector
+        self.file: RunFile = RunFile(
+            directory, settings, reporter, self._rewritten, main.file if main else None
         )
-        self._may_stay_open = main is None
-        self._stored_at = -math.inf
-        self._unchecked = append_at if append_at.offset > CHECKED_AT_ONCE_BYTES else None
-        self._check_at = time.monotonic() + _DAMAGE_CHECK_AFTER_SEC
-        self._is_index_stale = False
-        self._decoder = Decoder()
-        self._has_given_hparams = False
-        self._new_archives: list[str] = []  # to be made once their notes are written
-
-        self.overview = self._index.overview
         self.previous_end = self.overview.end
-        self.previous_step_ranges = StepRanges(list(self.overview.step_ranges.closed))
-        self.began_at = self._index.end
-        self._began = time.time()
-        self._main_axis_tags = set(self.overview.main_axis_tags)
-        history = History(directory, self.overview)
-        self._main_axis: MainAxis | None = None
-        self.rewind = Rewind()  # the one that the attempt opens with
-        if settings.start_step is not None:
-            self._main_axis = (main and main._main_axis) or MainAxis(history, settings.start_step)
-            self.rewind = self._main_axis.rewind_of(history, self.overview.latest)
+        self.archive: Path | None = None  # where this attempt has kept the run that it found
+        self.history_copies = 0
+        self._decoder = Decoder()
+        self._has_clock = self._has_given_hparams = False
+        self._new_hparams: HparamsNote | None = None
+        self._blocked: tuple[Plan, Actions] | None = None  # a plan whose archive could not be made yet
+        self._backlog: list[Addition] = []  # what has come since
 
-        self.archived_as: str | None = None
         if settings.start.parent and any(not it.parent for it in self.overview.attempts[:1]):
             reporter.warn("branch", f"{directory} holds a run that is no branch; give BRANCH another name")
-        archives: list[str] = []
-        if main is None:  # its archives cover the sub-runs
-            archives, self.archived_as = archives_to_make(directory, self.overview, settings.start_step)
-            self.settings = replace(settings, start=replace(settings.start, pending_archives=archives))
-        self._opening_bytes = self._begin()
-        self._copier = HistoryCopier(directory, self.overview, archives, reporter)
-        self.history_copies = 0
+        history = History.of(directory, self.overview)
+        self._siblings_at_start = tags_of_siblings(directory, self.overview, settings)
+        self._start = make_note(settings.start, wall_time=settings.began_at)
+        self._add(self._start)
         self._repeats = RepeatFilter(directory, self.overview, settings.start_step, reporter)
-        self._aside = AsideRun(directory / f"{ASIDE_PREFIX}{self.overview.attempt_count}")
-        self._rewinder: Rewinder | None = None
-        if settings.start_step or settings.infers_start:
-            may_rewind = None if settings.infers_start else self._has_own_axis
-            self._rewinder = Rewinder(self, history, self._aside, may_rewind)
+        self._copier = BranchCopier(directory, reporter)
+        self._gate: Gate | None = None
+        if settings.start_step is not None or settings.infers_start:
+            aside = directory / f"{ASIDE_PREFIX}{self.overview.attempt_count}"
+            protect, main_gate = self._protect_siblings, main._gate if main else None
+            self._gate = Gate(
+                history,
+                lambda: self.overview,
+                settings.start,
+                settings.origin or directory,
+                aside,
+                protect,
+                main_gate,
+            )
 
     @property
-    def written(self) -> Position:
-        return self._appender.written
+    def overview(self) -> LogOverview:
+        return self.file.overview
 
     @property
     def has_other_hparams(self) -> bool:
         return self._repeats.has_other_hparams
 
+    @property
+    def awaits_start(self) -> bool:
+        """Return whether the attempt has named a start to which the run is not rewound yet."""
+        return self._gate is not None and self._gate.named_step is not None
+
+    def reopen(self, settings: RunSettings, reporter: WarningReporter, main: "RunWriter | None") -> None:
+        """Go on with the attempt after `close`, for the process's next writer."""
+        self.settings, self._main = replace(settings, start=self.settings.start), main
+        self.reporter = self.file.reporter = reporter
+        self.listeners, self.archive, self.file.began_at = [], None, self.file.written
+        self._repeats = RepeatFilter(self.directory, self.overview, None, reporter)
+        if self._gate is not None:
+            self._gate.reopen(partial(History.of, self.directory, self.overview))
+        self.add_note(ReopenNote())
+
     def add_scalars(self, points: Points, on_repeat: OnRepeat) -> None:
         """Encode the points that are not repeats."""
-        if self._rewinder is None or self._rewinder.passes(points.tags):
+        if self._blocked is None and (self._gate is None or self._gate.settled.issuperset(points.tags)):
             self._append_scalars(points, on_repeat)
         else:
             layout_of(points.tags)  # raises now, and not after the points were held
-            self._rewinder.add(Addition(points, on_repeat))
+            self._pass_through_gate(Addition(points, on_repeat))
 
-    def add_event(self, event: Event, on_repeat: OnRepeat) -> None:
+    def add_event(self, event: Event, on_repeat: OnRepeat, clock: int | None = None) -> None:
         """Encode a finished event, unless it is a repeat."""
         points = next(self._decoder.points_of(event), None)
         if points is None:
-            self._appender.unsynced += framed(event)
-        elif self._rewinder is None or self._rewinder.passes(points.tags) or points.tags[0] == ALERTS_TAG:
-            self.append(Addition(points, on_repeat, event))
+            self.file.add(framed(event))
         else:
-            self._rewinder.add(Addition(points, on_repeat, event))
-
-    def append(self, addition: Addition) -> None:
-        """Encode an addition that the rewinder has let through, unless it is a repeat."""
-        points, on_repeat, event = addition
-        if event is None:
-            self._append_scalars(points, on_repeat)
-        elif points.tags[0] == ALERTS_TAG or self._repeats.fresh(points, self.overview, on_repeat):
-            self.overview.add_points(points)
-            self._appender.unsynced += framed(event)
-            if hparams := hparams_note(event):
-                self.overview.apply(make_note(hparams))
-        elif self.settings.start_step == 0 or self.overview.attempts[-1].pending_archives:
-            self._replace_hparams(event)
-        self._has_given_hparams |= points.tags[0] == HPARAMS_TAG
-
-    def note_main_axis(self, tags: Collection[str]) -> None:
-        """Record that these tags count the hook's steps, so that no resume takes them for another axis."""
-        if not self._main_axis_tags.issuperset(tags):
-            new = [tag for tag in tags if tag not in self._main_axis_tags]
-            self._main_axis_tags.update(new)
-            if lasting := [tag for tag in new if not tag.startswith(TIMED_PREFIXES)]:
-                self.add_note(MainAxisNote(lasting))
-
-    def rewind_tags(
-        self, by_tag: Mapping[str, int], start_step: int | None = None, *, archives: bool = False
-    ) -> None:
-        """Supersede each tag's points from its step on. With `archives`, keep a copy of the run so far."""
-        note = RewindNote(self._with_superseded_points(Rewind(by_tag=by_tag)), start_step)
-        if archives:
-            taken = [*self.overview.archives, *self.overview.attempts[-1].pending_archives]
-            note.archive = next_archive_name(self.directory, taken)
-            self._new_archives.append(note.archive)
-        before = self.overview.training
-        if archives and before is not None and before.ended:  # a kill before the first save is routine
-            message = f"this run starts from the beginning, so the one before is kept as {note.archive}"
-            self.reporter.warn("restart", f"{message} in {self.directory}")
-        earlier = self.overview.attempts[-2:-1]
-        if not (note.by_tag or archives) and earlier and earlier[0].process == self.settings.start.process:
-            return  # the process has only opened its log again
-        self._appender.unsynced += self._tag_rewind(note.by_tag) + self._noted(make_note(note))
-        self._repeats.top = max(self.overview.top, (self.settings.start_step or 0) - 1)
-        if note.by_tag and self.on_change is not None:
-            self.on_change(self.directory, Rewind(by_tag=note.by_tag))
-
-    def tags_of_siblings(self) -> set[str] | None:
-        """Return the tags that other living processes have written here, or None if there is no other."""
-        with suppress(OSError):
-            known_files = {extent.name for extent in self._index.extents} | {self.written.file}
-            has_new_file = self._is_index_stale or event_files(self.directory)[-1].name not in known_files
-            if has_new_file or living_siblings(self.directory, self.overview, self.settings.start):
-                self._aside.store(sync=False)  # it may take a second
-                return tags_of_siblings(self.directory, self.settings.start)
-        return None
+            self._pass_through_gate(Addition(points._replace(clock=clock), on_repeat, event))
 
     def add_note(self, body: NoteBody) -> None:
-        self._appender.unsynced += self._noted(make_note(body))
+        if isinstance(body, ClockNote):
+            if self._gate is not None:
+                self._gate.first_clock = body.step
+                self._poll()
+            self._has_clock = True
+        self._add(make_note(body))
+
+    def settle(self, *, is_closing: bool) -> None:
+        """Decide on a named start, because a checkpoint is about to rely on it, or on all at the close."""
+        if self._gate is not None and (is_closing or self.awaits_start):
+            self._poll(is_final=True)
+            if is_closing and self._gate.has_waiting_points:
+                self._tell_of_aside(
+                    "this process did not resume the training, so its points at earlier steps"
+                )
 
     def store(self, *, sync: bool = False) -> None:
         """Write what was added, and take in the results of background work."""
-        if self._rewinder is not None:
-            self._rewinder.poll()
-        self._write(sync=sync)
-        self._aside.store(sync=sync)
-        while self._new_archives:
-            self._copier.archive(self._new_archives.pop(), [])
-        for result in self._copier.results():
-            if isinstance(result, HistoryDraft):
-                self._adopt(result)
+        if self._blocked is not None:
+            self._unblock(*self._blocked)
+        self._poll()
+        self.file.write(sync=sync)
+        if self._gate is not None:
+            self._gate.store(sync=sync)
+        if not self.awaits_start and (copied := self._copier.result(self.overview)) is not None:
+            if isinstance(copied, HistoryDraft):
+                self.file.adopt(copied)
+                self.history_copies += 1
             else:
-                self.add_note(result)
-            self._write(sync=sync)
-        if self._unchecked is not None and time.monotonic() > self._check_at:
-            self._check_for_damage()
-
-    def settle(self) -> None:
-        """Decide on the points that are still held, because no more will come."""
-        if self._rewinder is not None:
-            self._rewinder.poll(is_closing=True)
+                self.add_note(copied)
+            self.file.write(sync=sync)
+        self.file.check_for_damage(is_last_chance=False)
 
     def finish(self, seconds: float) -> None:
-        """Do the work that cannot be left for later, waiting at most `seconds` for copies."""
-        self._check_for_damage()
-        if self._new_archives:
-            self.store()
-        self._copier.wait(seconds)
+        """Do the work that cannot be left for later, waiting at most `seconds` for a branch's history."""
+        self.file.check_for_damage(is_last_chance=True)
+        self._copier.wait(self.overview, seconds)
 
-    def _take_over(self, main: "RunWriter | None") -> tuple[OwnerToken, Index, Position]:
-        """Return the owner token, the log's index, and where to append."""
-        directory, settings = self.directory, self.settings
-        fenced = settings.start_step is not None
-        directory.mkdir(parents=True, exist_ok=True)
-        owner = main.owner if main else OwnerToken(directory, takes_over=fenced)
-        found = take_over(
-            directory, self.reporter, fenced=fenced, patient=main is None, may_share=settings.infers_start
-        )
-        if settings.infers_start and not found.index.overview.is_summarized:
-            found.index = read_new_records(directory, Index())
-        return owner, found.index, found.append_at if settings.append else BEGINNING
+    def close(self) -> None:
+        if self._gate is not None:
+            self._gate.close()
+        self.file.close()
+
+    def _pass_through_gate(self, addition: Addition) -> None:
+        if self._blocked is not None:
+            self._backlog.append(addition)
+        elif self._gate is None:
+            self._append(addition)
+        else:
+            self._act(self._gate.add(addition))
+
+    def _poll(self, *, is_final: bool = False) -> None:
+        if self._gate is not None and self._blocked is None:
+            self._gate.has_other_hparams = self.has_other_hparams
+            self._act(self._gate.poll(is_final=is_final))
+
+    def _act(self, actions: Actions) -> None:
+        for action in actions:
+            if isinstance(action, Addition):
+                self._append(action)
+                continue
+            try:
+                self._keep_archive(action)
+            except OSError:  # nothing is hidden until its copy exists; `store` tries again, and reports it
+                self._blocked = action, actions
+                return
+            self._rewind(action)
+        if self._gate is not None and self._gate.aside_tags:
+            tag = next(iter(self._gate.aside_tags))
+            self._tell_of_aside(f"{tag!r} went back to a step that would hide its curve, so such points")
+
+    def _unblock(self, plan: Plan, rest: Actions) -> None:
+        self._keep_archive(plan)
+        self._blocked, backlog, self._backlog = None, self._backlog, []
+        self._rewind(plan)
+        self._act(rest)
+        for addition in backlog:
+            self._pass_through_gate(addition)
+
+    def _keep_archive(self, plan: Plan) -> None:
+        """Keep the run as this attempt found it, if the plan asks for that. Once is enough."""
+        if not plan.archives or self.archive is not None:
+            return
+        main = self._main
+        if main is not None and main.archive is not None:
+            target = main.archive / self.directory.relative_to(main.directory)
+        else:
+            target = next_archive(self.directory)
+        self.file.owner.check()
+        if archive_run(self.directory, target, self.file.began_at):
+            self.file.move_to_new_file()
+        self.archive = target
+        before = next((it for it in reversed(self.overview.attempts[:-1]) if it.is_training), None)
+        if main is None and (
+            before is None or before.ended or not plan.starts_over
+        ):  # an early kill is routine
+            what = "starts from the beginning" if plan.starts_over else "goes back to an earlier step"
+            message = f"this run {what}, so the one before is kept as {target.name} in {self.directory}"
+            self.reporter.warn("restart", message)
+
+    def _rewind(self, plan: Plan) -> None:
+        """Encode a plan's rewinds, and its note."""
+        overview, start_step = self.overview, plan.start_step
+        by_tag = rewinds.with_superseded_points(plan.rewinds, overview)
+        archive = os.path.relpath(self.archive, self.directory) if plan.archives and self.archive else ""
+        if not (by_tag or archive) and start_step in (None, overview.attempts[-1].start_step):
+            by_tag, start_step = {}, None
+        shared_step = None
+        if by_tag and start_step is not None and self._may_rewind_all_tags():
+            shared_step = start_step if rewinds.covers_all_tags(start_step, by_tag, overview) else None
+        if shared_step is not None:
+            self.file.add(rewinds.placeholders(shared_step, by_tag, overview))
+            self._add(make_note(FirstRewindNote(), shared_step))
+            by_tag = {tag: step for tag, step in by_tag.items() if step != shared_step}
+        if by_tag or archive or start_step is not None:
+            self.file.add(rewinds.tag_rewinds(by_tag, overview, self._last_kept_points(by_tag)))
+            note = RewindNote(by_tag, start_step, archive, goes_on=bool(archive) and not plan.starts_over)
+            self._add(make_note(note, shared_step, self.settings.began_at if plan.starts_over else None))
+            self._repeats.note_rewind(overview, start_step)
+        if by_tag or shared_step is not None:
+            for listener in self.listeners:
+                listener(self.directory, Rewind(NEVER if shared_step is None else shared_step, by_tag))
+        if self._new_hparams is not None and plan.start_step is not None:
+            self.add_note(self._new_hparams)
+            self._new_hparams = None
+
+    def _may_rewind_all_tags(self) -> bool:
+        return self.settings.takes_over and self._siblings_at_start is None
+
+    def _last_kept_points(self, by_tag: dict[str, int]) -> dict[str, Points]:
+        """Find the points to repeat in place of placeholders, which mislead a script that reads its log."""
+        if self._gate is None or not self.settings.is_shared:
+            return {}
+        history, found = self._gate.history, {}
+        plain = history.tags.keys() - history.unordered - set(self.overview.non_scalar_tags)
+        with suppress(OSError):
+            limits = {
+                tag: step for tag, step in by_tag.items() if tag in plain and history.tags[tag].stride >= 1
+            }
+            found = history.last_points_below(limits)
+        return found
+
+    def _protect_siblings(self, plan: Plan, logged_tags: set[str]) -> set[str]:
+        """Take from a plan the tags that living siblings log, or may be about to. Return the former."""
+        if self._gate is None or not (plan.rewinds or plan.starts_over):
+            return set()
+        theirs = self._siblings_at_start
+        with suppress(OSError):
+            if theirs is not None or self.file.has_unknown_files():
+                self._gate.store(sync=False)  # asking may take a second
+                if (now := await_tags_of_siblings(self.directory, self.settings)) is not None:
+                    theirs = now | (theirs or set())
+        if theirs is None:
+            return set()
+        # If a sibling's file sorts before ours, our rewind would also hide what it has yet to write.
+        own = plan.rewinds.keys() if self.settings.takes_over else logged_tags
+        plan.replaceable |= plan.rewinds
+        plan.rewinds = {tag: step for tag, step in plan.rewinds.items() if tag in own and tag not in theirs}
+        plan.archives &= bool(plan.rewinds or (logged_tags - theirs) & self._gate.history.tags.keys())
+        return theirs
+
+    def _tell_of_aside(self, which_points: str) -> None:
+        assert self._gate is not None
+        message = f"{which_points} are in the run {self._gate.aside_directory}. Nothing is lost."
+        self.reporter.warn("aside", message)
+
+    def _append(self, addition: Addition) -> None:
+        points, on_repeat, event = addition
+        if event is None:
+            self._append_scalars(points, on_repeat)
+            return
+        if points.tags[0] == ALERTS_TAG or self._repeats.fresh(points, self.overview, on_repeat):
+            points = self._on_own_clock(points)
+            self.overview.add_points(points)
+            self.file.add(frame(with_clock(event.SerializeToString(), points.clock)))
+            if hparams := hparams_note(event):
+                self.overview.apply(make_note(hparams))
+        elif self._gate is not None and not self._has_given_hparams:
+            self._replace_hparams(event)
+        self._has_given_hparams |= points.tags[0] == HPARAMS_TAG
 
     def _append_scalars(self, points: Points, on_repeat: OnRepeat) -> None:
+        if points.clock is not None:
+            points = self._on_own_clock(points)
         layout, added = layout_of(points.tags), [points]
         if points.step > self._repeats.top and not layout.has_repeats:
             self._repeats.top = points.step
@@ -255,155 +322,47 @@ class RunWriter:
             events = self._repeats.fresh(points, self.overview, on_repeat)
             added = [points._replace(tags=tuple(fresh), values=tuple(fresh.values())) for fresh in events]
         for part in added:
-            layout = layout if part is points else layout_of(part.tags)
-            self._appender.unsynced += frame(layout.encode(part.step, part.wall_time, part.values))
+            step, wall_time, tags, values, _, clock = part
+            if self.settings.joins_scalars:
+                payload = (layout if part is points else layout_of(tags)).encode(step, wall_time, values)
+                self.file.add(frame(payload if clock is None else with_clock(payload, clock)))
+            else:
+                for tag, value in zip(tags, values, strict=True):
+                    self.file.add(
+                        frame(with_clock(layout_of((tag,)).encode(step, wall_time, (value,)), clock))
+                    )
             self.overview.add_points(part)
-            if self.on_change is not None:
-                self.on_change(self.directory, part)
+            for listener in self.listeners:
+                listener(self.directory, part)
+
+    def _on_own_clock(self, points: Points) -> Points:
+        """Drop the points' clock unless it says something."""
+        return points if self._has_clock and points.clock != points.step else points._replace(clock=None)
 
     def _replace_hparams(self, event: Event) -> None:
-        """Give a run that has started over its new hyperparameters, if the event has others than the log."""
-        hparams = None if self._has_given_hparams else hparams_note(event)
+        """Record the hyperparameters of a training that has changed them, once its archive is made."""
+        hparams = hparams_note(event)
         if hparams is not None and hparams.as_json != self.overview.hparams_json:
-            self.add_note(replace(hparams, replaces=True))
+            self._new_hparams = replace(hparams, replaces=True)
+            if self.overview.attempts[-1].is_training and not self.awaits_start:
+                self._rewind(Plan(start_step=self.overview.attempts[-1].start_step))
 
-    def _has_own_axis(self, tag: str, highest: int) -> bool:
-        assert self._main_axis is not None
-        return tag not in self._main_axis_tags and self._main_axis.is_another_axis(highest)
-
-    def _adopt(self, history: HistoryDraft) -> None:
-        """Publish a branch's history as the newest event file, and go on in that file."""
-        self._write(sync=True)
-        self.owner.check()
-        self.began_at = adopt_history(self.directory, history, self._index)
-        is_write_once = self._appender.is_write_once
-        at = BEGINNING if is_write_once else self.began_at
-        self._appender = Appender(self.directory, at, is_write_once=is_write_once, may_start_over=False)
-        self._unchecked, self.history_copies = None, self.history_copies + 1
-        save_index(self.directory, self._index)
-
-    def _write(self, *, sync: bool) -> None:
-        appender = self._appender
-        # Sub-runs are many, so where a file is written once they wait, and then write it whole.
-        writes_whole = appender.is_write_once and not self._may_stay_open
-        is_full = len(appender.unsynced) >= _SYNC_EVERY_BYTES
-        if writes_whole and not (sync or is_full or time.monotonic() - self._stored_at > _WHOLE_EVERY_SEC):
-            return
-        seal = sync or not self._may_stay_open
-        sync = sync or is_full or writes_whole
-        if not appender.has_work(sync=sync):
-            return
-        self.owner.check()
-        file_before = appender.written.file
-        try:
-            appender.write(sync=sync, seal=seal)
-        except ConcurrentWriteError:
-            if (
-                self.settings.infers_start
-            ):  # a sibling has chosen the same file, and neither may cut the other
-                appender.move_to_new_file()
-            else:
-                self._start_over(f"another process has written to {self.directory / file_before}")
-            appender.write(sync=sync, seal=seal)
-        finally:
-            self._is_index_stale |= file_before not in ("", appender.written.file)
-        self._stored_at = time.monotonic()
-        if sync:
-            with suppress(OSError):  # a stale index costs time, not points
-                self._save_index()
-
-    def _check_for_damage(self) -> None:
-        """Look once for damage before this attempt's records, since TensorBoard reads nothing behind it."""
-        end, self._unchecked = self._unchecked, None
-        if end is None or end.file != self.written.file:
-            return
-        with suppress(OSError):
-            if damage := first_damage(self.directory / end.file, _CHECKED_BYTES, end.offset):
-                self.overview.limit_readable_tags(
-                    self.overview.step_ranges.tags_before(Position(end.file, damage.offset))
-                )
-                self._start_over(f"{damage.path} has {damage.fault} at offset {damage.offset}")
-
-    def close(self) -> None:
-        if self._rewinder is not None:
-            self._rewinder.close()
-        with suppress(OSError):
-            self._appender.close()
-
-    def _begin(self) -> int:
-        """Add the records that rewind the run and start the attempt, and return their length."""
-        overview = self.overview
-        opening = b""
-        if self._appender.written.file and not any(it.ended for it in overview.attempts[-1:]):
-            opening = framed(version_event(self._began))  # a kill may have torn a rewind at version 1
-        # Scripts that walk the records read a placeholder as 0.0, so only tags that need one get one.
-        needed = self._with_superseded_points(self.rewind)
-        is_first = bool(overview.latest) and not overview.has_rewind
-        records, notes = self._opening(needed, self.settings.start, is_first_rewind=is_first)
-        for note in notes:
-            self._noted(note)
-        self._appender.unsynced += opening + records
-        return len(opening + records)
-
-    def _opening(
-        self, steps: Mapping[str, int], start: StartNote, *, is_first_rewind: bool
-    ) -> tuple[bytes, list[Note]]:
-        """Encode the start of the attempt, which rewinds these tags, and return the notes in it too."""
-        shared_step = self.rewind.step if self.rewind.is_for_all_tags else None
-        shared = [tag for tag in self._readable(steps) if steps[tag] == shared_step]
-        records = framed(placeholder_event(self.rewind.step, self._began, shared)) if shared else b""
-        notes = (
-            [make_note(FirstRewindNote(), shared_step)] if shared_step is not None and is_first_rewind else []
-        )
-        notes.append(make_note(start, shared_step, self._began))
-        records += b"".join(framed(note_event(note)) for note in notes)
-        own = {tag: step for tag, step in steps.items() if step != shared_step}
-        if own or shared_step != self.settings.start_step:
-            notes.append(make_note(RewindNote(own, self.settings.start_step)))
-            records += self._tag_rewind(own) + framed(note_event(notes[-1]))
-        return records, notes
-
-    def _start_over(self, reason: str) -> None:
-        """Write this attempt's records again in a new file, because the present one cannot be trusted."""
-        self.reporter.warn("start over", f"{reason}, so this attempt goes on in a new event file")
-        readable = self.overview.readable_tag_count
-        start = replace(self.settings.start, is_rewrite=True, readable_tag_count=readable)
-        steps = {tag: self.rewind.first_superseded(tag) for tag in self.overview.latest}
-        steps = {tag: step for tag, step in steps.items() if step != NEVER}
-        opening, _ = self._opening(steps, start, is_first_rewind=True)
-        self._appender.start_over(opening, in_place_of=self._opening_bytes)
-        self._opening_bytes = len(opening)
-
-    def _with_superseded_points(self, rewind: Rewind) -> dict[str, int]:
-        """Return the tags that may lose points to this rewind, each with its first superseded step."""
-        highest = {tag: self.overview.highest(tag) for tag in rewind.affected(self.overview.latest)}
-        tags = [tag for tag, step in highest.items() if step is not None and rewind.supersedes(tag, step)]
-        return {tag: rewind.first_superseded(tag) for tag in tags}
-
-    def _readable(self, tags: Container[str]) -> list[str]:
-        """Return those of the tags that TensorBoard has seen. A placeholder would hide any other for good."""
-        return [tag for tag in list(self.overview.latest)[: self.overview.readable_tag_count] if tag in tags]
-
-    def _tag_rewind(self, by_tag: Mapping[str, int]) -> bytes:
-        """Encode what TensorBoard needs to rewind these tags. Our own readers go by the note after it."""
-        readable = {tag: by_tag[tag] for tag in self._readable(by_tag)}
-        return b"".join(map(framed, tag_rewind_events(readable, time.time())))
-
-    def _noted(self, note: Note) -> bytes:
-        """Apply a note to the overview, and return it encoded."""
+    def _add(self, note: Note) -> None:
         for change in self.overview.timeline().interpret([note]):
             self.overview.apply(change)
-        return framed(note_event(note))
+        self.file.add(framed(note_event(note)))
 
-    def _save_index(self) -> None:
-        end = self._appender.synced
-        if self._is_index_stale:  # records may be lost or doubled, so only the files can tell
-            index = load_index(self.directory)
-            if index.end != end:
-                return
-            self._index, self.overview, self._is_index_stale = index, index.overview, False
-        else:
-            self.overview.apply(end)
-            earlier = [extent for extent in self._index.extents if extent.name != end.file]
-            self._index.extents = [*earlier, extent_of(self.directory / end.file, end.offset, end.offset)]
-        save_index(self.directory, self._index)
+    def _rewritten(self, own_records: bytes) -> bytes:
+        """Return the attempt's records for a new file, after a rewind of those that readers have seen."""
+        overview = self.overview
+        start = replace(self.settings.start, is_rewrite=True, readable_tag_count=overview.readable_tag_count)
+        summaries = overview.summaries.items()
+        own = {tag: it.first_step for tag, it in summaries if it.attempt == overview.attempt_count}
+        opening = [
+            framed(note_event(self._start._replace(body=start))),
+            rewinds.tag_rewinds(own, overview, {}),
+            framed(note_event(make_note(RewindNote(own)))),
+        ]
+        old_start, self._start = framed(note_event(self._start)), self._start._replace(body=start)
+        later_records = own_records.partition(old_start)[2]
+        return b"".join([*opening, *rewinds.without_unknown_placeholders(later_records, overview)])

@@ -1,29 +1,30 @@
 """Finds the other living processes that log to the same folder, such as one on each node of a job.
 
-An inferred rewind leaves their tags alone, or each would hide what the others have just written.
+A rewind leaves their tags alone, or each would hide what the others have just written.
 """
 
 import time
 from itertools import takewhile
 from pathlib import Path
 
-from vissl_tb.log.format.notes import StartNote
 from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.overview import LogOverview
+from vissl_tb.log.write.run_settings import RunSettings
 
 _WAIT_SEC, _POLL_SEC = 1.0, 0.05
 
 
-def living_siblings(directory: Path, overview: LogOverview, own: StartNote) -> dict[int, AttemptInfo]:
-    """Return the attempts of other living processes, by number."""
+def tags_of_siblings(directory: Path, overview: LogOverview, own: RunSettings) -> set[str] | None:
+    """Return the tags that living siblings have written, or None if there is no sibling."""
     numbered = zip(numbers_of(overview.attempts), overview.attempts, strict=True)
-    return {numbers[0]: attempt for numbers, attempt in numbered if _is_sibling(attempt, own, directory)}
+    siblings = {numbers[0] for numbers, attempt in numbered if _is_sibling(attempt, own, directory)}
+    return {tag for tag, it in overview.summaries.items() if it.attempt in siblings} if siblings else None
 
 
-def tags_of_siblings(directory: Path, own: StartNote) -> set[str] | None:
-    """Return the tags that living siblings have written so far, or None if there is no sibling.
+def await_tags_of_siblings(directory: Path, own: RunSettings) -> set[str] | None:
+    """Return `tags_of_siblings` for the log as it is now.
 
     Ranks log their first step at the same moment. A sibling that opened the log before us comes first in
     its order, so it must be the one to rewind, and gets a moment for that.
@@ -31,20 +32,19 @@ def tags_of_siblings(directory: Path, own: StartNote) -> set[str] | None:
     deadline = time.monotonic() + _WAIT_SEC
     while True:
         overview = load_index(directory).overview
-        siblings = living_siblings(directory, overview, own)
-        before_us = takewhile(lambda attempt: attempt.process != own.process, overview.attempts)
-        is_waiting = any(it in siblings.values() and not it.is_training for it in before_us)
-        if not is_waiting or time.monotonic() > deadline:
-            break
+        before_us = takewhile(lambda attempt: attempt.process != own.start.process, overview.attempts)
+        undecided = (attempt for attempt in before_us if attempt.means_to_train and not attempt.is_training)
+        if time.monotonic() > deadline or not any(_is_sibling(it, own, directory) for it in undecided):
+            return tags_of_siblings(directory, overview, own)
         time.sleep(_POLL_SEC)
-    if not siblings:
-        return None
-    return {tag for tag, summary in overview.summaries.items() if summary.attempt in siblings}
 
 
-def _is_sibling(attempt: AttemptInfo, own: StartNote, directory: Path) -> bool:
+def _is_sibling(attempt: AttemptInfo, settings: RunSettings, directory: Path) -> bool:
+    own = settings.start
     if attempt.ended or attempt.process_started_at is None or attempt.process == own.process:
         return False
+    if settings.takes_over and attempt.rank == own.rank and attempt.is_training:
+        return False  # it is a predecessor, and has been told to stop
     alive = is_alive(attempt, directory)
     if alive is not None:
         return alive

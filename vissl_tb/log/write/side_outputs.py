@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
 
 from vissl_tb.common.records import Embedding, Encoded, Scalars
 from vissl_tb.common.reporting import WarningReporter
@@ -15,7 +14,7 @@ from vissl_tb.log.format.entries import Points
 from vissl_tb.log.format.notes import StopNote, SubRunNote
 from vissl_tb.log.layout import safe_names
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.read.rewind import Rewind
+from vissl_tb.log.write.closed_runs import open_run
 from vissl_tb.log.write.csv_mirror import CsvMirror
 from vissl_tb.log.write.projector import Projector
 from vissl_tb.log.write.run_writer import RunWriter
@@ -23,12 +22,6 @@ from vissl_tb.log.write.unordered import UnorderedRunWriter
 
 _ROOM_BYTES = 16 << 20  # for all that failing sides hold
 _RETRY_SEC = 1.0
-
-
-class _SideOutput(Protocol):
-    directory: Path
-
-    def store(self, main: RunWriter | None, *, sync: bool) -> None: ...
 
 
 class _SubRun:
@@ -44,27 +37,30 @@ class _SubRun:
 
     def store(self, main: RunWriter | None, *, sync: bool) -> None:
         run = self.run = self.run or self._open(main)
+        if isinstance(run, RunWriter) and main is not None and not main.awaits_start:
+            run.settle(is_closing=False)  # it follows the main run's start
         waiting, self.waiting = self.waiting, []
         for record in waiting:
             if isinstance(record, StopNote):
-                run.settle()
+                run.settle(is_closing=True)
                 run.add_note(record)
                 run.finish(self.deadline - time.monotonic())
             elif isinstance(record, Encoded):
-                run.add_event(record.event, "write")
+                run.add_event(record.event, "write", record.clock)
             elif record.tags:
-                points = Points(record.step, record.wall_time, record.tags, record.values)
+                points = Points(record.step, record.wall_time, record.tags, record.values, clock=record.clock)
                 run.add_scalars(points, record.on_repeat)
         run.store(sync=sync)
 
     def _open(self, main: RunWriter | None) -> RunWriter | UnorderedRunWriter:
         if main is None:
             return UnorderedRunWriter(self.directory)
-        main.owner.check()
+        main.file.owner.check()
         start = main.settings.start
         parent = start.parent and f"../{start.parent}/{self.directory.name}"
-        settings = replace(main.settings, start=replace(start, parent=parent, is_sub_run=True))
-        run = RunWriter(self.directory, settings, self._reporter, main)
+        origin = main.settings.origin and main.settings.origin / self.directory.relative_to(main.directory)
+        settings = replace(main.settings, start=replace(start, parent=parent, is_sub_run=True), origin=origin)
+        run = open_run(self.directory, settings, self._reporter, main)
         if self._csv is not None:
             self._csv.follow(run)
         return run
@@ -78,17 +74,16 @@ class SideOutputs:
         self._csv = csv
         self._reporter = reporter
         self._main: RunWriter | None = None  # a log whose steps come in any order has none
-        self._projector = Projector(directory, Rewind())
+        self._projector = Projector(directory)
         self._sub_runs: dict[str, _SubRun] = {}
-        self._failed_at: dict[_SideOutput, float] = {}
+        self._failed_at: dict[_SubRun | Projector, float] = {}
         self._faults: set[object] = set()  # the causes that were reported
-        self._held: dict[_SideOutput, int] = {}  # bytes that each has been given since it failed
+        self._held: dict[_SubRun | Projector, int] = {}  # bytes that each has been given since it failed
 
     def follow(self, main: RunWriter) -> None:
         """Rewind the side outputs as the main run was rewound. A new branch gets its parent's sub-runs."""
         self._main, overview, start_step = main, main.overview, main.settings.start_step
-        # Embeddings are not in the event files, so nothing shows which axis they are on.
-        self._projector = Projector(self._directory, Rewind() if start_step is None else Rewind(start_step))
+        main.listeners.append(self._projector.on_change)
         if overview.attempts[0].parent and not overview.has_copied_history:
             with suppress(OSError):
                 for name in load_index(self._directory / overview.attempts[0].parent).overview.sub_runs:
@@ -112,12 +107,17 @@ class SideOutputs:
             sub_run.deadline = deadline
 
     def store(self, *, sync: bool) -> None:
-        sides: list[_SideOutput] = [*self._sub_runs.values(), self._projector]
+        sides: list[_SubRun | Projector] = [*self._sub_runs.values(), self._projector]
         for side in sides:
             if not sync and side in self._failed_at and time.monotonic() - self._failed_at[side] < _RETRY_SEC:
                 continue
             try:
-                side.store(self._main, sync=sync)
+                if isinstance(side, _SubRun):
+                    side.store(self._main, sync=sync)
+                elif side.has_work:
+                    if self._main is not None:
+                        self._main.file.owner.check()
+                    side.store()
             except OSError as error:
                 self._failed_at[side] = time.monotonic()
                 what = "the embeddings" if side is self._projector else "the sub-run"
@@ -147,7 +147,7 @@ class SideOutputs:
             self._sub_runs[name] = _SubRun(self._directory / name, self._csv, self._reporter)
         return self._sub_runs[name]
 
-    def _has_room(self, side: _SideOutput, size: int) -> bool:
+    def _has_room(self, side: _SubRun | Projector, size: int) -> bool:
         """Return whether a record may be queued. Only outputs that are failing have a limit."""
         if side not in self._failed_at:
             return True

@@ -56,7 +56,7 @@ class StorageWorker(Worker):
     def _store(self, *, sync: bool) -> None:
         """Write what was absorbed. When it is called again after an error, it must not repeat anything."""
 
-    def _before_flush(self) -> None:
+    def _before_flush(self, level: FlushLevel) -> None:
         """Absorb what a flush must also store, now that all earlier records are."""
 
     def _finish(self) -> None:
@@ -81,7 +81,7 @@ class StorageWorker(Worker):
                 break
         due = self._due_requests()
         if due:
-            self._before_flush()
+            self._before_flush(max(request.level for request in due))
             self._store(sync=False)
         is_last = any(request.level is FlushLevel.CLOSED for request in due)
         if is_last:
@@ -101,7 +101,7 @@ class StorageWorker(Worker):
             request.complete()
 
     def _fail(self, error: Exception) -> None:
-        self._failing = True
+        self._failing, self._stalled_at = True, time.monotonic()
         self._report(
             getattr(error, "errno", None) or type(error),
             f"cannot write {self._title}: {error}. Training goes on. Points wait in memory until writing "

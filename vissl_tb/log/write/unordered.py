@@ -8,7 +8,6 @@ later. A process writes its part before it lists the others, so of any two, at l
 import math
 import os
 import uuid
-from collections.abc import Collection
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -57,16 +56,13 @@ class UnorderedRunWriter:
     def add_scalars(self, points: Points, on_repeat: OnRepeat) -> None:
         self._unwritten.append(layout_of(points.tags).encode(points.step, points.wall_time, points.values))
 
-    def add_event(self, event: Event, on_repeat: OnRepeat) -> None:
+    def add_event(self, event: Event, on_repeat: OnRepeat, clock: int | None = None) -> None:
         self._unwritten.append(event.SerializeToString())
 
     def add_note(self, body: NoteBody) -> None:
         pass
 
-    def note_main_axis(self, tags: Collection[str]) -> None:
-        pass
-
-    def settle(self) -> None:
+    def settle(self, *, is_closing: bool) -> None:
         pass
 
     def store(self, *, sync: bool = False) -> None:

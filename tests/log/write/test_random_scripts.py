@@ -1,0 +1,12 @@
+"""Any script keeps each point that it has not abandoned, and a plain resume is exact."""
+
+import pytest
+from random_scripts import check
+
+
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(it, marks=pytest.mark.slow) for it in (10, 20, 30, 40, 50))]
+)
+def test_each_surviving_point_can_be_seen(tmp_path, first):
+    are_exact = [check(tmp_path / str(seed), seed) for seed in range(first, first + 10)]
+    assert any(are_exact)

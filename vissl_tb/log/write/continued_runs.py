@@ -1,0 +1,90 @@
+"""Finds the run that a script's new folder goes on with, such as `version_1` after `version_0`."""
+
+import os
+from collections.abc import Iterator, Mapping
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import NamedTuple
+
+from vissl_tb.log.folder_records import FolderRecord
+from vissl_tb.log.format.notes import StartNote
+from vissl_tb.log.layout import event_files
+from vissl_tb.log.read.history import History
+from vissl_tb.log.read.index import load_index
+from vissl_tb.log.read.liveness import Liveness, LivenessChecker, is_alive
+from vissl_tb.log.read.resume import PATIENCE_POINTS, AtPoints, NewSteps, plan_resume
+
+
+class Candidate(NamedTuple):
+    """A run that was cut short and has no living writer. `histories` has it under "", and its sub-runs."""
+
+    record: FolderRecord
+    histories: dict[str, History]
+
+    @property
+    def was_closed(self) -> bool:
+        return self.histories[""].attempts[-1].closed_cleanly
+
+
+def load_candidate(log: Path, record: FolderRecord, own: StartNote) -> Candidate | None:
+    run = log / record.run
+    if not (run.is_dir() and event_files(run)):
+        return None
+    index = load_index(run)
+    history = History.of(run, index.overview)
+    if not history.attempts or not history.was_cut_short((last := history.attempts[-1]).process):
+        return None
+    # Another host's heartbeat outlasts its process, so it counts only within one start of the job.
+    is_of_this_start = (last.job_id, last.restart) == (own.job_id, own.restart)
+    is_unseen = is_of_this_start and not last.ended and is_alive(last, run) is None
+    if is_unseen and LivenessChecker().liveness(last, run / index.end.file) is Liveness.ALIVE:
+        return None
+    names = [name for name in index.overview.sub_runs if (run / name).is_dir() and not history.tags]
+    sub_runs = {name: History.of(run / name, load_index(run / name).overview) for name in names}
+    return Candidate(record, {"": history, **sub_runs})
+
+
+def continued_run(
+    folder: Path, new: Mapping[str, NewSteps], candidates: list[Candidate], *, is_final: bool
+) -> Candidate | bool:
+    """Return the run that these points go on with, False if there is none, or True if more are needed."""
+    has_patience = not is_final and all(
+        len(it) < PATIENCE_POINTS for run in new.values() for it in run.values()
+    )
+    # Folds and trials that take turns begin at the same step, as a run that starts over does.
+    may_start_over = not any(candidate.was_closed for candidate in candidates)
+    for candidate in sorted(
+        candidates, key=lambda it: (it.was_closed, _unlikeness(it.record.folder, folder))
+    ):
+        for history, steps in _shared_parts(candidate, new):
+            has_patience = False
+            if candidate.was_closed and all(it[0] <= history.tags[tag].lowest for tag, it in steps.items()):
+                continue  # it is the next fold or trial
+            plan = plan_resume(AtPoints(steps, is_final), history)
+            if plan is None and not is_final and not _is_too_long(steps):
+                return True
+            if plan is None or plan.start_step is None or _leaves_a_gap(history, steps):
+                continue
+            if may_start_over if plan.starts_over else bool(history.dense) or not candidate.was_closed:
+                return candidate
+    return has_patience and bool(candidates)
+
+
+def _shared_parts(candidate: Candidate, new: Mapping[str, NewSteps]) -> Iterator[tuple[History, NewSteps]]:
+    for name, history in candidate.histories.items():
+        if steps := {tag: it for tag, it in new.get(name, {}).items() if tag in history.tags}:
+            yield history, steps
+
+
+def _is_too_long(new: NewSteps) -> bool:
+    return any(len(steps) > 100 for steps in new.values())
+
+
+def _leaves_a_gap(history: History, new: NewSteps) -> bool:
+    tags = {tag: history.dense[tag] for tag in new.keys() & history.dense.keys()}
+    return any(new[tag][0] > old.highest + 2 * old.usual_stride for tag, old in tags.items())
+
+
+def _unlikeness(old: str, new: Path) -> tuple[int, float]:
+    same_parts = sum(one == other for one, other in zip(Path(old).parts, new.parts, strict=False))
+    return -same_parts, -SequenceMatcher(None, old, os.fspath(new)).ratio()
