@@ -10,7 +10,7 @@ import vissl_tb
 
 from support.boards import boards
 from support.logs import curves
-from support.processes import PROGRAMS, cli
+from support.processes import PROGRAMS, cli, isolated, run
 
 SEARCHES = {"folds": 12, "optuna": 8, "ray": 24, "skrl": 3, "tianshou": 3}  # the least numbers of curves
 TIMINGS = ("time", "runtime", "_per_second", "fps", "train/train_loss")  # the last is a mean over one attempt
@@ -65,9 +65,11 @@ def test_a_killed_job_reads_like_an_unbroken_one(tmp_path, subject):
 def all_curves(subject, folder, *kill):
     """Return each run's steps by tag, after running a script that has many trainings or reads its own log."""
     script = [sys.executable, PROGRAMS / "real_searches.py", subject, folder, *kill]
-    cli("run", "--checkpoint-dir", folder / "ckpt", "--", *script, code=-signal.SIGKILL if kill else 0)
+    command = [sys.executable, "-m", "vissl_tb", "run", "--checkpoint-dir", folder / "ckpt", "--", *script]
+    # Ray listens on every interface. The shell is there because a namespace's first process cannot be killed.
+    run(*isolated(), "sh", "-c", '"$@"; exit $?', "sh", *command, code=137 if kill else 0)
     runs = {path.parent for path in (folder / "ckpt").rglob("*tfevents*")}
-    return {run: vissl_tb.read_scalars(run) for run in runs}
+    return {log: vissl_tb.read_scalars(log) for log in runs}
 
 
 @pytest.mark.timeout(600)
@@ -93,7 +95,7 @@ def test_each_training_of_a_killed_script_has_one_whole_run(tmp_path, subject):
     resumed = all_curves(subject, tmp_path / "killed")
     assert len(unbroken) >= SEARCHES[subject] and comparable(resumed) == unbroken
     with boards(tmp_path / "killed" / "ckpt") as servers:
-        for board, (run, found) in itertools.product(servers, resumed.items()):
-            name = str(run.relative_to(tmp_path / "killed" / "ckpt"))
+        for board, (log, found) in itertools.product(servers, resumed.items()):
+            name = str(log.relative_to(tmp_path / "killed" / "ckpt"))
             for tag, curve in found.items():
                 board.expect(lambda it: it.scalars(name, tag), curve)  # noqa: B023

@@ -98,7 +98,8 @@ def ray():
 
     class Killer(tune.Callback):
         def on_trial_result(self, iteration, trials, trial, result, **info):
-            if is_killed and all(it.last_result.get("score", 0) >= 18 for it in trials):
+            # A restored search has this callback from its pickle, with the old globals.
+            if sys.argv[3:] and all(it.last_result.get("score", 0) >= 18 for it in trials):
                 for child in psutil.Process().children(recursive=True):
                     child.kill()
                 die_if(True)
@@ -162,7 +163,7 @@ def tianshou():
         collection_step_num_env_steps=10,
         test_step_num_episodes=1,
         update_step_num_gradient_steps_per_sample=0.1,
-        logger=TensorboardLogger(SummaryWriter(folder / "log"), 10, 1, 1, save_interval=1),
+        logger=TensorboardLogger(SummaryWriter(str(folder / "log")), 10, 1, 1, save_interval=1),
         save_checkpoint_fn=lambda *counters: "",
         training_fn=before_step,
         resume_from_log=True,

@@ -34,7 +34,7 @@ class ScriptFolder:
         self.path, self.log = path, log
         self.continues: Path | None = None  # the folder whose run it has taken over
         self._run: Path | None = None
-        self._linked: tuple[Path, list[Path]] | None = None
+        self._linked: list[Path] = []
         with suppress(OSError):  # the log's thread tries again, and reports it
             self._run = self._run_on_record()
         # Writers share an attempt by this. With a run in it, they also share a hook's.
@@ -57,18 +57,17 @@ class ScriptFolder:
         return self._run
 
     def link(self, directory: Path, files: list[Path]) -> None:
-        if self._linked == (directory, files) or self.path.is_relative_to(self.log):
+        if self._linked == files or self.path.is_relative_to(self.log):
             return
+        self._linked = files
         with suppress(OSError):  # some mounts have no links
-            older = [it.folder for it in self._records() if self.log / it.run == directory]
-            for folder in (
-                {self.path, *map(Path, older)} if self._linked is None or self._linked[0] != directory else ()
-            ):
-                for name in {it.parent.relative_to(directory) for it in files}:
-                    _remove_links(folder / name, self.log)
-            self._linked = directory, files
+            older = {Path(it.folder) for it in self._records() if self.log / it.run == directory} - {
+                self.path
+            }
             for run in {file.parent for file in files if file.is_file()} | {directory}:
-                _add_links(self.path / run.relative_to(directory), run)
+                _set_links(self.path / run.relative_to(directory), event_files(run), self.log)
+                for folder in older:
+                    _set_links(folder / run.relative_to(directory), [], self.log)
 
     def _records(self) -> list[FolderRecord]:
         with suppress(OSError):
@@ -182,14 +181,16 @@ def _inner_name(path: Path, outer: Path) -> str:
     return name if path == outer or safe_names([name]) else path_component(name)
 
 
-def _remove_links(folder: Path, log: Path) -> None:
+def _set_links(folder: Path, files: list[Path], log: Path) -> None:
+    """Make a folder link to these event files of the log, and to no other. A script may be reading them."""
+    targets = {file.resolve() for file in files}
     for path in folder.iterdir() if folder.is_dir() else ():
-        if is_event_file(path.name) and path.is_symlink() and path.resolve().is_relative_to(log.resolve()):
+        is_ours = (
+            is_event_file(path.name) and path.is_symlink() and path.resolve().is_relative_to(log.resolve())
+        )
+        if is_ours and path.resolve() not in targets:
             path.unlink(missing_ok=True)
-
-
-def _add_links(folder: Path, run: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in event_files(run):
+    for target in targets:
+        folder.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
-            (folder / file.name).symlink_to(os.path.relpath(file.resolve(), folder.resolve()))
+            (folder / target.name).symlink_to(os.path.relpath(target, folder.resolve()))
