@@ -181,3 +181,24 @@ def test_the_command_gets_default_signals():
 def test_a_command_that_cannot_run_gets_one_line(name, code):
     (line,) = cli("run", "--", name, code=code).stderr.splitlines()
     assert f"cannot run {name!r}" in line and ("python train.py" in line) == name.endswith(".py")
+
+
+def test_a_run_goes_on_through_a_dozen_folders_and_a_torn_record(tmp_path):
+    source = """
+        import os, sys
+        from torch.utils.tensorboard import SummaryWriter
+
+        number = int(sys.argv[1])
+        writer = SummaryWriter(f"version_{number}")
+        for step in range(3 * number, 3 * number + 5):
+            writer.add_scalar("loss", step, step)
+        writer.flush()
+        os._exit(0)
+    """
+    log = tmp_path / "tb_logs" / "local"
+    for number in range(12):
+        under_run(source, number, checkpoint_dir=tmp_path, cwd=tmp_path)
+        if number == 10:
+            next((log / "vissl_tb.folders").iterdir()).with_name("e3b0c44298-11").touch()
+    assert curves(log) == {"loss": [(step, step) for step in range(38)]}
+    assert [path.parent.name for path in tmp_path.glob("version_*/*")] == ["version_11"]

@@ -31,14 +31,15 @@ class FolderRecords:
 
     def __init__(self, log: Path) -> None:
         self._directory = log / FOLDER_RECORDS
-        self._known: dict[str, FolderRecord | None] = {}
+        self._known: dict[str, FolderRecord] = {}
 
     def read(self) -> list[FolderRecord]:
         """Return all records, with each run's newest one last."""
         with suppress(FileNotFoundError, NotADirectoryError):
             for name in os.listdir(self._directory) - self._known.keys():
-                self._known[name] = _read(self._directory / name)
-        return sorted(filter(None, list(self._known.values())))
+                if (record := _read(self._directory / name)) is not None:
+                    self._known[name] = record
+        return sorted(self._known.values(), key=lambda record: (record.generation, record.run))
 
     def claim(self, record: FolderRecord) -> bool:
         """Write a record, and return False if the run has one of this generation already."""
@@ -56,10 +57,12 @@ class FolderRecords:
 
 
 def _read(path: Path) -> FolderRecord | None:
-    deadline = time.monotonic() + _BEING_WRITTEN_SEC
-    while not (content := path.read_bytes()) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    with suppress(RecursionError, ValueError):
+    with suppress(OSError, RecursionError, ValueError):
+        deadline = time.monotonic() + _BEING_WRITTEN_SEC
+        while not (content := path.read_bytes()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if not content:  # its writer was killed, and it must not block the run
+            path.unlink()
         record = from_json(json.loads(content), FolderRecord)
         return record if record and (not record.run or safe_names([record.run])) else None
     return None

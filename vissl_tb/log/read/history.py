@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Position
 from vissl_tb.log.read.rewind import NEVER, Rewind
 from vissl_tb.log.read.tag_stats import TagSummary, dense_tags
-from vissl_tb.log.read.timeline import AttemptStart, Timeline
+from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
 
 _UNKNOWN: Process = ("", 0, None)
 
@@ -43,6 +43,7 @@ class History:
     living: Collection[Process] = ()
     has_sub_runs: bool = False
     threads: Mapping[str, str] = field(default_factory=dict)
+    forget_tail: Callable[[], None] = lambda: None
 
     @classmethod
     def of(cls, directory: Path, overview: LogOverview) -> "History":
@@ -50,10 +51,11 @@ class History:
         attempts = [AttemptInfo(**vars(attempt)) for attempt in overview.attempts]
         range_ends = [step_range.end for step_range in overview.step_ranges.closed]
         latest = {attempt.process: attempt for attempt in attempts if not attempt.foreign}
+        changes_in = lru_cache(2)(partial(_changes_in, directory))  # a resume goes over the tail twice
         return cls(
             {tag: it for tag, it in overview.summaries.items() if not tag.startswith(HPARAMS_PREFIX)},
             attempts,
-            partial(_read_backwards, directory, range_ends, attempts),
+            partial(_read_backwards, changes_in, range_ends, attempts),
             overview.end,
             overview.stride,
             list(overview.saves),
@@ -62,6 +64,7 @@ class History:
             {key for key, it in latest.items() if not it.has_process_finished and is_alive(it, directory)},
             bool(overview.sub_runs),
             dict(overview.threads),
+            changes_in.cache_clear,
         )
 
     @cached_property
@@ -127,15 +130,20 @@ class History:
         return {key: (began.get(key, 0.0), it.last_write) for key, it in self._last_attempts.items()}
 
 
+def _changes_in(directory: Path, start: Position, stop: Position) -> list[Change]:
+    return list(Timeline(attempt=1, decoder=Decoder(joins_scalars=True)).read(directory, start, stop))
+
+
 def _read_backwards(
-    directory: Path, range_ends: list[Position], attempts: list[AttemptInfo]
+    changes_in: Callable[[Position, Position], list[Change]],
+    range_ends: list[Position],
+    attempts: list[AttemptInfo],
 ) -> Iterator[OldPoints]:
     place_of = {attempt.started: place for place, attempt in enumerate(attempts)}
     place, later, safe_below = len(attempts) - 1, Rewind(), NEVER
     is_before_clock = False
     for start, stop in reversed(list(zip([BEGINNING, *range_ends], range_ends, strict=False))):
-        timeline = Timeline(attempt=1, decoder=Decoder(joins_scalars=True))
-        for change in reversed(list(timeline.read(directory, start, stop))):
+        for change in reversed(changes_in(start, stop)):
             if type(change) is Points:
                 points = change if change.step < safe_below else _surviving(change, later)
                 if points.tags and place >= 0:

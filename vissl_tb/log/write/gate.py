@@ -209,6 +209,7 @@ class Gate:
         self.settled |= self._protect(plan, set(self._new))
         self._planned |= plan.tags
         yield plan
+        self.history.forget_tail()
         self._waiting.withdraw()
         held, self._held, self._held_bytes = self._held, [], 0
         new, self._new = self._new, defaultdict(list)

@@ -13,7 +13,7 @@ from vissl_tb.common.file_names import ASIDE_PREFIX
 from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.decoder import Decoder
-from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_TAG, Points
+from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_TAG, TIMED_PREFIXES, Points
 from vissl_tb.log.format.events import framed, hparams_note, note_event
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import (
@@ -265,7 +265,8 @@ class RunWriter:
         if self._gate is None or not self.settings.is_shared:
             return {}
         history, found = self._gate.history, {}
-        plain = history.tags.keys() - history.unordered - set(self.overview.non_scalar_tags)
+        plain = {tag for tag in history.tags if not tag.startswith(TIMED_PREFIXES)}
+        plain -= {*history.unordered, *self.overview.non_scalar_tags}
         with suppress(OSError):
             limits = {
                 tag: step for tag, step in by_tag.items() if tag in plain and history.tags[tag].stride >= 1
