@@ -27,7 +27,7 @@ from vissl_tb.injection.patches import patch
 
 from support.boards import boards
 from support.children import Child, die, on_ranks
-from support.logs import csv_curve, curves
+from support.logs import csv_curve, curves, event_files
 
 PERIODS = {"every": 1, "third": 3, "rare/tag": 17}
 KILLS_PER_JOB, JOBS_PER_SERVER = 25, 40
@@ -163,6 +163,8 @@ def storm(kills, seed, root):
             program = unchanged_attempt if job % 5 in (2, 4) else attempt
             expected = run_job(served / str(job), 3 if job % 5 == 1 else 1, rng, phases, program)
             log = served / str(job) / "tb_logs" / "job"
+            if program is unchanged_attempt:  # a fresh start after a close looks like the script's next fold
+                log = event_files(served / str(job) / f"stamp-{KILLS_PER_JOB}")[-1].resolve().parent
             assert all(expected.values())
             if program is attempt:  # a fall back to a step that was never saved ends the totals
                 totals = vissl_tb.read_scalars(log).get("Training/Samples_seen", [])

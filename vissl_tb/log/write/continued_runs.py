@@ -67,7 +67,9 @@ def continued_run(
                 continue
             if may_start_over if plan.starts_over else bool(history.dense) or not candidate.was_closed:
                 return candidate
-    return has_patience and bool(candidates)
+    # A run that was killed before its first point is anybody's.
+    empty = (it for it in candidates if not any(history.tags for history in it.histories.values()))
+    return bool(has_patience and candidates) or next(empty, False)
 
 
 def _shared_parts(candidate: Candidate, new: Mapping[str, NewSteps]) -> Iterator[tuple[History, NewSteps]]:
