@@ -111,8 +111,7 @@ def unchanged_attempt(folder, number, owners, seed, victim, rank):
         for step in range(start, start + (20 if victim is None else rng.randrange(60))):
             for tag, own_step, value in unchanged_values(number, step):
                 writer.add_scalar(tag, value, own_step)
-            # A fresh start of one step looks like a validation at step 0: see "What no rule can do".
-            if rng.random() < 0.06 and step > 0:
+            if rng.random() < 0.06 and step > start:  # one point is no resume: see "What no rule can do"
                 writer.flush()  # stands for the time that a save takes, which a busy machine would stretch
                 with replacing(folder / "checkpoint", durable=False) as file:
                     file.write(json.dumps(owners + [number] * (step + 1 - start)).encode())

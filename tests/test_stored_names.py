@@ -21,7 +21,7 @@ START = "host pid machine born csv again sound_tags since scheduler job_id world
 START += " restart rank start_ticks is_sub_run means_to_train counts_from_one"
 START += " named_step resumed_from tells_exit tells_saves"
 ATTEMPT = f"{START} started last_write start_step first_step last_step ended cause foreign first_write spent"
-ATTEMPT += " folded folded_gap_sec at_exit last_point_at provenance exit_cause has_clock"
+ATTEMPT += " folded folded_gap_sec at_exit last_point_at provenance exit_cause has_clock replaced_hparams"
 SPENT = "checkpoint_sec stalled_sec is_stalled step_size uses_gpu section_sec"
 ALERT = "kind step ranks hosts message details attempt wall_time is_shared"
 NOTES = {
@@ -117,7 +117,13 @@ def test_the_names_of_files_and_the_keys_of_the_hooks_state(log, tmp_path):
     own = {f"vissl_tb.{suffix}" for suffix in ("index", "owner", "pulse", "csv-position")}
     assert names == own | {"csv", "earlier-1", "earlier-2", "group_a", "other"}
     state = vissl_tb.TensorboardHook(tmp_path).state_dict()
-    assert json.loads(state["state"]) == {"version": 1, "job_id": None, "last_step": None}
+    assert json.loads(state["state"]) == {
+        "version": 1,
+        "job_id": None,
+        "last_step": None,
+        "clock": None,
+        "written_tags": [],
+    }
 
 
 @pytest.mark.slow

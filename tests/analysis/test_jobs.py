@@ -96,7 +96,7 @@ def test_a_checkpoint_lasts_from_state_dict_until_the_next_step_begins(started, 
     assert (seconds["checkpoint"], seconds["useful"]) == pytest.approx((60, 20))
 
 
-def test_tokens_as_the_step(started, tmp_path, log_dir, monkeypatch, warned):
+def test_tokens_as_the_step(started, tmp_path, log_dir, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     for frequency in (10, 1):
@@ -105,7 +105,6 @@ def test_tokens_as_the_step(started, tmp_path, log_dir, monkeypatch, warned):
                 clock[0] += 1
                 hook.on_step(step * 4096)
     assert vissl_tb.read_scalars(log_dir)["Speed/ETA_hours"][27][1] == pytest.approx(72 / 3600, rel=1e-3)
-    assert len(warned("steps jump by 4096")) == 1
 
 
 def test_other_writers_logs_and_those_of_format_1(tmp_path):

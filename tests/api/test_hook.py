@@ -15,6 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 from vissl_tb import TensorboardHook, read_scalars
 from vissl_tb.testing import fake_job
 
+from support.commands import command
 from support.logs import csv_curve, curves, event_files
 
 
@@ -46,7 +47,7 @@ def test_from_config_takes_any_mapping(tmp_path, log_dir, wrap):
         hook.on_start(0)
         for step in range(4):
             hook.on_step(step, {"loss": 0.1})
-    assert csv_curve(log_dir, "loss") == [(0, 0.1), (2, 0.1)]
+    assert csv_curve(log_dir, "loss") == [(0, 0.1), (2, 0.1), (3, 0.1)]
 
 
 @pytest.mark.parametrize(
@@ -62,10 +63,11 @@ def test_a_misspelt_option_gets_the_nearest(tmp_path):
         TensorboardHook(tmp_path, log_frequence=1)
 
 
-def test_only_the_primary_rank_makes_a_writer_or_a_file(tmp_path):
+def test_only_the_primary_rank_makes_a_writer_or_a_file(tmp_path, monkeypatch):
     for rank in (3, 2, 1, 0):
         assert not list(tmp_path.iterdir())
-        with fake_job("slurm", 77, rank, 4), TensorboardHook(tmp_path) as hook:
+        with fake_job("slurm", 77), TensorboardHook(tmp_path) as hook, monkeypatch.context() as torchrun:
+            torchrun.setenv("RANK", str(rank))
             hook.on_start(0)
             hook.writer.add_scalar("rank", rank, 0)
             assert isinstance(hook.writer, SummaryWriter) == (rank == 0)
@@ -131,7 +133,7 @@ def test_each_way_to_break_the_promise_warns_once(started, tmp_path, log_dir, wa
             hook.log(step, {"loss": 1.0})
             hook.log(step, {"loss": 2.0})
         state = hook.state_dict()
-    assert curves(log_dir) == {"loss": [(step, 1.0) for step in range(10)]}
+    assert curves(log_dir) == {"loss": [(step, 1.5) for step in range(10)]}
     with TensorboardHook(tmp_path) as hook:
         hook.load_state_dict(state)
         hook.on_start(9)
@@ -141,7 +143,6 @@ def test_each_way_to_break_the_promise_warns_once(started, tmp_path, log_dir, wa
     started(0).close()
     started(500).close()
     for text in (
-        "average over micro-batches",
         "hides points up to step 9",
         "starts from the beginning",
         "gap",
@@ -149,11 +150,11 @@ def test_each_way_to_break_the_promise_warns_once(started, tmp_path, log_dir, wa
         assert len(warned(text)) == 1, text
 
 
-def test_other_hyperparameters_in_a_resumed_log_warn(started, warned):
+def test_odd_hyperparameters_are_the_same_in_each_attempt(started, tmp_path):
     for rate in (0.1, 0.2):
         with started(1) as hook:
             hook.log_hparams({"lr": rate, "activation": nn.ReLU, "thing": object(), "seed": 2**63 + 1})
-    assert len(warned("other hyperparameters")) == 1
+    assert ": lr from 0.1 to 0.2\n" in command("why", tmp_path)
 
 
 def test_values_keep_their_true_size_and_are_read_at_the_call(started, log_dir):
@@ -241,16 +242,6 @@ def test_job_tags_count_restarts_and_redone_steps(started, log_dir):
     assert found["Job/restarts"][-1] == (199, 1)
     assert found["Job/steps_redone"][-1] == (199, 50)
     assert 0 < found["Job/goodput"][-1][1] < 1
-
-
-@pytest.mark.parametrize("steps", [100, 250])
-def test_a_metric_that_comes_only_at_unwritten_steps_warns(started, warned, steps):
-    with started(log_frequency=10) as hook:
-        for step in range(steps):
-            sometimes = {"third": 1.0} if step % 3 == 0 else {}
-            hook.on_step(step, {"loss": 1.0, **sometimes, **({"val/acc": 0.5} if step % 100 == 99 else {})})
-        assert len(warned()) == (steps > 200)
-    assert len(warned()) == len(warned("'val/acc' is missing")) == len(warned("hook.log")) == 1
 
 
 def test_logging_a_step_after_its_checkpoint_warns(started, warned):

@@ -8,7 +8,6 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
-from vissl_tb.testing import fake_job
 
 from support.logs import accumulator, curves, event_files, raw_points
 from support.writer_calls import CALLS
@@ -33,8 +32,10 @@ def test_every_add_method_gives_what_the_stock_writer_gives(tmp_path, log_dir):
     assert len(event_files(log_dir)) == 1
 
 
-def test_other_ranks_have_the_same_methods_and_make_nothing(tmp_path):
-    with fake_job(rank=1, world_size=2), vissl_tb.open_writer(tmp_path, start_step=0) as writer:
+def test_other_ranks_have_the_same_methods_and_make_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("VISSL_TB_JOB_ID", "1234")
+    with vissl_tb.open_writer(tmp_path, start_step=0) as writer:
         for name, arguments in CALLS.items():
             getattr(writer, name)(*arguments)
         writer.flush()

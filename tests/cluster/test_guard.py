@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -287,3 +288,26 @@ def test_workers_from_before_the_guard_get_a_warning():
 
     (warning,) = Child(main).result()
     assert "1 worker processes were started before" in warning
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_of_each_start_method_live_until_the_save(tmp_path, method):
+    source = """
+import os, signal, sys, time, torch, vissl_tb
+
+if __name__ == "__main__":
+    os.setsid()
+    with vissl_tb.PreemptionGuard() as guard:
+        loader = torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context=sys.argv[1])
+        for number, _ in enumerate(loader):
+            if number == 1:
+                os.killpg(0, signal.SIGTERM)  # as SLURM does, to every process of the job
+                time.sleep(0.5)
+            if number == 20 and guard.should_stop():
+                print("saved")
+                break
+"""
+    (tmp_path / "train.py").write_text(source)
+    done = subprocess.run([sys.executable, tmp_path / "train.py", method], capture_output=True, text=True)
+    assert (done.stdout, done.returncode) == ("saved\n", 128 + signal.SIGTERM), done.stderr

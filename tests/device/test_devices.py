@@ -99,7 +99,7 @@ def test_a_stuck_device_holds_up_nothing_that_was_logged_before(stream, started,
             stream.is_held = step == 5
             hook.on_step(step, {"loss": remote(5.0) if step == 5 else step})
         hook.flush()
-        assert wait_for(lambda: curves(log_dir)) == {"loss": ramp(5)}
+        assert wait_for(lambda: curves(log_dir) == {"loss": ramp(5)})
         assert warned("not on disk")
         stream.run()
         wait_for(lambda: curves(log_dir) == {"loss": ramp(6)})

@@ -121,7 +121,7 @@ def test_a_loop_that_clips_and_clears_before_on_step(started, log_dir, warned, w
             500,
         ]
     else:
-        assert "Training/Gradient_norm" not in found and len(warned()) == len(warned("on_backward")) == 1
+        assert dict(found["Training/Gradient_norm"]) == pytest.approx({0: 1, 1: 1}) and not warned()
 
 
 def test_norms_with_no_model_warn(started, warned):

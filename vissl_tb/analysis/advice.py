@@ -1,12 +1,16 @@
 """Says in one sentence what has happened to a job, and what to do next."""
 
 import os
+import stat
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from vissl_tb.analysis.jobs import JobReport
 from vissl_tb.analysis.states import diverged_tags
 from vissl_tb.cluster.slurm_records import FORGOTTEN
+from vissl_tb.common.file_names import SUBMITTED_NAME
+from vissl_tb.common.secrets import masked
 from vissl_tb.log.format.notes import AlertNote
 
 _VERBS = {
@@ -97,12 +101,28 @@ def next_step(job: JobReport) -> str:
 
 
 def stderr_tail(job: JobReport) -> list[str]:
-    """Return the last lines of the job's stderr, or none if that is not a readable file."""
-    path = job.submission.stderr if job.submission else job.deciding.provenance.stderr if job.deciding else ""
+    """Return the last lines of the job's stderr, or none if that is not a readable file of the job's own."""
+    if job.submission is not None:
+        path, job_id, source = job.submission.stderr, job.submission.job_id, job.log / SUBMITTED_NAME
+    elif job.deciding is not None:
+        path, job_id, source = job.deciding.provenance.stderr, job.deciding.job_id, job.log
+    else:
+        return []
     with suppress(OSError, ValueError):
-        if os.path.isfile(path):
+        if _is_own_output(Path(path), job_id, source):
             with open(path, "rb") as file:
                 file.seek(max(0, os.fstat(file.fileno()).st_size - _STDERR_BYTES))
-                lines = file.read(_STDERR_BYTES).decode(errors="replace").splitlines()
+                lines = masked(file.read(_STDERR_BYTES).decode(errors="replace")).splitlines()
             return [line for line in lines if line.strip()][-_STDERR_LINES:]
     return []
+
+
+def _is_own_output(path: Path, job_id: str, source: Path) -> bool:
+    """Return whether a file that a log names may be shown. Whoever can write the log has chosen the path.
+
+    It must be the log's owner's, and either bear the job's id or be no more private than the log.
+    """
+    status, of_source = path.lstat(), source.stat()
+    bears_id = job_id[:1].isdecimal() and job_id in path.name
+    is_as_public = not of_source.st_mode & ~status.st_mode & (stat.S_IRGRP | stat.S_IROTH)
+    return stat.S_ISREG(status.st_mode) and status.st_uid == of_source.st_uid and (bears_id or is_as_public)

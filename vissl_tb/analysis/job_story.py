@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from vissl_tb.analysis.advice import cause_of, next_step, stderr_tail, verdict_of
 from vissl_tb.analysis.jobs import JobReport
+from vissl_tb.analysis.metrics import parse_hparams
 from vissl_tb.cluster.slurm_records import FORGOTTEN
+from vissl_tb.common.secrets import masked
 from vissl_tb.common.text import duration, name_span, printable, utc
 from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
@@ -56,6 +58,8 @@ def attempt_stories(job: JobReport) -> Iterator[AttemptStory]:
         new = {name: text for name, text in _facts_of(attempt).items() if text and text != known.get(name)}
         facts = [(f"{name} changed to" if name in known else name, text) for name, text in new.items()]
         known.update(new)
+        if changes := _changed_hparams(job, attempt):
+            facts.append((f"Hyperparameters changed at step {attempt.began_at_step or 0}", changes))
         yield AttemptStory(
             summary, facts, [alert for alert in job.overview.alerts if alert.attempt in numbers]
         )
@@ -112,7 +116,7 @@ def _story(job: JobReport) -> Iterator[str]:
             "",
             f"It was submitted at {utc(job.submission.submitted_at)}, as job {job.submission.job_id}.",
         )
-        yield from (f"  Command: {job.submission.command}", f"  Stderr: {job.submission.stderr}")
+        yield from (f"  Command: {masked(job.submission.command)}", f"  Stderr: {job.submission.stderr}")
     if job.state in ("failed", "killed", "exited") and cause.alert is None and (tail := stderr_tail(job)):
         yield from ("", "The end of its stderr:", *(f"  {line}" for line in tail))
     if job.overview.attempts:
@@ -121,11 +125,20 @@ def _story(job: JobReport) -> Iterator[str]:
     yield from ("", f"What to do next: {next_step(job)}")
 
 
+def _changed_hparams(job: JobReport, attempt: AttemptInfo) -> str:
+    if not attempt.replaced_hparams:
+        return ""
+    later = (it.replaced_hparams for it in job.overview.attempts if it.started > attempt.started)
+    old = parse_hparams(job.log, attempt.replaced_hparams)
+    new = parse_hparams(job.log, next(filter(None, later), job.overview.hparams_json))
+    return ", ".join(f"{key} from {old[key]} to {it}" for key, it in new.items() if old.get(key, it) != it)
+
+
 def _facts_of(attempt: AttemptInfo) -> dict[str, str]:
     provenance = attempt.provenance
     return {
         "Commit": provenance.commit + (", with uncommitted changes" if provenance.has_changes else ""),
-        "Command": provenance.command,
+        "Command": masked(provenance.command),
         "Stderr": provenance.stderr,
         "Ranks": str(attempt.world_size or ""),
     }

@@ -21,7 +21,7 @@ from vissl_tb.common.file_names import ARCHIVE_PREFIX, ASIDE_PREFIX, COPIED_EVEN
 from vissl_tb.common.reporting import logger
 from vissl_tb.common.text import json_number, utc
 from vissl_tb.log.folder_records import FolderRecords
-from vissl_tb.log.format.notes import AlertNote
+from vissl_tb.log.format.notes import AlertNote, masked_alert
 from vissl_tb.log.read.attempt_info import AttemptInfo
 from vissl_tb.log.read.goodput import TimeAccount, account_time, ending_of
 from vissl_tb.log.read.index import Index, load_index
@@ -210,6 +210,7 @@ def job_reports(
 def load_job(log: Path, name: str, checker: LivenessChecker) -> JobReport:
     """Read one folder. Its state is final only after `relate`."""
     index = load_index(log, warn_of_damage)
+    index.overview.alerts = list(map(masked_alert, index.overview.alerts))
     job = JobReport(name, log, index.overview, is_copy=index.end.file == COPIED_EVENT_FILE)
     _find_living(job, index, checker)
     submission = read_submission(log)

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from vissl_tb.common.secrets import masked_value
 from vissl_tb.log.format.scalars import to_float32
 from vissl_tb.log.read.overview import LogOverview
 
@@ -58,11 +59,12 @@ def parse_hparams(log: Path, stored: str | None) -> Hparams:
     found = {}
     with suppress(AttributeError, RecursionError, ValueError):
         found = {key: _plain(value) for key, value in json.loads(stored or "{}").items()}
-    return found or _from_yaml(log / _LIGHTNING_FILE)
+    found = found or _from_yaml(log / _LIGHTNING_FILE)
+    return {key: masked_value(key, value) for key, value in found.items()}
 
 
 def _from_yaml(path: Path) -> Hparams:
-    if not path.is_file() or path.stat().st_size > _LARGEST_YAML:
+    if path.is_symlink() or not path.is_file() or path.stat().st_size > _LARGEST_YAML:
         return {}
     import yaml  # slow to import, and seldom needed
 

@@ -17,11 +17,11 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 from vissl_tb.api.ending_error import EndingErrorFinder, is_exiting
+from vissl_tb.api.lone_task import LoneTask, may_be_a_lone_task
 from vissl_tb.api.script_folders import ScriptFolder
 from vissl_tb.cluster.guard import latest_signal
 from vissl_tb.cluster.jobs import explain_job, restart_of_this_job, scheduler_job
 from vissl_tb.cluster.log_paths import log_directory, parent_of_branch
-from vissl_tb.cluster.process_group import process_group
 from vissl_tb.cluster.ranks import Ranks, detect_ranks, own_rank
 from vissl_tb.cluster.signals import defer_sigterm, signal_behind
 from vissl_tb.common.records import (
@@ -38,15 +38,16 @@ from vissl_tb.common.reporting import InputError, WarningReporter
 from vissl_tb.common.worker import FlushLevel, in_background
 from vissl_tb.config.options import Options
 from vissl_tb.health.checks.failure import own_failure_alert
-from vissl_tb.health.missing_rank_zero import MissingRankZeroWarning
 from vissl_tb.health.observers.provenance import Provenance
 from vissl_tb.health.observers.start_step import StartStepCheck
 from vissl_tb.log.format.notes import StartNote, StopNote, ThreadNote
 from vissl_tb.log.read.liveness import this_process
 from vissl_tb.log.write.closed_runs import tell_of_exit
 from vissl_tb.log.write.event_log import EventLog
-from vissl_tb.log.write.record_writer import LogObserver, NoteRecord
+from vissl_tb.log.write.record_writer import LogObserver
 from vissl_tb.log.write.run_settings import RunSettings, SumSettings
+from vissl_tb.log.write.step_reducer import NoteRecord
+from vissl_tb.log.write.waiting_room import Locator
 
 _OPEN_WAIT_SEC = 0.05  # on a healthy disk, the log exists and has warned by the time `on_start` returns
 _WAIT_AFTER_ERROR_SEC = 2.0  # the other ranks may be stuck in a collective until this process exits
@@ -127,13 +128,12 @@ class Attempt:
         self.parts: list[AttemptPart] = []
         self.log: EventLog | None = None  # only the primary rank has one
         self.local_sink: Sink = NullSink()  # takes values that need no merge across ranks
+        locator: Locator | None = target.script_folder
+        if self.ranks.rank and may_be_a_lone_task():
+            locator, self.ranks = LoneTask(self.directory, self.ranks.rank), Ranks()
         if self.ranks.rank == 0:
-            self.local_sink = self.log = self._open_log(target, max_steps, observers, sums)
+            self.local_sink = self.log = self._open_log(target, max_steps, observers, sums, locator)
             self.parts.append(_LogPart(self.log, alerts_of_errors=not target.is_told_of_saves))
-        elif process_group() is None:
-            self.parts.append(
-                _RankZeroPart(MissingRankZeroWarning(self.directory, self.ranks.rank, self.reporter))
-            )
         # Unlike `atexit`, this also runs when a child of `multiprocessing` ends.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
         if self.log is not None and os.getpid() not in _pids_that_tell_of_exit:
@@ -191,6 +191,7 @@ class Attempt:
         max_steps: int | None,
         observers: Sequence[LogObserver],
         sums: SumSettings | None,
+        locator: Locator | None,
     ) -> EventLog:
         options, present = self.options, open_attempt_in(target.directory)
         if present is not None and present.is_shared and target.start_step is not None:
@@ -214,7 +215,9 @@ class Attempt:
             observers = [check, *observers]
         observers = [Provenance(self._submitted_in(target)), *observers]
         folder = target.script_folder
-        log = EventLog(folder.log if folder else target.directory, settings, observers, self.reporter, folder)
+        log = EventLog(
+            folder.log if folder else target.directory, settings, observers, self.reporter, locator
+        )
         log.start()
         if options.ordered and (present is None or target.start_step is not None):
             self.local_sink = self.log = log  # another thread may join it from here on
@@ -303,14 +306,3 @@ class _LogPart:
         if self.alerts_of_errors and ending.error is not None and not ending.signal:
             self.log.put_note(own_failure_alert(ending.error, self.log.end))
         self.log.close(stop, max(0.0, ending.deadline - time.monotonic()))
-
-
-@dataclass
-class _RankZeroPart:
-    warning: MissingRankZeroWarning
-
-    def flush(self, level: FlushLevel, deadline: float) -> None:
-        """Do nothing, because this rank has nothing to write."""
-
-    def close(self, ending: Ending) -> None:
-        self.warning.look_now()

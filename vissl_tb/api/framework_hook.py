@@ -24,7 +24,7 @@ class FrameworkHook(TensorboardHook):
     """A `TensorboardHook` that also knows of epochs, evaluations and a framework's own folders."""
 
     folder_of: Callable[[str], Path] | None = None  # maps a job id to the log's folder, in place of ours
-    _warns_of_saves = False  # the order of a framework's calls is not its user's to change
+    _is_users_loop = False
 
     def _log_dir_of(self, job_id: str) -> Path:
         return super()._log_dir_of(job_id) if self.folder_of is None else self.folder_of(job_id)

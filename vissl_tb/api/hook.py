@@ -59,7 +59,7 @@ class TensorboardHook:
     Args:
         checkpoint_dir: The job's checkpoint folder. The log goes to `tb_logs/<job id>` inside it.
         enabled: If false, every method does nothing.
-        log_frequency: `on_step` writes when `step % log_frequency == 0`. If steps count tokens, set it to 1.
+        log_frequency: `on_step` writes when the step reaches or crosses a multiple of this.
         aggregate: A list from "mean", "min" and "max". Each metric of `on_step` also gets `<tag>/mean` and so
             on, over the steps since the last written one.
         log_totals: Write `Training/Samples_seen` and `Training/Tokens_seen`, over all ranks and steps.
@@ -96,7 +96,7 @@ class TensorboardHook:
 
     _parts: TrainingParts | None = None  # set along with `_attempt`
     _sends_step_values = True  # from `on_step`; an adapter may learn them only later in the step
-    _warns_of_saves = True  # of `log` after `state_dict`
+    _is_users_loop = True  # and not a framework's, whose adapter knows the order of its calls
     _counts_from_one = False  # as some frameworks do
 
     @takes_options
@@ -129,6 +129,11 @@ class TensorboardHook:
     def log_dir(self) -> Path:
         """The log's folder. It is the same on all ranks, and does not change after `on_start`."""
         return self._log_dir_of(self._job_id or self._find_job_id())
+
+    @property
+    def branch(self) -> str | None:
+        """The option `branch`, by which an `AtomicCheckpointer` keeps its files apart from the parent's."""
+        return self._options.branch
 
     @property
     def writer(self) -> SummaryWriter:
@@ -177,11 +182,10 @@ class TensorboardHook:
 
     @never_compiled
     def on_backward(self, step: int) -> None:
-        """Measure this step's gradients and learning rates now, and not in `on_step`. This is optional.
+        """Measure this step's gradients and learning rates now, before they are clipped. This is optional.
 
-        Call it on every rank, once for each optimizer step: after the last `backward()` and any unscaling,
-        and before clipping. Then `on_step` may come after the gradients are cleared and the schedule has
-        moved on.
+        Without it, they are measured as the optimizer gets them. Call it on every rank, once for each
+        optimizer step: after the last `backward()` and any unscaling.
 
         Args:
             step: The step that the following `on_step` will report.
@@ -203,10 +207,9 @@ class TensorboardHook:
     ) -> None:
         """Report one optimizer step. Call this on every rank.
 
-        Unless you use `on_backward`, call it before the gradients are cleared.
-
-        When `step % log_frequency == 0`, and at step `max_steps - 1`, it writes `metrics` and the built-in
-        tags. It never waits for the disk, the GPU or another rank.
+        At each multiple of `log_frequency`, and at the last step, it writes `metrics` and the built-in tags.
+        A tag that the last written step lacked is written at once. Several calls for one step give their
+        mean. It never waits for the disk, the GPU or another rank.
 
         Args:
             step: The step that has just been run.
@@ -232,28 +235,28 @@ class TensorboardHook:
         images = None if batch_size is None else read_amount("batch_size", batch_size)
         tokens = None if tokens is None else read_amount("tokens", tokens)
         flops = None if flops is None else read_amount("flops", flops)
-        if parts.status.step is None:
-            parts.start_clock(step)
+        status, steps = parts.status, parts.steps
+        if status.step is None:
+            parts = self._first_step(parts, step)
+            status, steps = parts.status, parts.steps
         parts.attempt.clock = step
-        status, is_logged = parts.status, step % self._options.log_frequency == 0 or step == parts.last_step
+        is_new = step != status.step
+        if is_new:
+            steps.begin(step)
         step_values = parts.step_values if self._sends_step_values else None
         if metrics is not None:
             tags, values = read_metrics(metrics)
             weight = UNIT_WEIGHT if batch_size is None else read_weight(images)
             if tags and weight is not None:
                 status.inspect(step, tags, values, weight)
-                if (checks := parts.call_checks) is not None and tags is not checks.latest_tags:
-                    checks.note_step(step, tags, is_written=is_logged)
-                if is_logged:
-                    status.first_logged = status.first_logged or (step, tags)
-                    parts.merge_sink.put(RankScalars(step, now, tags, values, weight))
+                steps.put(step, now, tags, values, weight)
                 if step_values is not None:
                     step_values.put_metrics(step, now, tags, values, weight)
         if step_values is not None:
             step_values.put_amounts(step, now, images, tokens)
-        if is_logged and step > self._last_logged:
+        if steps.is_written and step > self._last_logged:
             self._last_logged = step
-        parts.probes.on_step(Step(step, now, images, tokens, flops, is_logged, {}))
+        parts.probes.on_step(Step(step, now, images, tokens, flops, steps.is_written and is_new, {}, is_new))
         if parts.exchange is not None:
             parts.exchange.stepped(step, parts.probes.last_complete_step(step))
         status.stepped(step, now)
@@ -283,9 +286,9 @@ class TensorboardHook:
         Args:
             step: The step to write them at.
             metrics: Maps tags to numbers or one-element tensors. Nested mappings give tags like `a/b`.
-            weight: This rank's weight in the mean, such as its number of samples. 0 leaves the rank out.
-            reduce: How to combine the ranks that give a tag: "mean", "sum", "min" or "max". None writes
-                rank 0's own values, for metrics that are merged already.
+            weight: This call's weight in the mean, such as its number of samples. 0 leaves the call out.
+            reduce: How to combine the ranks and the calls that give a tag at this step: "mean", "sum", "min"
+                or "max". None writes rank 0's last value, for metrics that are merged already.
 
         Raises:
             RuntimeError: If the hook is not started.
@@ -307,8 +310,12 @@ class TensorboardHook:
         parts.status.note_work()
         if weight is None:
             return
-        if (checks := parts.call_checks) is not None and step <= checks.saved_step and self._warns_of_saves:
-            checks.warn_of_saved_step(step)
+        if step <= parts.saved_step and self._is_users_loop and parts.attempt.log is not None:
+            parts.attempt.reporter.warn(
+                "saved step",
+                f"hook.log was called for step {step} after its checkpoint was saved. A resume will not redo "
+                "that step, so a kill could lose the point. Log before saving, or call hook.flush() now.",
+            )
         if reduce is not None or parts.attempt.log is not None:
             parts.status.inspect(step, tags, values, weight)
         # Another thread may log a step at any time, so rank 0 cannot go by how far training has come.
@@ -318,7 +325,9 @@ class TensorboardHook:
             record = RankScalars(step, time.time(), tags, values, weight, reduction, rule)
             record.clock = parts.attempt.clock
             parts.merge_sink.put(record)
-        elif tags:
+        elif tags and self._is_users_loop:
+            parts.attempt.put(RankScalars(step, time.time(), tags, values, reduction=Reduction.LAST))
+        elif tags:  # an adapter stands in for a logger that writes every value
             parts.attempt.put(Scalars(step, time.time(), tags, values, on_repeat="write"))
         if parts.exchange is not None and is_in_order:
             parts.exchange.logged(step)
@@ -329,7 +338,8 @@ class TensorboardHook:
     def log_hparams(self, mapping: Any, metrics: Iterable[str] = ()) -> None:
         """Record hyperparameters for TensorBoard's HParams tab. This may be called before `on_start`.
 
-        A log keeps the first values that it is given, and warns if a later attempt gives others.
+        Calls add up. If a resume changes a value, TensorBoard keeps the first, and our commands show the
+        latest. Secrets are masked.
 
         Args:
             mapping: A mapping, an argparse `Namespace` or a dataclass. Nested ones give names like
@@ -388,12 +398,17 @@ class TensorboardHook:
         if self._parts is not None:
             self._parts.status.begin_saving()
             self._parts.is_saving = True
-            if self._parts.call_checks is not None and self._parts.status.step is not None:
-                self._parts.call_checks.saved_step = self._parts.status.step
+            if self._parts.status.step is not None:
+                self._parts.saved_step = self._parts.status.step
         self.flush()
         if self._job_id is None:
             return self._loaded.to_dict()
-        return HookState(self._job_id, self._last_logged if self._last_logged >= 0 else None).to_dict()
+        state = HookState(self._job_id, self._last_logged if self._last_logged >= 0 else None)
+        if self._parts is not None:
+            state = state._replace(
+                clock=self._parts.steps.step, written_tags=list(self._parts.steps.written_tags)
+            )
+        return state.to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the state from a checkpoint. Call this before `on_start`.
@@ -452,7 +467,9 @@ class TensorboardHook:
         )
         if self._loaded.job_id not in (None, self._job_id):
             target = replace(target, checkpoints_log=self._log_dir_of(self._loaded.job_id or ""))
-        self._parts = TrainingParts(self._options, target, setup)
+        self._parts = TrainingParts(self._options, target, setup, self._loaded)
+        if self._is_users_loop:
+            self._parts.probes.watch_optimizer()
         self._attempt = attempt = self._parts.attempt
         if attempt.log is None:
             self._writer = null_writer(attempt.directory)
@@ -466,7 +483,17 @@ class TensorboardHook:
             put_hparams(
                 attempt.local_sink, self._early_hparams, list(dict.fromkeys(self._early_hparam_metrics))
             )
+        self._given_hparams = self._early_hparams, self._early_hparam_metrics
         self._early_hparams, self._early_hparam_metrics = {}, []
+
+    def _first_step(self, parts: TrainingParts, step: int) -> TrainingParts:
+        """Start the clock. If the process group was made after `on_start`, first start again, to join it."""
+        if parts.has_missed_group():
+            self._early_hparams, self._early_hparam_metrics = self._given_hparams
+            self._start(parts.setup, infers_start=parts.target.infers_start)
+            parts = self._started_parts()
+        parts.start_clock(step)
+        return parts
 
     def _on_backward(self, backward: Backward) -> None:
         if self._options.enabled:

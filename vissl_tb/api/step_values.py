@@ -13,7 +13,7 @@ from vissl_tb.log.write.run_settings import SumSettings
 
 
 def sum_settings(
-    options: Options, target: LogTarget, is_written: Callable[[int], bool]
+    options: Options, target: LogTarget, is_written: Callable[[int, int], bool]
 ) -> SumSettings | None:
     """Return what the accumulator needs, or None if there is nothing to accumulate."""
     if not (options.aggregate or options.log_totals) or not options.ordered:
@@ -30,7 +30,7 @@ class StepValueSender:
 
     def __init__(self, sink: Sink, settings: SumSettings) -> None:
         self._sink, self._sends_metrics = sink, bool(settings.statistics)
-        self._calls = 0
+        self._calls, self._step = 0.0, -1
         self._tags: Tags = ()
         self._sent_tags: Tags = ()
 
@@ -60,9 +60,16 @@ class StepValueSender:
         rule: CompletionRule = CompletionRule.STEP,
     ) -> None:
         """Put a step's amounts. Call this at every step, even with none, since it also marks the step."""
-        self._calls += 1
+        is_first = float(step != self._step)  # of the calls for this step
+        self._calls, self._step = self._calls + is_first, step
         amounts = (0.0 if samples is None else samples, 0.0 if tokens is None else tokens)
-        given = (*amounts, float(samples is not None), float(tokens is not None), 1.0, float(self._calls))
+        given = (
+            *amounts,
+            float(samples is not None),
+            float(tokens is not None),
+            is_first,
+            is_first * self._calls,
+        )
         values = read_values(AMOUNT_TAGS, given)
         self._sink.put(
             StepValues(step, wall_time, AMOUNT_TAGS, values, reduction=Reduction.STEP_SUM, rule=rule)

@@ -3,15 +3,19 @@
 import os
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from vissl_tb.api.attempt import Attempt, Ending, LogTarget
+from vissl_tb.api.hook_state import HookState
 from vissl_tb.api.step_values import StepValueSender, sum_settings
+from vissl_tb.api.written_steps import WrittenSteps
 from vissl_tb.cluster.guard import watch_training
+from vissl_tb.cluster.process_group import process_group
 from vissl_tb.common.records import Sink
+from vissl_tb.common.secrets import masked
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
-from vissl_tb.health.call_checks import CallChecks
 from vissl_tb.health.checks.slow_rank import SlowRankCheck
 from vissl_tb.health.context import HealthContext
 from vissl_tb.health.monitor import HealthMonitor
@@ -20,7 +24,7 @@ from vissl_tb.health.observers.job_tags import JobTags
 from vissl_tb.health.observers.resume_mismatch import ResumeMismatchCheck
 from vissl_tb.health.status import TrainingStatus
 from vissl_tb.log.format.notes import ClockNote, SavedNote
-from vissl_tb.log.write.record_writer import NoteRecord
+from vissl_tb.log.write.step_reducer import NoteRecord
 from vissl_tb.merge.collector import Collector
 from vissl_tb.merge.joining import open_exchange
 from vissl_tb.probes.device_clock import DeviceClock
@@ -35,18 +39,18 @@ _FRACTION_FOR_RANKS = 0.9
 class TrainingParts:
     """Starts a hook's attempt, and is the `AttemptPart` that holds all but its log."""
 
-    def __init__(self, options: Options, target: LogTarget, setup: TrainingSetup) -> None:
+    def __init__(self, options: Options, target: LogTarget, setup: TrainingSetup, loaded: HookState) -> None:
+        self.target, self.setup = target, setup
         self.status = TrainingStatus()
         observers = [JobTags(), AlertText(), ResumeMismatchCheck(self.status)]
-        self.last_step = last_step = -1 if setup.max_steps is None else setup.max_steps - 1  # always written
-        sums = sum_settings(
-            options, target, lambda step: step % options.log_frequency == 0 or step == last_step
-        )
+        self.steps = WrittenSteps(options.log_frequency, setup.start_step, setup.max_steps, loaded)
+        sums = sum_settings(options, target, self.steps.writes)
         self.attempt = attempt = Attempt(options, target, setup.max_steps, observers, sums)
         attempt.clock = (setup.start_step or 0) - 1
         self.is_saving = True  # the next sync is for a checkpoint. A program may use `flush` for its first.
         self.exchange = open_exchange(options, attempt.ranks, setup.start_step, attempt.log, attempt.reporter)
         self.merge_sink: Sink = self.exchange or attempt.local_sink  # takes this rank's part of a metric
+        self.steps.connect(self.merge_sink, self.status)
         self.step_values = None if sums is None else StepValueSender(self.merge_sink, sums)
         context = ProbeContext(
             options,
@@ -60,8 +64,8 @@ class TrainingParts:
             exchange=self.exchange,
         )
         self.probes = ProbeRunner(context)
-        # All ranks make the same calls, and one warning is enough.
-        self.call_checks = CallChecks(attempt.reporter, options.log_frequency) if context.is_primary else None
+        self.saved_step = -1  # the last `on_step` before the last `state_dict`
+        self._had_group = options.standalone or process_group() is not None
         self._pid = os.getpid()
         self._monitor = self._start_monitor() if context.is_reporting else None
         attempt.on_call = self.status.note_call
@@ -74,6 +78,9 @@ class TrainingParts:
         if setup.start_step is not None:  # an evaluation says nothing about the training
             watch_training(partial(self.status.has_reached, setup.max_steps))
         attempt.parts.append(self)
+
+    def has_missed_group(self) -> bool:
+        return not self._had_group and (group := process_group()) is not None and group.size() > 1
 
     def start_clock(self, step: int) -> None:
         self.attempt.local_sink.put(NoteRecord(ClockNote(step)))
@@ -88,7 +95,7 @@ class TrainingParts:
                 ("user", message), f"no process group takes this to rank 0: {message!r}"
             )
         elif os.getpid() == self._pid:
-            self._monitor.alert(message)
+            self._monitor.alert(masked(message))
 
     def flush(self, level: FlushLevel, deadline: float) -> None:
         """Before a sync, wait for what is still on its way to the log: GPU timings, and other ranks."""
@@ -106,8 +113,9 @@ class TrainingParts:
         deadline = time.monotonic() + ending.patience_sec
         self.status.end_saving(time.time())
         ending.last_step = self.status.step
-        if self.call_checks is not None and ending.error is None:
-            self.call_checks.warn_of_unwritten_tags()
+        if not ending.cause:  # or a resume goes on from here, and would have a point too many
+            self.steps.put_last_step()
+        self.setup = replace(self.setup, model=None, optimizer=None)
         with ExitStack() as finally_:  # its callbacks run from the last to the first
             if self._monitor is not None:
                 finally_.callback(self._monitor.close)

@@ -10,6 +10,8 @@ from typing import Any
 import click
 
 from vissl_tb.analysis.folders import logs_under, size_of
+from vissl_tb.common.file_names import CSV_FOLDER, CSV_POSITION_NAME, is_event_file
+from vissl_tb.common.reporting import InputError
 
 _BAR_AFTER_SEC = 0.3
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -65,3 +67,13 @@ def reading(folder: Path) -> Iterator[Callable[[int], None]]:
             update(done, total)
 
         yield advance
+
+
+def check_output(path: Path) -> None:
+    """Refuse an output file that is a part of a log, or whose folder is missing."""
+    real = path.resolve()
+    is_in_mirror = real.parent.name == CSV_FOLDER and (real.parent.parent / CSV_POSITION_NAME).exists()
+    if any(is_event_file(it.name) or it.name.startswith("vissl_tb.") for it in (path, real)) or is_in_mirror:
+        raise InputError(f"{path} is a part of a log, or would be taken for one; choose another name")
+    if not real.parent.is_dir():
+        raise InputError(f"cannot write {path}; name a file in a folder that exists")

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import click
 
 from vissl_tb.analysis.export import Selection, table_of, write_csv, write_parquet
-from vissl_tb.cli.common import FOLDER, attempt_option, reading, stitch_option
+from vissl_tb.cli.common import FOLDER, attempt_option, check_output, reading, stitch_option
 from vissl_tb.common.files import replacing
 from vissl_tb.common.reporting import InputError
 
@@ -41,6 +41,8 @@ def export(
     Example:
       vissl-tb export checkpoints --tag 'val/*' --x Training/Tokens_seen -o scores.csv
     """
+    if output is not None:
+        check_output(output)
     suffix = "" if output is None else output.suffix.lower()
     if suffix in (".xlsx", ".feather", ".json"):
         raise InputError(f"export cannot write {suffix} files; choose .csv or .parquet")

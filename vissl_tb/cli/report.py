@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from vissl_tb.cli.common import folders_argument, progress_bar
+from vissl_tb.cli.common import check_output, folders_argument, progress_bar
 from vissl_tb.common.reporting import InputError
 from vissl_tb.report.file import write_report
 
@@ -36,7 +36,8 @@ def report(
     Example:
       vissl-tb report sweep -o sweep.html --group-by lr --tag 'val/*'
     """
-    if not output.parent.is_dir() or (output.exists() and not output.is_file()):
+    check_output(output)
+    if output.exists() and not output.is_file():
         raise InputError(f"cannot write {output}; name a file in a folder that exists")
     with progress_bar("Reading") as on_progress:
         write_report(folders, output, patterns, group_by, x_tag, on_progress)

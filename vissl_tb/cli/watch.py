@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from vissl_tb.cli.common import check_output
 from vissl_tb.watch.delivery import NOTIFY_VARIABLE, receivers_of
 from vissl_tb.watch.memory import StateFile, default_state_path
 from vissl_tb.watch.watcher import Watcher
@@ -57,6 +58,8 @@ def watch(
     absolute = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     if not any(os.path.lexists(folder) for folder in absolute):  # one that is missing may yet be made
         raise click.BadParameter(f"there is no folder {str(folders[0])!r}", param_hint="FOLDERS")
+    if state is not None and state.exists():
+        check_output(state)
     receivers, state_file = receivers_of(urls, command), StateFile(state or default_state_path(absolute))
     with state_file.locked():
         watcher = Watcher(absolute, state_file, receivers, grace, click.echo)

@@ -3,7 +3,7 @@
 When                              Signals                 What happens
 In a rank that `launch` started   USR2                    The job requeues itself, unless it has a guard
 Inside a `PreemptionGuard`        TERM, USR1, USR2, ...   They are noted, and `should_stop` reports them
-In workers forked under either    The same                They are ignored, but for a TERM from the parent
+In workers started under either   The same                They are ignored, but for a TERM from the parent
 In a Lightning fit with no guard  Its requeue signal      It is put off until the step's end
 While closing after an error      TERM                    It is put off until the log is closed
 In a command that runs a job      TERM, HUP               They act like Ctrl-C, so the job is ended too
@@ -20,11 +20,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 Handler = Callable[[int, FrameType | None], object]
 SavedHandlers = dict[signal.Signals, Any]
 
 _lasting_filters: list["ChildSignalFilter"] = []  # `multiprocessing` holds them only weakly
+_filters: "WeakSet[ChildSignalFilter]" = WeakSet()
+_ever_blocked: set[signal.Signals] = set()
 
 
 def install_handler(numbers: Iterable[signal.Signals], handler: Handler | signal.Handlers) -> SavedHandlers:
@@ -73,7 +76,8 @@ def treat_term_as_ctrl_c() -> None:
 
 def set_up_launched_rank(on_time_limit_warning: Handler) -> None:
     """Replace submitit's handlers in a rank that `launch` has started."""
-    signal.signal(signal.SIGUSR2, on_time_limit_warning)
+    name = "SIG" + (os.environ.get("SUBMITIT_PREEMPT_SIGNAL") or "USR2").removeprefix("SIG")
+    signal.signal(signal.Signals[name], on_time_limit_warning)
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # it was inherited as ignored
     _lasting_filters.append(ChildSignalFilter([signal.SIGTERM]))  # for workers forked before any guard
@@ -88,7 +92,7 @@ def signal_behind(error: BaseException | None) -> str | None:
 
 
 class ChildSignalFilter:
-    """Makes forked children of `multiprocessing` ignore `signals`, except for SIGTERM from their parent.
+    """Makes the children of `multiprocessing` ignore `signals`, except for SIGTERM from their parent.
 
     A scheduler signals every process of a job. If a data loader's worker died of that, the loader would
     raise before the trainer could save. Empty `signals` to turn the filter off.
@@ -97,6 +101,10 @@ class ChildSignalFilter:
     def __init__(self, signals: Iterable[signal.Signals]) -> None:
         self.signals = tuple(signals)
         multiprocessing.util.register_after_fork(self, ChildSignalFilter._enter_child)
+        # Under `spawn` and `forkserver`, each child unpickles this dict of its parent's.
+        multiprocessing.current_process()._config["vissl_tb"] = _FilterInChild()  # type: ignore[attr-defined]
+        _filters.add(self)
+        _start_children_with_signals_blocked()
 
     def _enter_child(self) -> None:
         # Not SIG_IGN, which a program that the child starts would inherit.
@@ -109,6 +117,41 @@ class ChildSignalFilter:
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
             threading.Thread(target=_pass_on_term_from_parent, name="vissl_tb signals", daemon=True).start()
             _unblock_term_in_descendants()
+
+
+def _filtered_signals() -> set[signal.Signals]:
+    return {number for it in _filters for number in it.signals}
+
+
+class _FilterInChild:
+    """Is unpickled as a call of `_enter_started_child`."""
+
+    def __reduce__(self) -> tuple[Callable[..., None], tuple[object, ...]]:
+        return _enter_started_child, (_filtered_signals(), _ever_blocked)
+
+
+def _enter_started_child(filtered: set[signal.Signals], blocked: set[signal.Signals]) -> None:
+    if filtered:
+        _lasting_filters.append(child_filter := ChildSignalFilter(filtered))
+        child_filter._enter_child()
+    stays_blocked = filtered & {signal.SIGTERM} if hasattr(signal, "sigwaitinfo") else set()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked - stays_blocked)
+
+
+@functools.cache
+def _start_children_with_signals_blocked() -> None:
+    """Protect a new interpreter while it imports, and the fork server, whose workers would follow it."""
+    start = multiprocessing.util.spawnv_passfds
+
+    def start_blocked(*args: Any) -> int:
+        _ever_blocked.update(filtered := _filtered_signals())
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, filtered)
+        try:
+            return start(*args)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    multiprocessing.util.spawnv_passfds = start_blocked  # type: ignore[assignment]
 
 
 def unprotected_workers() -> list[int]:
@@ -125,7 +168,8 @@ def _is_loader_worker() -> bool:
 
 def _pass_on_term_from_parent() -> None:
     while True:
-        if signal.sigwaitinfo({signal.SIGTERM}).si_pid not in (os.getppid(), os.getpid()):
+        sender, parent = signal.sigwaitinfo({signal.SIGTERM}).si_pid, multiprocessing.parent_process()
+        if sender not in (os.getppid(), os.getpid(), parent and parent.pid):
             continue
         if _is_loader_worker():
             os._exit(0)  # as torch's own handler does, so that the loader reports no error

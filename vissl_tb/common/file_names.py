@@ -47,6 +47,7 @@ SORTED_VIEW = re.compile(r"(?P<prefix>.*)\.sorted-(?P<parts>\d{9})-(?P<revision>
 
 # Beside the checkpoints, and not in a log.
 LAST_CHECKPOINT_NAME = "last_checkpoint"
+BRANCHES_FOLDER = "branches"
 SUBMITIT_FOLDER = "submitit"
 REQUEUE_COUNT_NAME = "{}_requeues"
 FILE_STORE_NAME = ".{}.vissl_tb"  # beside the file of a process group's `FileStore`

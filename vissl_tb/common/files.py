@@ -18,14 +18,18 @@ _ABANDONED_AFTER_SEC = 3600
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, durable: bool = True, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Open a draft that takes the place of `path` if the block ends without an error.
 
     Turn `durable` off only for a cache with a checksum. Then nothing is synced, and processes share a draft.
+    The file is no more readable than `mode`, the umask and the file that it replaces allow.
     """
     draft = _own_draft(path) if durable else path.with_name(DRAFT.format(path.name))
+    with suppress(FileNotFoundError):
+        mode &= path.stat().st_mode | 0o600
+    draft.unlink(missing_ok=True)  # it may be a link, or more readable
     try:
-        with draft.open("wb") as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             if durable:
                 file.flush()
@@ -37,6 +41,12 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         raise
     if durable:
         sync_directory(path.parent)
+
+
+def overwrite(path: Path, content: bytes) -> None:
+    """Write a small file in place. A link that someone has put there is not followed."""
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o666)) as file:
+        file.write(content)
 
 
 def _own_draft(path: Path) -> Path:

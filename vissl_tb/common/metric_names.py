@@ -1,5 +1,6 @@
 """Guesses a metric's role from its tag, so that the hook's alerts and a job's state agree."""
 
+LEARNING_RATE_TAG = "Training/Learning_rate"
 DIVERGED_AFTER_POINTS = 3  # that are not finite, in a row, of a tag that is no loss
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 Tags = tuple[str, ...]
 Hparam = bool | float | str
 # What to do if a tag already has another value at a step. torch's `SummaryWriter` writes both.
-OnRepeat = Literal["keep_first", "write"]
+OnRepeat = Literal["keep_first", "write", "replace"]
 UNIT_WEIGHT = (1.0,)
 _T = TypeVar("_T")
 
@@ -118,12 +118,13 @@ class Scalars(Record):
 
 
 class Reduction(Enum):
-    """How rank 0 combines the ranks' values for one tag."""
+    """How rank 0 combines the values of all ranks and calls for one tag and step."""
 
     MEAN = "mean"
     SUM = "sum"
     MIN = "min"
     MAX = "max"
+    LAST = "last"  # of rank 0's own calls
     # These two are sent at every step, and go to the accumulator in place of the log.
     STEP_MEAN = "step mean"
     STEP_SUM = "step sum"
@@ -154,7 +155,7 @@ class CompletionRule(IntEnum):
 
 @dataclass(slots=True)
 class RankScalars(Scalars):
-    """One rank's values, which rank 0 combines with the other ranks'. With one rank they are the result."""
+    """One call's values, or those of some ranks merged. Rank 0 combines them with the step's others."""
 
     reduction: Reduction = Reduction.MEAN
     rule: CompletionRule = CompletionRule.STEP

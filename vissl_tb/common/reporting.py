@@ -57,10 +57,3 @@ class WarningReporter(LoadsOldPickles):
         error, self.pending_error = self.pending_error, None
         if error is not None:
             raise error
-
-
-def repeat_warning(tag: str, step: int) -> str:
-    return (
-        f"{tag!r} was logged twice at step {step} with different values, and only the first is kept. "
-        "Log once for each step: average over micro-batches or validation batches first."
-    )

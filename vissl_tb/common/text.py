@@ -28,6 +28,11 @@ def path_component(text: str) -> str:
     return name
 
 
+def folder_name(text: str) -> str:
+    """Escape only what would make a value more than one folder, or another placeholder."""
+    return re.sub(r"[/%$\0-\x1f]|^\.(?=\.?$)", lambda match: f"%{ord(match[0]):02X}", text)
+
+
 def hide_from_tensorboard(name: str) -> str:
     """Escape `tfevents` in a name, because TensorBoard takes any such file for an event file."""
     return name.replace("tfevents", "tf%65vents")

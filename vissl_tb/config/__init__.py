@@ -3,13 +3,23 @@
 import copy
 import os
 from collections.abc import Iterable
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from fvcore.common.config import BASE_KEY, CfgNode
 
 from vissl_tb.common.text import nearest
-from vissl_tb.config.checking import ROOT, checked_values, key_paths, unrooted, warn_if_never_turned_on
+from vissl_tb.config.checking import (
+    INTERPOLATED,
+    ROOT,
+    checked_values,
+    filled_in,
+    key_paths,
+    unrooted,
+    warn_if_never_turned_on,
+)
 from vissl_tb.config.keys import KeyPath
 from vissl_tb.config.parsing import Document, read_text
 from vissl_tb.config.schema import KEYS, SBATCH_OPTIONS, ConfigError, dotted
@@ -40,6 +50,8 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
         _merge(tree, change)
         _merge(given, copy.deepcopy(change))
     warn_if_never_turned_on(given, str(path))
+    values = {at: filled_in(reduce(getitem, at, tree), tree, at) for at in INTERPOLATED}
+    _merge(tree, _nested(values))
     return CfgNode(tree)
 
 

@@ -1,11 +1,12 @@
 """Checks a tree of settings against the schema, whether it came from a file or from a program."""
 
+import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from vissl_tb.common.reporting import logger
-from vissl_tb.common.text import nearest
+from vissl_tb.common.text import folder_name, nearest
 from vissl_tb.config.keys import Key, KeyPath
 from vissl_tb.config.options import HOOK_KEYS, KEY_OF, TENSORBOARD_SETUP, Options
 from vissl_tb.config.schema import CLOSED_SECTIONS, KEYS, SLURM, ConfigError, dotted
@@ -17,6 +18,8 @@ DEEPEST = 64
 _SWITCHES = {path[-1]: path for path in (TENSORBOARD_SETUP, (*TENSORBOARD_SETUP, "USE_TENSORBOARD"))}
 _SWITCHES["USE_SLURM"] = (*SLURM, "USE_SLURM")
 _ABSENT = object()
+_PLACEHOLDER = re.compile(r"\$\{([^{}]*)\}")
+INTERPOLATED = {KEY_OF["checkpoint_dir"], KEY_OF["log_root"], (*SLURM, "NAME")}
 
 
 def checked_values(
@@ -51,7 +54,26 @@ def settings_of(cfg: Mapping[Any, Any], keys: Mapping[KeyPath, Key] = KEYS) -> d
     if not isinstance(cfg, Mapping):
         raise ConfigError(f"a config must be a mapping, such as load_config returns; got {reprlib.repr(cfg)}")
     values = checked_values(unrooted(cfg), keys, lambda _: "config")
+    values |= {path: filled_in(values[path], unrooted(cfg), path) for path in values.keys() & INTERPOLATED}
     return {path[-1]: values.get(path, key.default) for path, key in keys.items()}
+
+
+def filled_in(text: Any, tree: Mapping[Any, Any], at: KeyPath, chain: tuple[KeyPath, ...] = ()) -> Any:
+    """Replace each `${KEY}` in the value of the key `at`. Only one at its very start may hold a folder."""
+
+    def value_of(match: "re.Match[str]") -> str:
+        known = {dotted(path): path for path in key_paths(tree)}
+        path = known.get(match[1]) or known.get(match[1].removeprefix(f"{ROOT}."))
+        if path is None:
+            hint = f"; did you mean {nearest(match[1], known)}?"
+            raise ConfigError(f"{dotted(at)} has {match[0]}, but there is no such key{hint}")
+        value = _value_at(tree, path, lambda _: "config")
+        if isinstance(value, Mapping) or path in (*chain, at):
+            raise ConfigError(f"{dotted(at)} has {match[0]}, which is a section or leads back to it")
+        value = str(filled_in(value, tree, path, (*chain, at)))
+        return value if match.start() == 0 else folder_name(value)
+
+    return _PLACEHOLDER.sub(value_of, text) if isinstance(text, str) else text
 
 
 def options_of(cfg: Mapping[Any, Any]) -> Options:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from vissl_tb.common.records import Hparam
+from vissl_tb.common.secrets import masked_value
 from vissl_tb.device.fast_paths import UnreadableTensor
 from vissl_tb.device.transfer import copy_to_host
 
@@ -28,7 +29,9 @@ def read_hparams(mapping: Any) -> dict[str, Hparam]:
     if not isinstance(mapping, Mapping):
         kind = type(mapping).__name__
         raise TypeError(f"hyperparameters must be a mapping, a Namespace or a dataclass, not a {kind}")
-    return dict(_leaves(mapping, ""))
+    # Twice, since a value may repeat a secret that only a later name gives away.
+    leaves = [(name, masked_value(name, value)) for name, value in _leaves(mapping, "")]
+    return {name: masked_value(name, value) for name, value in leaves}
 
 
 def _is_dataclass_instance(value: Any) -> bool:

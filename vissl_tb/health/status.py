@@ -50,7 +50,7 @@ class TrainingStatus:
         self.call_count += 1
         if self.saving_since is not None:  # the time since then holds one step too
             self.end_saving(now - self._step_sec)
-        elif self.step is not None:
+        elif self.step is not None and step != self.step:
             self._step_sec, self.step_size = now - self._stepped_at, step - self.step
         self.step, self._stepped_at = step, now
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vissl_tb.common.records import CompletionRule, RankProgress, Reduction, Sink
-from vissl_tb.common.reporting import WarningReporter, repeat_warning
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import name_ranks
 from vissl_tb.merge.pending_step import Block, PendingStep, TagGroup
 from vissl_tb.merge.protocol import MessageBatch, RankState, StepSpan
@@ -44,6 +44,7 @@ class Merger:
         self._sink = sink
         self._reporter = reporter
         self._pending: dict[int, PendingStep] = {}
+        self._given: dict[str, int] = {}  # the step at which each tag was last written
         self._room = max(ROOM_BYTES, ROOM_BYTES_PER_RANK * world_size)
         self._written: tuple[int, ...] = ()  # the first and the last step
         self._lost_steps: dict[
@@ -170,7 +171,9 @@ class Merger:
             open_ranks & (self.reach[CompletionRule.STEP] >= 0)
         )  # or it never calls `on_step`
         for group in pending.groups.values():
-            if group.rule is CompletionRule.GIVEN:
+            if all(self._given.get(tag) == step for tag in group.tags):
+                awaited = np.zeros_like(open_ranks)  # these are further calls, which the log folds in
+            elif group.rule is CompletionRule.GIVEN:
                 awaited = open_ranks.copy()
             elif group.rule is CompletionRule.LOG:
                 awaited = may_log.copy()
@@ -195,12 +198,15 @@ class Merger:
                 combine_shards(group.reduction, step, pending.wall_time, shard_stats, self._reporter)
             )
             return
-        ranks, weights, values = map(np.concatenate, zip(*group.blocks, strict=True))
-        order = np.argsort(ranks, kind="stable")
-        if len(repeats := (np.diff(ranks[order]) == 0).nonzero()[0]):
-            self._warn_of_repeats(step, group, values[order[repeats]], values[order[repeats + 1]])
-            order = np.delete(order, repeats + 1)
-        if group.rule is CompletionRule.LOG and len(order) < np.count_nonzero(self.states != _ABSENT):
+        ranks, weights, values = group.fold()
+        order = np.arange(len(ranks))
+        is_first = self._given.get(group.tags[0]) != step
+        self._given.update(dict.fromkeys(group.tags, step))
+        if (
+            is_first
+            and group.rule is CompletionRule.LOG
+            and len(order) < np.count_nonzero(self.states != _ABSENT)
+        ):
             self.uneven_tags.update(group.tags)
         order = order[weights[order] > 0]
         if len(order):
@@ -211,14 +217,6 @@ class Merger:
             self._sink.put(reduce_across_ranks(group.reduction, given, group.clock))
             if group.reduction is Reduction.SECTION:
                 self.on_section(given)
-
-    def _warn_of_repeats(
-        self, step: int, group: TagGroup, first: NDArray[np.float64], second: NDArray[np.float64]
-    ) -> None:
-        differs = ((first != second) & ~(np.isnan(first) & np.isnan(second))).any(axis=0)
-        if differs.any():
-            tag = group.tags[differs.argmax()]
-            self._reporter.warn("repeat", repeat_warning(tag, step))
 
     def _give_up_until(self, step: int) -> None:
         self._given_up_until = max(self._given_up_until, step)

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from vissl_tb.common.records import CompletionRule, Reduction, Tags
 from vissl_tb.merge.protocol import MetricEntry
+from vissl_tb.merge.reductions import reduce_calls
 from vissl_tb.merge.shard_stats import SHARD_REDUCTIONS
 
 _BYTES_PER_TAG, _BYTES_PER_BLOCK = 60, 500
+_FOLD_EVERY_BLOCKS = 256
 
 
 class Block(NamedTuple):
@@ -39,6 +41,21 @@ class TagGroup:
 
     def ranks(self) -> NDArray[np.intp]:
         return np.concatenate([block.ranks for block in self.blocks])
+
+    def fold(self) -> Block:
+        """Join the blocks into one, with a row for each rank, in order."""
+        ranks, weights, values = map(np.concatenate, zip(*self.blocks, strict=True))
+        order = np.lexsort((weights <= 0, ranks))
+        block = Block(ranks[order], weights[order], values[order])
+        is_first = np.diff(block.ranks, prepend=-1) > 0
+        if not is_first.all() and self.reduction is not None:
+            rows = is_first | (block.weights > 0)
+            ranks, weights, values = block.ranks[rows], block.weights[rows], block.values[rows]
+            starts = np.flatnonzero(np.diff(ranks, prepend=-1))
+            totals = np.add.reduceat(weights, starts)
+            block = Block(ranks[starts], totals, reduce_calls(self.reduction, values, weights, starts))
+        self.blocks = [block]
+        return block
 
 
 class PendingStep:
@@ -91,6 +108,9 @@ class PendingStep:
         elif group.reduction is not entry.reduction:
             group.reduction = None
         group.blocks.append(block)
+        if len(group.blocks) % _FOLD_EVERY_BLOCKS == 0:  # so that a rank's many calls take no room
+            self.size -= sum(it.values.nbytes + _BYTES_PER_BLOCK for it in group.blocks)
+            self.size += group.fold().values.nbytes + _BYTES_PER_BLOCK
 
     def _enter(self, group: TagGroup) -> TagGroup:
         self.groups[group.tags] = group

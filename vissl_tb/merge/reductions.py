@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.common.records import Record, Reduction, Scalars, StepValues, Tags
+from vissl_tb.common.records import RankScalars, Record, Reduction, StepValues, Tags
 
 _Floats = NDArray[np.float64]
 
@@ -25,10 +25,21 @@ class RankValues(NamedTuple):
 def reduce_across_ranks(reduction: Reduction, given: RankValues, clock: int | None) -> Record:
     with np.errstate(all="ignore"):
         values = _BY_COLUMN[reduction](given).tolist()
-    if reduction in (Reduction.STEP_MEAN, Reduction.STEP_SUM):
-        weight = (float(_in_order(given.weights)),)
-        return StepValues(given.step, given.wall_time, given.tags, values, weight, reduction)
-    return Scalars(given.step, given.wall_time, given.tags, values, clock=clock)
+    kind = StepValues if reduction in (Reduction.STEP_MEAN, Reduction.STEP_SUM) else RankScalars
+    weight = (float(_in_order(given.weights)),)
+    return kind(given.step, given.wall_time, given.tags, values, weight, reduction, clock=clock)
+
+
+def reduce_calls(
+    reduction: Reduction, values: _Floats, weights: _Floats, starts: NDArray[np.intp]
+) -> _Floats:
+    """Combine each rank's rows, which begin at the `starts`, into one."""
+    with np.errstate(all="ignore"):
+        if reduction in (Reduction.MEAN, Reduction.STEP_MEAN):
+            totals = np.add.reduceat(values * weights[:, None], starts)
+            return totals / np.add.reduceat(weights, starts)[:, None]
+        combine = {Reduction.MIN: np.minimum, Reduction.MAX: np.maximum}.get(reduction, np.add)
+        return combine.reduceat(values, starts)
 
 
 def _in_order(rows: _Floats) -> _Floats:

@@ -1,12 +1,17 @@
-"""Writes the learning rate of each of the optimizer's parameter groups."""
+"""Writes the learning rate of each of the optimizer's parameter groups, as the optimizer has used it."""
 
-import time
+import weakref
+from collections.abc import Callable
+from typing import Any
 
+import torch
+
+from vissl_tb.common.metric_names import LEARNING_RATE_TAG
 from vissl_tb.common.records import Scalars
+from vissl_tb.device.compiling import is_compiling
+from vissl_tb.device.cuda import gpu
 from vissl_tb.device.values import read_values
-from vissl_tb.probes.probe import Backward, Probe, ProbeContext, Step
-
-_TAG = "Training/Learning_rate"
+from vissl_tb.probes.probe import Probe, ProbeContext, Step
 
 
 class LearningRates(Probe):
@@ -15,23 +20,58 @@ class LearningRates(Probe):
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._optimizer = context.training.optimizer
-        if context.is_primary and self._optimizer is not None:
-            self.every = context.options.log_frequency
-
-    def on_backward(self, backward: Backward) -> None:
-        if backward.has_learning_rates:
-            step = Step(backward.number, time.time(), None, None, None, is_written=True, scalars={})
-            self.on_step(step)
-            tags, values = tuple(step.scalars), tuple(step.scalars.values())
-            self.context.local_sink.put(Scalars(step.number, step.wall_time, tags, values))
+        self.every = int(context.is_primary and self._optimizer is not None)
 
     def on_step(self, step: Step) -> None:
-        if step.backward is not None and step.backward.has_learning_rates:
-            return
-        for index, group in enumerate(self._optimizer.param_groups):
-            tag = f"{_TAG}_{index}" if index else _TAG
-            if type(rate := group.get("lr")) is float:
+        for index, rate in enumerate(step.rates or rates_of(self._optimizer)):
+            tag = f"{LEARNING_RATE_TAG}_{index}" if index else LEARNING_RATE_TAG
+            if type(rate) is float:
                 step.scalars[tag] = rate
             elif rate is not None:
                 values = read_values((tag,), (rate,))
                 self.context.local_sink.put(Scalars(step.number, step.wall_time, (tag,), values))
+
+
+def rates_of(optimizer: Any) -> list[Any]:
+    """Return each group's rate. A tensor is copied, since a schedule changes it in place."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    return [rate.detach().clone() if isinstance(rate, torch.Tensor) else rate for rate in rates]
+
+
+def has_plain_gradients(optimizer: Any) -> bool:
+    return getattr(optimizer, "grad_scale", None) is None and _first_gradient(optimizer) is not None
+
+
+def _first_gradient(optimizer: Any) -> torch.Tensor | None:
+    gradients = (it.grad for group in optimizer.param_groups for it in group["params"])
+    return next((gradient for gradient in gradients if gradient is not None), None)
+
+
+class OptimizerWatch:
+    """Calls a function before each of the optimizer's steps, unless the loop calls `on_step` before those.
+
+    Then the optimizer's first step gets the very gradients that the first `on_step` has seen. If a loss
+    scaler has skipped a step, it gets new ones.
+    """
+
+    def __init__(self, optimizer: Any, before_step: Callable[[Any], None]) -> None:
+        self.is_settled = False
+        self._optimizer, self._before_step = optimizer, before_step
+        self._seen: weakref.ref[torch.Tensor] | None = None
+        self._handle = optimizer.register_step_pre_hook(self._pre_hook)
+
+    def on_step(self) -> None:
+        gradient = _first_gradient(self._optimizer)
+        self._seen = None if gradient is None else weakref.ref(gradient)
+
+    def close(self) -> None:
+        self._handle.remove()
+
+    def _pre_hook(self, optimizer: Any, args: object, kwargs: object) -> None:
+        if is_compiling() or (gpu.is_built and gpu.is_capturing()):
+            return
+        if not self.is_settled:
+            self.is_settled, seen = True, self._seen and self._seen()
+            if seen is not None and seen is _first_gradient(optimizer):
+                self._before_step = lambda optimizer: None
+        self._before_step(optimizer)

@@ -11,6 +11,8 @@ class ModelProbe(Probe):
     rank measures its shards, and rank 0 combines the results.
     """
 
+    measures_gradients = True
+
     def __init__(self, context: ProbeContext, every: int) -> None:
         super().__init__(context)
         model, exchange = context.training.model, context.exchange
@@ -50,7 +52,7 @@ class ModelProbe(Probe):
             self.context.reporter.warn(
                 "no gradients",
                 f"the model had no gradients at step {step.number}, so none were logged. "
-                "If the loop clears them before on_step, call hook.on_backward(step) after backward().",
+                "Give on_start the optimizer, or call hook.on_backward(step) after backward().",
             )
         return shards
 

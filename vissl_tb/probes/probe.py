@@ -62,7 +62,9 @@ class Step:
     flops: Number | None
     is_written: bool  # by `log_frequency`, or as the last step
     scalars: dict[str, float]
-    backward: "Backward | None" = None  # if `on_backward` was called for this step
+    is_new: bool = True  # False for a step's further calls
+    rates: list[Any] | None = None  # as the optimizer has used them
+    backward: "Backward | None" = None  # if its gradients were measured before
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,9 @@ class Probe:
     """
 
     every = 0
-    follows_written_steps = False  # `every` is `log_frequency`, so it is also called at the last step
+    follows_written_steps = False  # it is called at the steps that `on_step` writes, whatever `every` is
+    counts_calls = False  # it is also called for a step's further calls
+    measures_gradients = False
 
     def __init__(self, context: ProbeContext) -> None:
         self.context = context

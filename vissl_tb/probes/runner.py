@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import replace
+from typing import Any
 
 from vissl_tb.common.records import Scalars
 from vissl_tb.device.cuda import gpu
 from vissl_tb.probes.activations import Activations
 from vissl_tb.probes.histograms import ParameterHistograms
-from vissl_tb.probes.learning_rates import LearningRates
+from vissl_tb.probes.learning_rates import LearningRates, OptimizerWatch, has_plain_gradients, rates_of
 from vissl_tb.probes.memory import Memory
 from vissl_tb.probes.norms import Norms
 from vissl_tb.probes.probe import Backward, Probe, ProbeContext, Step, TrainingSetup
@@ -26,6 +27,8 @@ class ProbeRunner:
         self._context = context
         self._sections: Sections | None = None
         self._backward: Backward | None = None
+        self._watch: OptimizerWatch | None = None
+        self._rates: list[Any] | None = None
         self._probes: list[Probe] = []
         for kind in PROBES:
             with self._reporter.warn_on_error(f"the probe {kind.__name__}"):
@@ -45,19 +48,42 @@ class ProbeRunner:
             probe for probe in self._probes if type(probe).first_pending_step is not Probe.first_pending_step
         ]
 
+    def watch_optimizer(self) -> None:
+        """Take the rates and the gradients as the optimizer gets them, whatever the loop does afterwards."""
+        if hasattr(optimizer := self._context.training.optimizer, "register_step_pre_hook"):
+            self._watch = OptimizerWatch(optimizer, self._before_optimizer_step)
+
     def on_backward(self, backward: Backward) -> None:
-        self._backward, is_last = backward, backward.number + 1 == self._context.training.max_steps
+        self._backward = backward
         for probe in self._stepping:
-            if backward.number % probe.every == 0 or (is_last and probe.follows_written_steps):
+            if not probe.follows_written_steps and backward.number % probe.every == 0:
                 with self._reporter.warn_on_error(_name_of(probe)):
                     probe.on_backward(backward)
+        if backward.has_learning_rates and self._context.training.optimizer is not None:
+            self._rates = rates_of(self._context.training.optimizer)
+
+    def _before_optimizer_step(self, optimizer: Any) -> None:
+        self._rates = rates_of(optimizer)
+        status = self._context.status
+        step = (self._context.training.start_step or 0) if status.step is None else status.step + 1
+        is_due = any(it.measures_gradients and step % it.every == 0 for it in self._stepping)
+        # Only `on_step` can tell a step that jumps. A fused optimizer unscales the gradients by itself.
+        if is_due and self._backward is None and status.step_size == 1 and has_plain_gradients(optimizer):
+            self.on_backward(Backward(step))
 
     def on_step(self, step: Step) -> None:
+        if self._watch is not None and not self._watch.is_settled:
+            self._watch.on_step()
         if self._backward is not None:
             backward, self._backward = self._backward, None
             step.backward = backward if backward.number == step.number else None
+        step.rates, self._rates = self._rates, None
         for probe in self._stepping:
-            if step.number % probe.every == 0 or (step.is_written and probe.follows_written_steps):
+            if probe.follows_written_steps:
+                is_due = step.is_written
+            else:
+                is_due = step.number % probe.every == 0 and (step.is_new or probe.counts_calls)
+            if is_due:
                 try:  # `warn_on_error` would double this loop's time
                     probe.on_step(step)
                 except Exception as error:
@@ -95,7 +121,9 @@ class ProbeRunner:
                 probe.close()
         self._probes, self._stepping, self._late = [], [], []
         self._context, self._sections = replace(self._context, training=TrainingSetup(None)), None
-        self._backward = None
+        if self._watch is not None:
+            self._watch.close()
+        self._backward = self._watch = self._rates = None
         self._clock.close()
 
 

@@ -13,8 +13,6 @@ from vissl_tb.device.values import Number, read_values
 from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
 from vissl_tb.probes.probe import Probe, ProbeContext, Step
 
-_JUMPS_BEFORE_WARNING = 3
-
 
 @dataclass(slots=True)
 class _Interval:
@@ -32,23 +30,21 @@ class _Interval:
 class Speed(Probe):
     """Times each interval on the device. On a GPU, its tags are put in a later call, once it has ended."""
 
+    counts_calls = True
+
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self.every = int(context.is_reporting)
-        self._frequency, self._max_steps = context.options.log_frequency, context.training.max_steps
+        self._max_steps = context.training.max_steps
         self._open = _Interval(context.clock.mark())
         self._ended: deque[_Interval] = deque()
         self._timed_steps, self._timed_seconds = 0, 0.0  # in the program's own steps, which may be tokens
         start_step = context.training.start_step
-        self._previous = self._timed_until = None if start_step is None else start_step - 1
-        self._jumps = 0
+        self._timed_until = None if start_step is None else start_step - 1
 
     def on_step(self, step: Step) -> None:
         interval = self._open
-        interval.steps += 1
-        if self._previous is not None and step.number - self._previous > 1:
-            self._note_jump(step.number - self._previous)
-        self._previous = step.number
+        interval.steps += step.is_new
         # Adding to a float makes a new tensor, of floats, so the caller may change its own.
         if step.images is not None:
             interval.images = step.images + (0.0 if interval.images is None else interval.images)
@@ -86,15 +82,6 @@ class Speed(Probe):
         # A CUDA event must not wait for the garbage collector: a forked worker that freed it would abort.
         self._ended.clear()
         self._open = _Interval(None)
-
-    def _note_jump(self, size: int) -> None:
-        self._jumps += 1
-        if self._jumps == _JUMPS_BEFORE_WARNING and self._frequency != 1 and self.context.is_primary:
-            self.context.reporter.warn(
-                "jumps",
-                f"steps jump by {size}, and on_step writes only those that log_frequency={self._frequency} "
-                "divides. If they count tokens or samples, set it to 1.",
-            )
 
     def _put(self, interval: _Interval, step: Step, seconds: float, *, is_current: bool) -> None:
         """Put an interval's tags. `is_current` says that `step` is the call that is running now."""

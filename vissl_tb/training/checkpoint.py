@@ -13,10 +13,11 @@ from fvcore.common.checkpoint import Checkpointer
 
 from vissl_tb.cluster.process_group import process_group
 from vissl_tb.cluster.ranks import is_primary_rank
-from vissl_tb.common.file_names import LAST_CHECKPOINT_NAME
+from vissl_tb.common.file_names import BRANCHES_FOLDER, LAST_CHECKPOINT_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.moved_modules import LoadsOldPickles
 from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.common.text import path_component
 from vissl_tb.config.keys import refuse_url
 from vissl_tb.device.transfer import is_flattened_shard, whole_tensor
 from vissl_tb.training import safe_pickles
@@ -29,7 +30,8 @@ class AtomicCheckpointer(Checkpointer, LoadsOldPickles):  # type: ignore[misc]
 
     Args:
         model: The model to save and load.
-        save_dir: The checkpoint folder. If it is empty, nothing is saved.
+        save_dir: The checkpoint folder. If it is empty, nothing is saved. If a hook among the parts has a
+            `branch`, the files go to `branches/<name>` in it.
         save_to_disk: Whether this process saves. By default only rank 0 does, so all ranks may call `save`.
         **checkpointables: Anything with `state_dict` and `load_state_dict`, such as the optimizer and the
             hook.
@@ -53,7 +55,29 @@ class AtomicCheckpointer(Checkpointer, LoadsOldPickles):  # type: ignore[misc]
         self._reporter = WarningReporter()
         self._refuse_shards(model, lambda it: whole_tensor(it) is None)
         save_to_disk = is_primary_rank() if save_to_disk is None else save_to_disk
-        super().__init__(model, os.fspath(save_dir), save_to_disk=save_to_disk, **checkpointables)
+        folder = self._parents_folder = os.fspath(save_dir)
+        branches = (getattr(part, "branch", None) for part in checkpointables.values())
+        if folder and (branch := next((it for it in branches if it and isinstance(it, str)), None)):
+            folder = os.path.join(folder, BRANCHES_FOLDER, path_component(branch))
+        super().__init__(model, folder, save_to_disk=save_to_disk, **checkpointables)
+
+    def resume_or_load(self, path: str, *, resume: bool = True) -> dict[str, Any]:
+        """Load the last checkpoint if there is one, and otherwise the weights in `path`.
+
+        A branch with no checkpoint yet goes on from all of `path`, or with no path from its parent's last.
+
+        Args:
+            path: The file to start from, or "".
+            resume: If false, load only the weights in `path`.
+
+        Returns:
+            The extra values that were saved, such as `next_step`.
+        """
+        if resume and self.save_dir != self._parents_folder and not self.has_checkpoint():
+            path = path or Checkpointer(self.model, self._parents_folder).get_checkpoint_file()
+            if Path(self._parents_folder).resolve() in Path(path).resolve().parents:  # not pretrained weights
+                return dict(self.load(path))
+        return dict(super().resume_or_load(path, resume=resume))
 
     def save(self, name: str, *, resume_point: bool = True, **kwargs: Any) -> None:
         """Save a checkpoint as `<name>.pth`.

@@ -69,7 +69,7 @@ class StateFile:
 
     def save(self, memory: Memory) -> None:
         try:
-            with replacing(self.path) as file:
+            with replacing(self.path, mode=0o600) as file:
                 file.write(json.dumps(memory, default=to_json).encode())
         except OSError as error:
             logger.warning("vissl_tb: cannot write %s: %s. A restart may repeat messages.", self.path, error)
@@ -77,7 +77,7 @@ class StateFile:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second watcher with this file from telling everything twice."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with self.path.with_name(f".{self.path.name}.lock").open("ab") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -87,8 +87,9 @@ def test_they_are_exact_when_only_one_of_the_ranks_saves(tmp_path):
 
 
 def test_a_branch_and_a_resubmitted_job_go_on_from_the_sums(tmp_path, warned):
-    with train(tmp_path, 0, 25) as hook:
-        state = hook.state_dict()
+    hook = train(tmp_path, 0, 25)
+    state = hook.state_dict()
+    hook.__exit__(None, KeyboardInterrupt(), None)
     train(tmp_path, 25, 44).close()
     for _ in range(2):
         train(tmp_path, 25, branch="other").close()

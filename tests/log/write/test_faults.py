@@ -279,7 +279,7 @@ def test_a_program_that_ends_without_close(tmp_path, log_dir, ending, code):
 
 def test_points_reach_the_os_without_a_flush(started, log_dir):
     log_ramp(started(), 0, 3)
-    assert wait_for(lambda: event_files(log_dir) and vissl_tb.read_scalars(log_dir).get("loss")) == ramp(3)
+    assert wait_for(lambda: event_files(log_dir) and vissl_tb.read_scalars(log_dir).get("loss") == ramp(3))
 
 
 def test_several_threads(started, log_dir):

@@ -14,7 +14,6 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 import vissl_tb
 from vissl_tb import TensorboardHook, read_scalars
 from vissl_tb.log.write import history_copy
-from vissl_tb.testing import fake_job
 
 from support.boards import boards
 from support.children import Child, die, die_at_call, until_killed
@@ -207,13 +206,6 @@ def test_a_clean_resume_writes_no_placeholder(started, log_dir):
     assert [
         (it.step, value.simple_value) for it in events for value in it.summary.value if value.tag == "loss"
     ] == ramp(10)
-
-
-def test_independent_tasks_are_told_of_standalone(tmp_path, warned):
-    for rank, folder in ((0, "shared"), (1, "shared"), (2, "own")):
-        with fake_job(rank=rank, world_size=3), TensorboardHook(tmp_path / folder) as hook:
-            hook.on_start(0)
-    assert len(warned()) == len(warned("rank 2")) == len(warned("standalone")) == 1
 
 
 def test_a_run_that_was_ended_with_ctrl_c_is_kept(started, log_dir):

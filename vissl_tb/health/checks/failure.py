@@ -10,6 +10,7 @@ from typing import NamedTuple
 from vissl_tb.cluster.ranks import own_rank
 from vissl_tb.common.processes import process_status
 from vissl_tb.common.reporting import InputError
+from vissl_tb.common.secrets import masked
 from vissl_tb.health.checks.stall import is_in_a_collective
 from vissl_tb.health.context import LONGEST_DETAILS, HealthCheck, HealthContext, RankQuery, RankReport
 from vissl_tb.log.format.notes import AlertNote, SharedFailureNote
@@ -21,8 +22,8 @@ _TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
 
 def failure_report(error: BaseException, step: int | None) -> RankReport:
     """Describe the exception that is ending this rank."""
-    summary = " ".join(f"{type(error).__name__}: {_text_of(error)}".split()).removesuffix(":")
-    details = "".join(traceback.format_exception(error))[-LONGEST_DETAILS:]
+    summary = " ".join(f"{type(error).__name__}: {masked(_text_of(error))}".split()).removesuffix(":")
+    details = masked("".join(traceback.format_exception(error)))[-LONGEST_DETAILS:]
     return RankReport("failure", step, summary=summary[:500], details=details)
 
 

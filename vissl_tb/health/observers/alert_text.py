@@ -8,7 +8,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from vissl_tb.common.records import Encoded, Record
 from vissl_tb.common.text import markdown_cell, printable
 from vissl_tb.log.format.entries import ALERTS_TAG
-from vissl_tb.log.format.notes import AlertNote
+from vissl_tb.log.format.notes import AlertNote, masked_alert
 from vissl_tb.log.format.summaries import text_summary
 from vissl_tb.log.write.record_writer import LogObserver
 from vissl_tb.log.write.run_writer import RunWriter
@@ -36,7 +36,7 @@ class AlertText(LogObserver):
             step = max(
                 overview.end or 0, overview.attempts[-1].start_step or 0, overview.highest(ALERTS_TAG) or 0
             )
-            text = "\n\n".join(map(_markdown, overview.alerts[-_MOST_SHOWN:]))
+            text = "\n\n".join(map(_markdown, map(masked_alert, overview.alerts[-_MOST_SHOWN:])))
             yield Encoded(Event(step=step, wall_time=time.time(), summary=text_summary(ALERTS_TAG, text)))
 
     on_close = on_batch

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from vissl_tb.common.metric_names import LEARNING_RATE_TAG
 from vissl_tb.common.records import Record
 from vissl_tb.common.text import printable
 from vissl_tb.health.status import TrainingStatus
@@ -15,7 +16,7 @@ _TOLERANCE = 0.01
 
 
 class ResumeMismatchCheck(LogObserver):
-    """Compares the first metrics of `on_step` after a resume with the points that they supersede."""
+    """Compares the first metrics and learning rates after a resume with the points that they supersede."""
 
     def __init__(self, status: TrainingStatus) -> None:
         self._status = status
@@ -39,11 +40,13 @@ class ResumeMismatchCheck(LogObserver):
             self._superseded = run.file.previous_step_ranges.points_at(run.directory, step)
         for tag, value in zip(points.tags, points.values, strict=True):
             old = self._superseded.get(tag, math.nan)
-            if tag in tags and abs(value - old) > _TOLERANCE * abs(old):
+            if (tag in tags or tag.startswith(LEARNING_RATE_TAG)) and abs(value - old) > _TOLERANCE * abs(
+                old
+            ):
                 self.reads_points = False
                 message = (
                     f"{tag!r} is {value:.6g} at step {step}, but was {old:.6g} before the resume: some "
-                    "state, such as the optimizer's, the sampler's or a generator's, was not saved"
+                    "state, such as the optimizer's, the schedule's or the sampler's, was not saved"
                 )
                 run.reporter.warn("replay", printable(message))
                 run.add_note(AlertNote("replay", step, message=message))

@@ -6,9 +6,10 @@ A note is a TensorBoard `SessionLog` whose message is JSON: `{"vissl_tb": <forma
 
 import json
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from vissl_tb.common.secrets import masked
 from vissl_tb.common.typed_json import from_json, stored_as, to_json
 
 FORMAT_VERSION = 4
@@ -167,6 +168,10 @@ class AlertNote:
     attempt: int = 0
     wall_time: float = 0.0
     is_shared: bool = False  # most ranks raised an error of their own, so no host is at fault
+
+
+def masked_alert(alert: AlertNote) -> AlertNote:
+    return replace(alert, message=masked(alert.message), details=masked(alert.details))
 
 
 @dataclass

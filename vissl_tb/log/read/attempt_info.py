@@ -21,6 +21,7 @@ class AttemptInfo(StartNote):
     at_exit: bool = False
     exit_cause: str | None = None  # as in its exit note, if it has one
     has_clock: bool = False
+    replaced_hparams: str = ""  # the JSON of those that the log had, if this attempt gave others
     foreign: bool = False  # another writer wrote it, such as torch's
     first_write: float | None = None  # when `first_step` was logged
     last_point_at: float | None = None

@@ -6,6 +6,7 @@ Goodput is the fraction of the job's allocated time that went into steps which s
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from vissl_tb.log.read.attempt_info import AttemptInfo
@@ -78,7 +79,9 @@ def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
 
     steps_lost.reverse()
     trainings = [attempt for attempt in attempts if attempt.is_training]
-    restarts = sum(attempt.rank == trainings[0].rank for attempt in trainings[1:])  # not its siblings
+    starts = [attempt for attempt in trainings if attempt.rank == trainings[0].rank]  # not its siblings
+    # A hook that starts again before its first step, to join a process group, has not restarted.
+    restarts = sum(it.process != later.process or it.last_step is not None for it, later in pairwise(starts))
     gpu_hours = gpu_seconds / 3600 or None
     if all(attempt.foreign and attempt.last_step is None for attempt in attempts):
         return TimeAccount(restarts, None, None, steps_lost, seconds, gpu_hours, sections, by_attempt[::-1])

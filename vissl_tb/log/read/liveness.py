@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from vissl_tb.common.file_names import CLOCK_PREFIX, HEARTBEAT_NAME
+from vissl_tb.common.files import overwrite
 from vissl_tb.common.processes import process_status
 from vissl_tb.common.text import short_hash
 from vissl_tb.log.format.notes import StartNote
@@ -45,7 +46,7 @@ class HeartbeatFile:
             return False
         self._beat_at = time.monotonic()
         with suppress(OSError):
-            (self._directory / HEARTBEAT_NAME).write_bytes(os.fsencode(self._directory.resolve()))
+            overwrite(self._directory / HEARTBEAT_NAME, os.fsencode(self._directory.resolve()))
         return True
 
 

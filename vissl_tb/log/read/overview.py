@@ -287,6 +287,8 @@ class LogOverview:
             earlier = [save for save in self.saves if save.step != self._end]
             self.saves = [*earlier[-_MOST_SAVES:], SavedNote(self._end, note.wall_time)]
         elif isinstance(body, HparamsNote) and (body.replaces or self.hparams_json is None):
+            if self.hparams_json is not None and self._attempts:
+                self._attempts[-1].replaced_hparams = self._attempts[-1].replaced_hparams or self.hparams_json
             self.hparams_json = body.as_json
         elif isinstance(body, SumsNote):
             self.has_sums = True

@@ -241,6 +241,12 @@ def _plan_at_points(start: AtPoints, history: History) -> Plan | None:
         plan.replaceable, plan.cut = steps | left_over, Cut({}, history.tags[counter].last_time)
         return plan
 
+    # A tag that has leapt far beyond its end shows that nothing is redone, whatever lone points come with it.
+    confirmed = {tag: history.tags[tag] for tag in steps.keys() & returns.keys()}
+    if confirmed and all(steps[tag] > old.highest + 2 * old.usual_stride for tag, old in confirmed.items()):
+        plan.replaceable = left_over
+        return plan
+
     def side_of(old: OldPoints) -> _Side | None:
         are_kept = [old.points.step < steps[tag] for tag in old.points.tags if tag in steps]
         return None if not are_kept else _Side.KEPT if any(are_kept) else _Side.ABANDONED
@@ -305,7 +311,12 @@ def _is_at_beginning(old: TagSummary, new: _Return) -> bool:
 def _is_beside(tag: str, leads: Iterable[str], history: History) -> bool:
     """Return whether one script has logged a tag during the same time as one of the `leads`."""
     old = history.tags[tag]
-    return any(old.overlaps(history.tags[lead]) and history.are_of_one_script(tag, lead) for lead in leads)
+    spans = [history.tags[lead] for lead in leads if history.are_of_one_script(tag, lead)]
+    # A rare tag's first point may be the log's very last.
+    is_last = tag not in history.dense and all(
+        it.first_time <= spans[0].last_time for it in history.dense.values() if spans
+    )
+    return any(old.overlaps(span) or (is_last and span.first_time <= old.first_time) for span in spans)
 
 
 def _progress_tag(tags: Iterable[str], history: History) -> str:

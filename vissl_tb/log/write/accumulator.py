@@ -29,7 +29,7 @@ class Accumulator:
         self._settings, self._run, self._reporter = settings, run, reporter
         self._wall_time = 0.0
         self._calls = 0  # of `on_step` in this attempt, on each rank
-        self._has_values = self._has_due_tags = False
+        self._has_values = self._has_due_tags = self._is_written = False
         self._sums = self._sums_at_start(run.settings.start_step)
         self._is_noted = not run.settings.start_step  # a branch or a new job must get its own copy
 
@@ -38,12 +38,13 @@ class Accumulator:
         sums = self._sums
         if record.step != sums.step:
             yield from self.due_tags()
+            self._is_written = self._settings.is_written(sums.step, record.step)
             sums.step, sums.step_size = (
                 record.step,
                 max(1, record.step - sums.step) if self._has_values else 1,
             )
         self._wall_time, self._has_values, self._is_noted = record.wall_time, True, False
-        self._has_due_tags = self._settings.is_written(record.step)
+        self._has_due_tags = self._is_written
         if record.reduction is Reduction.STEP_SUM:
             self._add_amounts(*record.values)
         elif sums.window is not None and record.weight[0] > 0:
@@ -79,7 +80,7 @@ class Accumulator:
     def _add_amounts(
         self, samples: float, tokens: float, has_samples: float, has_tokens: float, ranks: float, calls: float
     ) -> None:
-        sums, self._calls = self._sums, self._calls + 1
+        sums, self._calls = self._sums, self._calls + bool(ranks)  # a step's later calls count no rank
         if calls != self._calls * ranks:
             self._calls, sums.totals, sums.window = round(calls / ranks), None, None
             cause = f"the merge has lost a step before step {sums.step}, or the ranks call on_step unevenly"
@@ -100,7 +101,7 @@ class Accumulator:
             start_step == 1 and found is None and (self._run.overview.end or 0) <= 0
         )
         sums = found or SumsNote((start_step or 0) - 1, totals={} if is_fresh else None)
-        if is_fresh or (start_step and settings.is_written(start_step - 1)):
+        if is_fresh or (start_step and settings.is_written(start_step - 2, start_step - 1)):
             sums.window = {}
         sums.window = sums.window if settings.statistics else None
         sums.totals = sums.totals if settings.has_totals else None

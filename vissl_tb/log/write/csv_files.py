@@ -59,7 +59,8 @@ class CsvFolder:
             tags = {name: known.get(name, "") for name in os.listdir(self._path) if name.endswith(CSV_SUFFIX)}
         for name, tag in tags.items():
             path, is_ordered = self._path / name, name not in self._unordered
-            if path.is_file() and _cut_file(path, rewind.first_superseded(tag), ordered=is_ordered):
+            is_own = path.is_file() and not path.is_symlink()
+            if is_own and _cut_file(path, rewind.first_superseded(tag), ordered=is_ordered):
                 self._unsynced.add(path)
 
     def last_step(self, tag: str) -> int | None:
@@ -110,7 +111,7 @@ class CsvFolder:
 
     def _append(self, tag: str) -> None:
         path = self._path / self._name_of(tag)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
         try:
             descriptor = os.open(path, flags, 0o666)
         except FileNotFoundError:

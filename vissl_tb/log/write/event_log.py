@@ -16,9 +16,10 @@ from vissl_tb.log.format.notes import NoteBody, StopNote
 from vissl_tb.log.read.liveness import BEAT_SEC
 from vissl_tb.log.write import closed_runs
 from vissl_tb.log.write.csv_mirror import CsvMirror
-from vissl_tb.log.write.ownership import TakenOverError
-from vissl_tb.log.write.record_writer import LogObserver, NoteRecord, RecordWriter
+from vissl_tb.log.write.ownership import AnotherRanksLogError, TakenOverError
+from vissl_tb.log.write.record_writer import LogObserver, RecordWriter
 from vissl_tb.log.write.run_settings import RunSettings
+from vissl_tb.log.write.step_reducer import NoteRecord
 from vissl_tb.log.write.storage_worker import StorageWorker
 from vissl_tb.log.write.waiting_room import Locator, WaitingRoom
 
@@ -102,10 +103,10 @@ class EventLog(StorageWorker):
             self._room.add(records)
 
     def _before_flush(self, level: FlushLevel) -> None:
-        if level is FlushLevel.CLOSED:
+        if level >= FlushLevel.SYNCED:
             self._open_if_ready(self._half_of_time_left())
         if self._opened is not None:
-            self._opened.before_flush(is_sync=level is FlushLevel.SYNCED)
+            self._opened.before_flush(level)
 
     def _sleep(self) -> None:
         """Wait for the next cycle. A prompt log sleeps until a record comes, and then writes it soon."""
@@ -126,13 +127,14 @@ class EventLog(StorageWorker):
             try:
                 super()._cycle()
                 return
-            except TakenOverError:
-                self._is_taken_over = True
+            except TakenOverError as error:
+                self._is_taken_over, self._room = True, None
                 self._release()
                 message = (
                     f"a later attempt has taken over {self.directory}; this process no longer writes to it"
                 )
-                self._reporter.storage_fault("taken over", message)
+                if not isinstance(error, AnotherRanksLogError):
+                    self._reporter.storage_fault("taken over", message)
         self._take(len(self._inbox))
         for request in self._flush_requests:
             request.complete()

@@ -23,6 +23,10 @@ class TakenOverError(Exception):
     """A later attempt has taken the log over."""
 
 
+class AnotherRanksLogError(TakenOverError):
+    """The log has turned out to be rank 0's, which is no cause for a warning."""
+
+
 class OwnerToken:
     """Shows whether an attempt that has taken the log over may still write. It concerns no other attempt.
 
@@ -36,6 +40,8 @@ class OwnerToken:
         self._takes_over = settings.takes_over
         if self._takes_over:
             with suppress(PermissionError):  # some mounts never overwrite a file
+                if self._path.is_symlink():
+                    self._path.unlink()
                 self._path.write_bytes(uuid.uuid4().hex.encode())
             self._token = self._read()
 

@@ -75,7 +75,8 @@ def copy_embeddings(log: Path, target: Path, copy: Callable[[Path, Path], object
     listed = _config_in(log).embeddings
     names = [name for it in listed for name in (it.tensor_path, it.metadata_path, it.sprite.image_path)]
     for name in [*names, PROJECTOR_CONFIG_NAME] if listed else ():
-        if (log / name).is_file() and not os.path.isabs(name) and os.pardir not in Path(name).parts:
+        is_inside = (log / name).resolve().is_relative_to(log.resolve()) and not os.path.isabs(name)
+        if (log / name).is_file() and is_inside and os.pardir not in Path(name).parts:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             copy(log / name, target / name)
 

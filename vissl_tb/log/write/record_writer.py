@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -20,9 +20,16 @@ from vissl_tb.common.records import (
     StepValues,
 )
 from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.common.worker import FlushLevel
 from vissl_tb.log.format.entries import Points, new_points
 from vissl_tb.log.format.events import checksum_of, note_event
-from vissl_tb.log.format.notes import EmbeddingNote, HparamsCallNote, Note, NoteBody, StopNote, SubRunNote
+from vissl_tb.log.format.notes import (
+    EmbeddingNote,
+    HparamsCallNote,
+    Note,
+    StopNote,
+    SubRunNote,
+)
 from vissl_tb.log.format.summaries import histogram_summary
 from vissl_tb.log.read.liveness import BEAT_SEC, HeartbeatFile
 from vissl_tb.log.write import closed_runs
@@ -31,14 +38,8 @@ from vissl_tb.log.write.csv_mirror import CsvMirror
 from vissl_tb.log.write.run_settings import RunSettings
 from vissl_tb.log.write.run_writer import RunWriter
 from vissl_tb.log.write.side_outputs import SideOutputs
+from vissl_tb.log.write.step_reducer import NoteRecord, StepReducer
 from vissl_tb.log.write.unordered import UnorderedRunWriter
-
-
-@dataclass(slots=True)
-class NoteRecord(Record):
-    """A note whose place among the points matters."""
-
-    body: NoteBody
 
 
 class LogObserver:
@@ -79,6 +80,7 @@ class RecordWriter:
         self.directory, self._reporter, self._observers, self._csv = directory, reporter, observers, csv
         self._side_outputs = SideOutputs(directory, csv, reporter)
         self._heartbeat = HeartbeatFile(directory)
+        self._reducer = StepReducer()
         self._readers: list[LogObserver] = []
         self._accumulator: Accumulator | None = None
         self.main: RunWriter | UnorderedRunWriter
@@ -100,13 +102,13 @@ class RecordWriter:
         return [self.main, *self._side_outputs.stored_runs()] if isinstance(self.main, RunWriter) else []
 
     def add(self, records: Iterable[Record | Scalar]) -> None:
-        accumulator = self._accumulator
-        self._add_all(records if accumulator is None else self._accumulated(records, accumulator))
+        self._add_reduced(self._reducer.add(records, time.monotonic()))
         self._readers = [observer for observer in self._readers if observer.reads_points]
         self._observe(lambda observer, run: observer.on_batch(run))
 
-    def before_flush(self, *, is_sync: bool) -> None:
-        if is_sync:  # a checkpoint is about to rely on the log
+    def before_flush(self, level: FlushLevel) -> None:
+        self._add_reduced(self._reducer.release(with_step_values=level >= FlushLevel.SYNCED))
+        if level is FlushLevel.SYNCED:  # a checkpoint is about to rely on the log
             self.main.settle(is_closing=False)
         if self._accumulator is not None:
             self._accumulator.note()
@@ -132,6 +134,10 @@ class RecordWriter:
     def close(self) -> None:
         self.main.close()
         self._side_outputs.close()
+
+    def _add_reduced(self, records: Iterable[Record | Scalar]) -> None:
+        accumulator = self._accumulator
+        self._add_all(records if accumulator is None else self._accumulated(records, accumulator))
 
     def _accumulated(
         self, records: Iterable[Record | Scalar], accumulator: Accumulator

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vissl_tb.common.records import OnRepeat
-from vissl_tb.common.reporting import WarningReporter, repeat_warning
+from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points
 from vissl_tb.log.format.scalars import to_float32
 from vissl_tb.log.read.overview import LogOverview
@@ -17,7 +17,6 @@ class RepeatFilter:
     def __init__(
         self, directory: Path, overview: LogOverview, start_step: int | None, reporter: WarningReporter
     ) -> None:
-        self.has_other_hparams = False  # this attempt gave other ones than the log holds
         self._directory = directory
         self._start_step = start_step
         self._reporter = reporter
@@ -48,7 +47,6 @@ class RepeatFilter:
                 continue
             is_inherited = (is_early and tag not in self._early_tags) or tag.startswith(HPARAMS_PREFIX)
             if earlier is not None and (is_inherited or on_repeat == "keep_first"):
-                self._warn_of_repeat(tag, points)
                 continue
             if tag in events[-1]:
                 events.append({})
@@ -59,6 +57,16 @@ class RepeatFilter:
         if step < self.top and (points.scalar or step != 0):  # text with no step of its own lands on 0
             self._warn_if_backwards(newest, step, overview)
         return events if newest else []
+
+    def replaced_by(self, points: Points, overview: LogOverview) -> list[str]:
+        """Return the tags whose last point is this attempt's, is at this step, and has another value."""
+        is_early = self._start_step is not None and points.step < self._start_step
+        return [
+            tag
+            for tag, value in zip(points.tags, points.values, strict=True)
+            if (latest := overview.latest.get(tag)) and latest[0] == points.step == overview.highest(tag)
+            if not _same(latest[1], value, points) and (tag in self._early_tags or not is_early)
+        ]
 
     def _value_if_latest(self, tag: str, step: int, overview: LogOverview) -> float | None:
         """Return the tag's value at `step` if that is its latest point, and otherwise None."""
@@ -76,15 +84,6 @@ class RepeatFilter:
             with suppress(OSError):
                 self._before_start = overview.step_ranges.points_at(self._directory, step)
         return self._before_start.get(tag)
-
-    def _warn_of_repeat(self, tag: str, points: Points) -> None:
-        step = points.step
-        if tag.startswith(HPARAMS_PREFIX):
-            message = f"{self._directory} holds other hyperparameters already; TensorBoard keeps the first"
-            self.has_other_hparams = True
-            self._reporter.warn("hparams", message)
-        elif points.scalar or step != 0:  # texts with no step come again in each attempt
-            self._reporter.warn("repeat", repeat_warning(tag, step))
 
     def _warn_if_backwards(self, fresh: dict[str, float], step: int, overview: LogOverview) -> None:
         for tag in fresh:

@@ -40,5 +40,5 @@ class SumSettings:
 
     statistics: Sequence[str]  # from "mean", "min" and "max"
     has_totals: bool
-    is_written: Callable[[int], bool]  # says which steps `on_step` writes
+    is_written: Callable[[int, int], bool]  # says whether `on_step` writes a step, given the one before
     earlier_logs: Sequence[Path] = ()  # a branch's parent, or the log of the job that saved the checkpoint

@@ -1,5 +1,6 @@
 """Writes one run, which is one folder of event files: begins an attempt, rewinds, and adds points."""
 
+import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,10 +14,11 @@ from vissl_tb.common.file_names import ASIDE_PREFIX
 from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.decoder import Decoder
-from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_TAG, TIMED_PREFIXES, Points
+from vissl_tb.log.format.entries import ALERTS_TAG, TIMED_PREFIXES, Points
 from vissl_tb.log.format.events import framed, hparams_note, note_event
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import (
+    AlertNote,
     ClockNote,
     FirstRewindNote,
     HparamsNote,
@@ -25,6 +27,7 @@ from vissl_tb.log.format.notes import (
     ReopenNote,
     RewindNote,
     make_note,
+    masked_alert,
 )
 from vissl_tb.log.format.scalars import layout_of, with_clock
 from vissl_tb.log.read.history import History
@@ -64,7 +67,8 @@ class RunWriter:
         self.archive: Path | None = None  # where this attempt has kept the run that it found
         self.history_copies = 0
         self._decoder = Decoder()
-        self._has_clock = self._has_given_hparams = False
+        self._has_clock = False
+        self.has_other_hparams = False  # this attempt has changed some
         self._new_hparams: HparamsNote | None = None
         self._blocked: tuple[Plan, Actions] | None = None  # a plan whose archive could not be made yet
         self._backlog: list[Addition] = []  # what has come since
@@ -94,10 +98,6 @@ class RunWriter:
     @property
     def overview(self) -> LogOverview:
         return self.file.overview
-
-    @property
-    def has_other_hparams(self) -> bool:
-        return self._repeats.has_other_hparams
 
     @property
     def awaits_start(self) -> bool:
@@ -136,6 +136,8 @@ class RunWriter:
                 self._gate.first_clock = body.step
                 self._poll()
             self._has_clock = True
+        if isinstance(body, AlertNote):
+            body = masked_alert(body)
         self._add(make_note(body))
 
     def settle(self, *, is_closing: bool) -> None:
@@ -309,9 +311,8 @@ class RunWriter:
             self.file.add(frame(with_clock(event.SerializeToString(), points.clock)))
             if hparams := hparams_note(event):
                 self.overview.apply(make_note(hparams))
-        elif self._gate is not None and not self._has_given_hparams:
-            self._replace_hparams(event)
-        self._has_given_hparams |= points.tags[0] == HPARAMS_TAG
+        elif (hparams := hparams_note(event)) and self._gate is not None:  # an evaluation changes none
+            self._replace_hparams(hparams)
 
     def _append_scalars(self, points: Points, on_repeat: OnRepeat) -> None:
         if points.clock is not None:
@@ -320,6 +321,8 @@ class RunWriter:
         if points.step > self._repeats.top and not layout.has_repeats:
             self._repeats.top = points.step
         else:
+            if on_repeat == "replace" and (stale := self._repeats.replaced_by(points, self.overview)):
+                self._rewind(Plan(dict.fromkeys(stale, points.step)))
             events = self._repeats.fresh(points, self.overview, on_repeat)
             added = [points._replace(tags=tuple(fresh), values=tuple(fresh.values())) for fresh in events]
         for part in added:
@@ -340,11 +343,16 @@ class RunWriter:
         """Drop the points' clock unless it says something."""
         return points if self._has_clock and points.clock != points.step else points._replace(clock=None)
 
-    def _replace_hparams(self, event: Event) -> None:
-        """Record the hyperparameters of a training that has changed them, once its archive is made."""
-        hparams = hparams_note(event)
-        if hparams is not None and hparams.as_json != self.overview.hparams_json:
-            self._new_hparams = replace(hparams, replaces=True)
+    def _replace_hparams(self, hparams: HparamsNote) -> None:
+        """Record a training's further or changed hyperparameters, once any archive has the old ones."""
+        pending = self._new_hparams
+        old, given = (
+            json.loads(it or "{}")
+            for it in (pending.as_json if pending else self.overview.hparams_json, hparams.as_json)
+        )
+        if old | given != old:
+            self.has_other_hparams |= any(old[name] != given[name] for name in old.keys() & given.keys())
+            self._new_hparams = HparamsNote(json.dumps(old | given, sort_keys=True), replaces=True)
             if self.overview.attempts[-1].is_training and not self.awaits_start:
                 self._rewind(Plan(start_step=self.overview.attempts[-1].start_step))
 

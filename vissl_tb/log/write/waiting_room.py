@@ -79,7 +79,7 @@ class WaitingRoom:
         return self._directory
 
     def store(self, *, sync: bool) -> None:
-        if self.aside is None and self.records:
+        if self.aside is None and self.records and self._settings.is_shared:
             self._directory.mkdir(parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(prefix=ASIDE_PREFIX, dir=self._directory))
             folder.rmdir()  # it is private, and only its name is wanted
