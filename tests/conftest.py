@@ -1,5 +1,6 @@
 import gc
 import os
+import uuid
 
 import pytest
 
@@ -25,9 +26,10 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def outside_any_job(monkeypatch):
+def outside_any_job(monkeypatch, tmp_path_factory):
     """The tests may themselves run in a job."""
-    for name in {*os.environ.keys() - job_environment(to_slurm=True).keys(), "VISSL_TB_JOB_ID"}:
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / f"state-{uuid.uuid4().hex}"))
+    for name in {*os.environ.keys() - job_environment(to_slurm=True).keys(), "VISSL_TB_JOB_ID", "COLUMNS"}:
         monkeypatch.delenv(name, raising=False)
     for name, value in {"_latest_signal": None, "_is_training_done": None, "_left_over": 0}.items():
         monkeypatch.setattr(PreemptionGuard, name, value)

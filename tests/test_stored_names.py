@@ -19,15 +19,18 @@ from support.processes import PROGRAMS, ROOT, forked_python
 
 START = "host pid machine born csv again sound_tags since scheduler job_id world_size max_steps parent"
 START += " restart rank start_ticks is_sub_run means_to_train counts_from_one"
-START += " named_step resumed_from tells_exit tells_saves"
+START += (
+    " named_step resumed_from tells_exit tells_saves cluster user_id array_task slurm_step gpu_count is_plain"
+)
 ATTEMPT = f"{START} started last_write start_step first_step last_step ended cause foreign first_write spent"
 ATTEMPT += " folded folded_gap_sec at_exit last_point_at provenance exit_cause has_clock replaced_hparams"
+ATTEMPT += " longest_pause_sec is_early_stop"
 SPENT = "checkpoint_sec stalled_sec is_stalled step_size uses_gpu section_sec"
 ALERT = "kind step ranks hosts message details attempt wall_time is_shared"
 NOTES = {
     "start": START,
-    "stop": "ended cause last_step at_exit",
-    "provenance": "command stderr commit has_changes",
+    "stop": "ended cause last_step at_exit is_early_stop",
+    "provenance": "command stderr commit has_changes ends_at",
     "shared_failure": "",
     "sums": "step step_size window totals",
     "hparams": "as_json replaces",
@@ -47,7 +50,7 @@ NOTES = {
 }
 LEDGER = (
     "attempts latest ceilings unordered sub_runs alerts spans end stride sound_tags is_restated summaries "
-    "hparams_json hparams_calls saves threads non_scalar_tags has_sums started_over_at"
+    "hparams_json hparams_calls saves threads non_scalar_tags has_sums started_over_at args_json"
 )
 
 
@@ -122,6 +125,7 @@ def test_the_names_of_files_and_the_keys_of_the_hooks_state(log, tmp_path):
         "job_id": None,
         "last_step": None,
         "clock": None,
+        "branch": None,
         "written_tags": [],
     }
 

@@ -50,7 +50,7 @@ def test_a_zigzag_becomes_clean_in_every_reader(tmp_path):
     assert [path.read_bytes() for path in sorted(source.iterdir())] == before
 
 
-def test_our_own_log_loses_its_markers_and_keeps_all_else(started, tmp_path, log_dir):
+def test_our_own_log_loses_its_rewinds_and_keeps_all_else(started, tmp_path, log_dir):
     for start in (0, 900):
         with started(start) as hook:
             hook.log_hparams({"lr": 1})
@@ -65,7 +65,7 @@ def test_our_own_log_loses_its_markers_and_keeps_all_else(started, tmp_path, log
     tags = accumulator(clean).Tags()
     assert tags["graph"] and "_hparams_/session_start_info" in tags["tensors"]
     assert (clean / "00001" / "default" / "tensors.tsv").exists()
-    assert event_files(clean)[0].read_bytes().count(b'"event"') == 1  # the embedding's place
+    assert "Attempt 3" in command("why", clean) and "Command: " in command("why", clean)
     command("compact", log_dir, thin := tmp_path / "thin", "--every=1000", "--drop=sc*")
     assert curves(thin) == {"loss": [(0, 0), (1000, 1000)], "other": [(1, 1)]}
     assert "has event files" in command("compact", log_dir, clean, code=2)

@@ -133,7 +133,7 @@ def test_diff(tmp_path):
     assert "loss at step 3: 1.0 in A, 1.001" in command("diff", tmp_path / "a", tmp_path / "near", code=1)
     assert "agree" in command("diff", tmp_path / "a", tmp_path / "near", "--rtol=0.01")
     assert "step 5: 1.0 in A, no point in B" in command("diff", tmp_path / "a", tmp_path / "short", code=1)
-    assert "holds 4 jobs" in command("diff", tmp_path, tmp_path / "a", code=2)
+    assert "holds 4 experiments" in command("diff", tmp_path, tmp_path / "a", code=2)
     attempt(tmp_path / "empty", 0, 0, 1)
     assert "neither" in command("diff", tmp_path / "empty", tmp_path / "empty", code=2)
 
@@ -158,19 +158,20 @@ def test_what_runs_on_a_login_node_imports_no_torch(tmp_path):
 def test_diff_streams(tmp_path):
     with vissl_tb.TensorboardHook(tmp_path) as hook:
         hook.on_start(0)
-        for step in range(5000):
+        for step in range(20_000):
             hook.log(step, dict.fromkeys("abcdefghijklmnopqrst", 0.5))
+            step % 1000 or hook.flush()
     tracemalloc.start()
     try:
-        assert "20 tags, 100000 points" in command("diff", tmp_path, tmp_path)
-        assert tracemalloc.get_traced_memory()[1] < 12e6  # the curves alone take 20 MB
+        assert "20 tags, 400000 points" in command("diff", tmp_path, tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 30e6  # the curves alone take 80 MB
     finally:
         tracemalloc.stop()
 
 
 def test_a_bug_in_a_command_is_not_shown_as_bad_input(tmp_path, monkeypatch):
     attempt(tmp_path, 0, 1, 1)
-    monkeypatch.setattr("vissl_tb.analysis.jobs.account_time", lambda *attempts: int("a bug"))
+    monkeypatch.setattr("vissl_tb.analysis.runs.account_time", lambda *attempts: int("a bug"))
     with pytest.raises(ValueError, match="a bug"):
         command("runs", tmp_path)
 

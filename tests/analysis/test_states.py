@@ -34,8 +34,8 @@ STATES = {
     "raise": "failed",
     "raise in a child": "failed",
     "raise under spawn": "failed",
-    "no close": "exited",
-    "sys.exit": "exited",
+    "no close": "finished",
+    "sys.exit": "failed",
     "sys.exit with finally": "failed",
     "ctrl-c": "signalled",
     "guarded term": "signalled",
@@ -107,8 +107,9 @@ def test_values_that_are_not_finite(started, tmp_path, closes, tag, values, has_
     assert [alert["step"] for alert in job_in(tmp_path)["alerts"]] == alert_steps
 
 
-def attempt(folder, start, steps=3, job_id="job", closes=False, **options):
+def attempt(folder, start, steps=3, job_id="job", closes=False, rate=1, **options):
     hook = vissl_tb.TensorboardHook(folder, job_id=job_id, log_frequency=1)
+    hook.log_hparams({"lr": rate})
     hook.on_start(start, **options)
     for step in range(start, start + steps):
         hook.on_step(step, {"loss": 1.0})
@@ -132,10 +133,10 @@ def test_no_progress_is_raised_by_the_third_fruitless_attempt_and_clears(started
     command("runs", tmp_path, "--check")
 
 
-@pytest.mark.parametrize(("start", "code"), [(2, 0), (0, 1)])
-def test_a_job_that_a_later_one_has_resumed_needs_no_attention(tmp_path, start, code):
+@pytest.mark.parametrize(("start", "rate", "code"), [(2, 2, 0), (0, 1, 0), (0, 2, 1)])
+def test_a_job_that_a_later_one_has_resumed_or_redone_needs_no_attention(tmp_path, start, rate, code):
     until_killed(attempt, tmp_path, 0)
-    attempt(tmp_path, start, job_id="later", closes=True)
+    attempt(tmp_path, start, job_id="later", closes=True, rate=rate)
     for folder in (tmp_path, tmp_path / "tb_logs" / "job"):
         command("runs", folder, "--check", code=code)
 
@@ -143,7 +144,7 @@ def test_a_job_that_a_later_one_has_resumed_needs_no_attention(tmp_path, start, 
 def test_a_finished_job_shows_all_its_steps_also_when_it_is_launched_again(tmp_path):
     attempt(tmp_path, 0, 150, closes=True, max_steps=150)
     attempt(tmp_path, 150, 0, job_id="later", closes=True, max_steps=150)
-    assert [line.split()[1:3] for line in command("runs", tmp_path).splitlines()[1:]] == [
+    assert [line.split()[1:3] for line in command("runs", tmp_path, "--jobs").splitlines()[1:]] == [
         ["150/150", "finished"]
     ] * 2
 

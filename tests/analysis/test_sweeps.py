@@ -58,11 +58,11 @@ def test_the_table_of_several_folders(sweep):
 def test_groups(sweep):
     groups = json.loads(command("runs", *sweep, "--json", "--group-by=opt/lr", "--metric=train/loss:min"))
     assert [(it["group"], len(it["runs"]), it["metrics"]["train/loss:min"]) for it in groups] == [
-        ({"opt/lr": 0.1}, 2, {"mean": 2, "std": pytest.approx(2**0.5), "n": 2}),
+        ({"opt/lr": 0.1}, 2, {"mean": 1, "std": None, "n": 1}),  # the other has diverged
         ({"opt/lr": 0.5}, 2, {"mean": 0.5, "std": None, "n": 1}),
     ]
     table = command("runs", *sweep, "--group-by=opt/lr", "--metric=train/loss:min", "--sort=train/loss")
-    assert table.splitlines()[1].split() == ["0.5", "2", "0.5", "(n=1)"]
+    assert table.splitlines()[1].split() == ["0.5", "2", "0.5", "(n=1", "of", "2)", "-"]
 
 
 @pytest.mark.parametrize(
@@ -73,13 +73,14 @@ def test_a_wrong_name_gets_the_nearest(sweep, option, hint):
     assert f"did you mean {hint!r}" in command("runs", *sweep, option, code=2)
 
 
-def test_a_wide_table_says_what_it_left_out(tmp_path):
+def test_a_wide_table_says_what_it_left_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     for number in range(2):
         write(
             tmp_path / str(number), {f"hyperparameter_{key}": f"\x1b{number}" * 30 for key in range(9)}, [1]
         )
     lines = command("runs", tmp_path, "--hparams", "--metric=train/loss").splitlines()
-    assert max(map(len, lines)) <= 100 and "train/loss" in lines[0] and "\x1b" not in "".join(lines)
+    assert max(map(len, lines)) <= 80 and "train/loss" in lines[0] and "\x1b" not in "".join(lines)
     assert lines[-1].startswith("Left out for lack of room")
 
 
@@ -107,7 +108,8 @@ def test_a_run_that_starts_over_has_its_new_hyperparameters(tmp_path):
     for rate in (1, 2):
         write(tmp_path, {"lr": rate}, [1])
     assert [job["hparams"]["lr"] for job in json.loads(command("runs", tmp_path, "--json"))] == [2, 1]
-    assert list(vissl_tb.read_dataframe(tmp_path, "train/*")["hparams/lr"]) == [2, 1]
+    assert list(vissl_tb.read_dataframe(tmp_path, "train/*")["hparams/lr"]) == [2]
+    assert list(vissl_tb.read_dataframe(tmp_path, "train/*", everything=True)["hparams/lr"]) == [2, 1]
 
 
 def test_the_hyperparameters_of_torchs_writer_and_of_lightning(tmp_path):
@@ -129,7 +131,16 @@ def test_the_hyperparameters_of_torchs_writer_and_of_lightning(tmp_path):
 def test_read_dataframe_agrees_with_tbparse_and_leaves_out_superseded_points(tmp_path):
     write(tmp_path, {"lr": 0.1}, [9, 8, 7])
     frame = vissl_tb.read_dataframe(tmp_path, ["train/*"])
-    assert list(frame.columns) == ["run", "tag", "step", "wall_time", "value", "hparams/lr"]
+    assert list(frame.columns) == [
+        "run",
+        "tag",
+        "step",
+        "wall_time",
+        "value",
+        "experiment",
+        "role",
+        "hparams/lr",
+    ]
     theirs = tbparse.SummaryReader(str(tmp_path), extra_columns={"wall_time"}).scalars.query(
         "tag == 'train/loss'"
     )
@@ -161,7 +172,8 @@ def test_export_with_an_x_axis_as_csv_and_as_parquet(sweep, tmp_path):
     ("module", "extra", "arguments"),
     [
         ("pyarrow", "pandas", ["export", "-o", "x.parquet"]),
-        ("matplotlib", "report", ["report"]),
+        ("matplotlib", "plot", ["plot", "-o", "x.pdf"]),
+        ("plotext", "plot", ["plot"]),
         ("apprise", "notify", ["watch", "--once", "--notify=json://127.0.0.1"]),
     ],
 )
@@ -189,3 +201,28 @@ def test_compact_says_that_it_leaves_out_kerass_embeddings(tmp_path, warned):
     (tmp_path / "log" / "projector_config.pbtxt").write_text(config)
     command("compact", tmp_path / "log", tmp_path / "copy")
     assert len(warned("in a TensorFlow checkpoint")) == 1
+
+
+@pytest.mark.parametrize(
+    ("condition", "text"),
+    [("lr", "must be a column"), ("lr<1", "opt/lr"), ("__import__('os')=1", "There are")],
+)
+def test_a_bad_condition_names_what_there_is(sweep, condition, text):
+    assert text in command("runs", *sweep, "--where", condition, code=2)
+
+
+def test_a_loop_of_links_and_a_looping_yaml_cost_a_warning(tmp_path, warned):
+    write(tmp_path / "a", {}, [1])
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    (tmp_path / "a/tb_logs/job/hparams.yaml").write_text("a: &a {b: *a, c: *a}")
+    assert len(command("runs", tmp_path, "--hparams").splitlines()) == 2
+    assert warned("in a circle") and warned("hparams.yaml")
+
+
+def test_keras_folders_are_one_experiment_and_versions_sort_by_number(tmp_path):
+    for folder in ("keras/train", "keras/validation", "logs/version_10", "logs/version_2"):
+        with SummaryWriter(tmp_path / folder) as writer:
+            for step in range(3):
+                writer.add_scalar("loss", len(folder), step)
+    rows = [line.split() for line in command("runs", tmp_path, "--metric=validation/loss").splitlines()[1:]]
+    assert [row[0] for row in rows] == ["keras", "logs/version_2", "logs/version_10"] and "16" in rows[0]

@@ -302,7 +302,7 @@ if __name__ == "__main__":
         loader = torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context=sys.argv[1])
         for number, _ in enumerate(loader):
             if number == 1:
-                os.killpg(0, signal.SIGTERM)  # as SLURM does, to every process of the job
+                os.system("kill -TERM 0")  # as SLURM does, to every process of the job
                 time.sleep(0.5)
             if number == 20 and guard.should_stop():
                 print("saved")

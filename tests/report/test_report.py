@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb.report import lines, model
+import vissl_tb
+from vissl_tb.report import model
+from vissl_tb.report import page as page_module
 
 from support.boards import Board
 from support.commands import command
@@ -29,13 +31,13 @@ def test_a_sweep_leads_with_what_needs_attention(tmp_path, monkeypatch):
     page = report(
         tmp_path, "--group-by=lr", "--x=Training/Tokens_seen", "--tag=*loss", output=tmp_path / "a.html"
     )
-    assert "2 of 6 jobs need attention" in page and "lr=0.001" in page and "<th>seed</th>" in page
+    assert "2 of 6 runs need attention" in page and "lr=0.001" in page and "<th>seed</th>" in page
     assert page.index("CUDA out of memory") < page.index("<table>") and page.count("<figure>") == 2
     assert not re.search(r"<script|<link|src=|url\((?!#)|href=\"[^#]", page)
     monkeypatch.setattr(model, "_MOST_CARDS", 2)
-    monkeypatch.setattr(lines, "_MOST_LINES", 3)
+    monkeypatch.setattr(page_module, "_MOST_BYTES", 1)
     page = report(tmp_path, output=tmp_path / "a.html")
-    assert "Only the first 2 jobs have a timeline" in page and "The curves show 3 of 6 runs" in page
+    assert "Only 2 jobs have a timeline" in page and "The curves show the first 1 of 6 runs" in page
 
 
 def test_one_job_shows_its_resume_and_what_it_abandoned(tmp_path):
@@ -63,11 +65,29 @@ def test_odd_logs(tmp_path, kind):
     assert "unknown" in page and page.count("<figure>") == {"stock": 2, "empty": 0, "damaged": 1}[kind]
 
 
-def test_thinning_keeps_a_spike():
-    y = np.ones(100_000)
-    y[[777, 55_555]], y[90_000:] = (50, -50), np.nan
-    thinned = lines._thinned(lines.Line(np.arange(len(y)), y), 100)
-    assert len(thinned.x) < 110 and {777, 55_555, 90_000} <= set(thinned.x)
+def test_the_best_value_wins_and_not_the_last(tmp_path):
+    for name, losses in {"overfits": [3, 1, 5], "steady": [3, 2, 2], "nan": [3, 3, np.nan]}.items():
+        with SummaryWriter(tmp_path / name) as writer:
+            writer.add_hparams({"hostname": name, "lr": len(name)}, {}, run_name=".")
+            for step, loss in enumerate(losses):
+                writer.add_scalar("train/loss", 1, step)
+                writer.add_scalar("val/loss", loss, step)
+    page = report(tmp_path, output=tmp_path / "a.html")
+    assert re.search(r"Best.*>overfits<.*\n.*val/loss, lowest: 1 at step 1.*\n.*last value is 5", page)
+    assert re.findall(r'<td title="(\w+)"', page) == ["overfits", "steady", "nan"]
+    assert page.index("<th>lr<") < page.index("<th>hostname<")
+    assert "1 of 3 runs needs attention, and the state of 2 is unknown" in page
+    assert "vissl-tb plot" in command("report", tmp_path, "-o", tmp_path / "figure.pdf", code=2)
+
+
+def test_errors_that_differ_in_a_number_are_both_shown(tmp_path):
+    for number, code in enumerate((2, 700, 700)):
+        with pytest.raises(OSError), vissl_tb.TensorboardHook(tmp_path / str(number)) as hook:
+            hook.on_start(0)
+            hook.on_step(number)
+            raise OSError(f"CUDA error {code}")
+    top = report(tmp_path, output=tmp_path / "a.html").partition("<table>")[0]
+    assert top.count("CUDA error 2") == top.count("CUDA error 700") == top.count("1 more like it") == 1
 
 
 @pytest.mark.parametrize("kind", ["rust", "python"])
@@ -82,6 +102,6 @@ def test_the_tab_appears_with_the_first_log_of_ours(tmp_path, kind):
         wait_for(lambda: board.get("plugins_listing")["vissl_tb"]["enabled"])
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         page = opener.open(f"{board.url}/data/plugin/vissl_tb/jobs").read().decode()
-        assert 'data-run-filter="^new/tb_logs/job($|/)"' in page and "<img" not in page
+        assert 'data-runs="^(new/tb_logs/job)$"' in page and "<img" not in page
     finally:
         board.stop()

@@ -1,5 +1,6 @@
 """A training loop with one fault on rank 1, for real ranks and for a real scheduler."""
 
+import json
 import math
 import time
 
@@ -7,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 import vissl_tb
-from vissl_tb.analysis.jobs import job_reports
 from vissl_tb.health.checks import slow_rank
 
 from support.children import die
+from support.commands import command
 
 
 def stuck_in_the_loader(folder):
@@ -52,7 +53,7 @@ def train(folder, fault, steps=40, **options):
 
 
 def job_in(folder):
-    return job_reports(folder)[0].as_json()
+    return json.loads(command("runs", folder, "--json"))[0]
 
 
 def blamed(folder):

@@ -154,7 +154,7 @@ def test_a_bad_url_is_refused_without_being_shown(jobs):
     assert "notify URL 1" in refusal and "sesame" not in refusal
 
 
-def test_a_hung_or_damaged_log_costs_a_warning(tmp_path, jobs, look, monkeypatch, warned):
+def test_a_hung_or_damaged_log_is_told(tmp_path, jobs, look, monkeypatch, warned):
     monkeypatch.setattr(scan, "_HUNG_AFTER_SEC", 0.5)
     for name in ("damaged", "hung", "other"):
         train(jobs, name, ending="raise")
@@ -162,7 +162,7 @@ def test_a_hung_or_damaged_log_costs_a_warning(tmp_path, jobs, look, monkeypatch
     (index := jobs / "tb_logs/hung/vissl_tb.index").unlink()
     os.mkfifo(index)  # opening it waits, as on a dead mount
     (tmp_path / "state").write_text("{")
-    assert kinds(look()) == [("other", "failed")]
+    assert kinds(look()) == [("damaged", "damaged"), ("hung", "unreadable"), ("other", "failed")]
     assert len(warned("has not answered")) == len(warned("first look")) == 1 and warned("unreadable")
     os.close(os.open(index, os.O_WRONLY))
     index.unlink()
@@ -175,7 +175,7 @@ def test_unchanged_jobs_are_not_read_again_and_removed_ones_are_forgotten(tmp_pa
     look()
     shutil.rmtree(jobs / "tb_logs/removed")
     loaded = []
-    monkeypatch.setattr(scan, "load_job", lambda *arguments: loaded.append(arguments))
+    monkeypatch.setattr(scan, "load_run", lambda *arguments: loaded.append(arguments))
     assert look() == loaded == [] and "removed" not in (tmp_path / "state").read_text().replace(
         tmp_path.name, ""
     )
@@ -221,3 +221,32 @@ def test_healthy_jobs_that_look_odd_raise_nothing(tmp_path, jobs, look, monkeypa
         assert look("--grace=0") == []
     (job,) = json.loads(command("runs", jobs, "--json", "--check"))
     assert (job["restarts"], job["alerts"]) == (4, [])
+
+
+def test_a_test_message_goes_to_the_urls_of_a_file_and_says_why_it_fails(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with receiver() as hook:
+        (urls := tmp_path / "urls").write_text(f"\ufeff# the chat\r\n{hook.url}\r\n")
+        assert command("watch", "--test", "--notify-file", urls).startswith("Sent to")
+        hook.status = 404
+        told = command("watch", "--test", "--notify-file", urls, code=1)
+    assert len(hook.messages) == 1 and "404" in told and "sesame" not in told
+
+
+def test_what_is_owed_goes_to_a_corrected_url(jobs, look):
+    train(jobs, "job", ending="raise")
+    with receiver() as wrong, receiver() as right:
+        wrong.status = 404
+        look("--notify", wrong.url, code=1)
+        look("--notify", right.url)
+        look("--notify", right.url)
+    assert len(right.messages) == 1 and "failed" in right.messages[0]
+
+
+def test_slurm_is_not_asked_again_about_a_known_end(tmp_path, jobs, look, monkeypatch):
+    with fake_job("slurm", 7):
+        until_killed(train, jobs, None, 0, "kill")
+    calls = fake_slurm(tmp_path, monkeypatch, squeue="", sacct="7|OUT_OF_MEMORY|0:125|||5")
+    assert kinds(look()) == [("7", "killed")] and look() == []
+    (tmp_path / "bin/sacct.txt").write_text("")
+    assert "ran out of memory" in command("why", jobs) and sorted(calls()) == ["sacct", "squeue"]

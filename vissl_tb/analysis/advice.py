@@ -1,23 +1,18 @@
 """Says in one sentence what has happened to a job, and what to do next."""
 
-import os
-import stat
-from contextlib import suppress
-from pathlib import Path
+import re
 from typing import NamedTuple
 
-from vissl_tb.analysis.jobs import JobReport
-from vissl_tb.analysis.states import diverged_tags
+from vissl_tb.analysis.jobs import Job
 from vissl_tb.cluster.slurm_records import FORGOTTEN
-from vissl_tb.common.file_names import SUBMITTED_NAME
-from vissl_tb.common.secrets import masked
 from vissl_tb.log.format.notes import AlertNote
 
 _VERBS = {
     "finished": "has finished",
     "failed": "has failed",
     "diverged": "has diverged",
-    "exited": "has exited without closing its log",
+    "exited": "has exited with a code that is not known",
+    "blocked": "is held, or can never start",
     "killed": "was killed",
     "signalled": "was signalled, and has stopped",
     "stopped": "was stopped",
@@ -28,8 +23,9 @@ _BY_STATE = {
     "queued": "Nothing. It has not started yet, or will start again by itself.",
     "finished": "Nothing. It has finished.",
     "stopped": "If it should go on, submit it again.",
-    "signalled": "If it was not requeued, submit it again. It resumes from its last checkpoint.",
-    "exited": "Check its exit code and its stderr. For a firm verdict, close the log in the script.",
+    "signalled": "Submit it again. It resumes from its last checkpoint.",
+    "exited": "Check its exit code and its stderr.",
+    "blocked": "Release it with `scontrol release`, or cancel it and mend what it waits for.",
     "stalled": "Look at the stack of the rank that the alert names. If it does not go on, requeue the job.",
     "diverged": "Go back to a checkpoint from before the first NaN, with a lower rate or with clipping.",
     "failed": "Fix the error, and submit the job again.",
@@ -47,7 +43,7 @@ _NO_PROGRESS = (
     "sooner and more often, and check that the script loads what it saves."
 )
 _TWIN_ALERTS = {"failed": "failure", "stalled": "stall", "diverged": "non_finite"}
-_STDERR_BYTES, _STDERR_LINES = 4000, 15
+_SCHEDULERS_LINE = re.compile(r"(srun|slurmstepd)\b|submitit (INFO|WARNING)|\[.*error: \*\*\*")
 
 
 class Cause(NamedTuple):
@@ -57,72 +53,61 @@ class Cause(NamedTuple):
     alert: AlertNote | None
 
 
-def verdict_of(job: JobReport) -> str:
+def headline_of(job: Job) -> str:
     """Complete the words "The job", as with "has failed, at step 41/150"."""
     verb = _VERBS.get(job.state, f"is {job.state}")
-    if job.submission is not None:
+    if job.main.submission is not None:
         return f"{verb} before it opened its log" if job.state in ("failed", "stopped") else verb
-    return verb if job.progress.startswith("-") else f"{verb}, at step {job.progress}"
+    return verb if job.run.progress.startswith("-") else f"{verb}, at step {job.run.progress}"
 
 
-def cause_of(job: JobReport, *, reads_stderr: bool = True) -> Cause:
+def cause_of(job: Job, *, reads_stderr: bool = True) -> Cause:
     """Return what is known of why the job is in its state. The text may be empty."""
-    state, parts, alert = job.state, [], None
-    if job.submission is None and job.deciding is not None and state in _TWIN_ALERTS:
-        alerts = job.alerts_of(job.deciding, _TWIN_ALERTS[state])
+    state, attempt, parts, alert = job.state, job.attempt, [], None
+    if attempt is not None and state in _TWIN_ALERTS:
+        alerts = job.run.alerts_of(attempt, _TWIN_ALERTS[state])
         if state == "failed" and not alerts:  # a hang that ran into a timeout has only this
-            alerts = job.alerts_of(job.deciding, "stall")
+            alerts = job.run.alerts_of(attempt, "stall")
         alert = alerts[-1] if alerts else None
+    if job.diverged_tags and state in ("diverged", "failed") and (alert is None or state == "failed"):
+        parts.append(f"{job.diverged_tags[0]!r} is not finite")
     if alert is not None:
         parts.append(alert.message)
-    elif state == "diverged":
-        parts.append(f"{diverged_tags(job.overview)[0]!r} is not finite")
-    elif state == "failed" and job.submission is not None:
-        parts += stderr_tail(job)[-1:] if reads_stderr else []
-    elif state == "failed" and job.deciding is not None and job.deciding.cause:
-        parts.append(f"it ended with {job.deciding.cause}")
-    if job.slurm and not job.slurm[-1].is_active and job.slurm[-1].state != FORGOTTEN:
-        parts.append(f"SLURM says that {job.slurm[-1].describe()}")
+    elif state == "stalled" and attempt is not None and attempt.is_plain:
+        parts.append("it has logged nothing for a long time")
+    elif state == "unknown" and job.needs_attention:
+        parts.append("SLURM does not answer")
+    elif state == "failed":
+        cause = attempt and (attempt.cause or attempt.exit_cause)
+        parts += [f"it ended with {cause}"] if cause else []
+        parts += _error_in(job.stderr_tail) if reads_stderr else []
+    for record in job.slurm[-1:]:
+        if (record.has_ended and record.state != FORGOTTEN) or state == "blocked":
+            parts.append(f"SLURM says that {record.describe(job.slurm_step)}")
     return Cause("; ".join(parts), alert)
 
 
-def next_step(job: JobReport) -> str:
-    """Return what its owner should do about a job."""
-    if job.resumed_by:
-        return f"Nothing. The job {job.resumed_by} has gone on from it."
+def next_step(job: Job) -> str:
+    """Return what its owner should do about a job. It fits the first cause."""
+    if job.resumed_by is not None:
+        return f"Nothing. The job {job.resumed_by.name} has gone on from it."
     if any(record.was_cancelled_by_owner for record in job.slurm[-1:]):
         return "Nothing. Its owner has cancelled it."
     if job.no_progress is not None:
         return _NO_PROGRESS
-    has_ended_early = job.state in ("killed", "failed", "signalled", "exited")
-    if has_ended_early and job.slurm and job.slurm[-1].state in _BY_SLURM_STATE:
-        return _BY_SLURM_STATE[job.slurm[-1].state]
-    return _BY_STATE[job.state]
+    if job.diverged_tags and job.state == "failed":
+        return _BY_STATE["diverged"]
+    if job.outlasts_time_limit:
+        return "It will not finish before its time limit. Make sure that it saves, and is requeued."
+    slurms = [record.state_for(job.slurm_step) for record in job.slurm[-1:]]
+    if job.state in ("killed", "failed", "signalled", "exited") and slurms and slurms[0] in _BY_SLURM_STATE:
+        return _BY_SLURM_STATE[slurms[0]]
+    return (
+        "Ask `squeue` yourself." if job.state == "unknown" and job.needs_attention else _BY_STATE[job.state]
+    )
 
 
-def stderr_tail(job: JobReport) -> list[str]:
-    """Return the last lines of the job's stderr, or none if that is not a readable file of the job's own."""
-    if job.submission is not None:
-        path, job_id, source = job.submission.stderr, job.submission.job_id, job.log / SUBMITTED_NAME
-    elif job.deciding is not None:
-        path, job_id, source = job.deciding.provenance.stderr, job.deciding.job_id, job.log
-    else:
-        return []
-    with suppress(OSError, ValueError):
-        if _is_own_output(Path(path), job_id, source):
-            with open(path, "rb") as file:
-                file.seek(max(0, os.fstat(file.fileno()).st_size - _STDERR_BYTES))
-                lines = masked(file.read(_STDERR_BYTES).decode(errors="replace")).splitlines()
-            return [line for line in lines if line.strip()][-_STDERR_LINES:]
-    return []
-
-
-def _is_own_output(path: Path, job_id: str, source: Path) -> bool:
-    """Return whether a file that a log names may be shown. Whoever can write the log has chosen the path.
-
-    It must be the log's owner's, and either bear the job's id or be no more private than the log.
-    """
-    status, of_source = path.lstat(), source.stat()
-    bears_id = job_id[:1].isdecimal() and job_id in path.name
-    is_as_public = not of_source.st_mode & ~status.st_mode & (stat.S_IRGRP | stat.S_IROTH)
-    return stat.S_ISREG(status.st_mode) and status.st_uid == of_source.st_uid and (bears_id or is_as_public)
+def _error_in(stderr: list[str]) -> list[str]:
+    """Return the line that names the error, passing over what the scheduler has printed after it."""
+    own = [line for line in stderr if not _SCHEDULERS_LINE.match(line)]
+    return [line for line in own if re.match(r"[\w.]*(Error|Exception)\b", line)][-1:] or own[-1:]

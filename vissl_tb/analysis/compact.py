@@ -1,10 +1,11 @@
-"""Makes a clean copy of any writer's logs, with no superseded point and no note, for `vissl-tb compact`."""
+"""Makes a clean copy of any writer's logs, with no superseded point, for `vissl-tb compact`."""
 
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from vissl_tb.analysis.damage import warn_of_damage
@@ -47,25 +48,32 @@ def compact(selection: Selection, target: Path, thinning: Thinning, on_bytes: Ca
     if not is_rerun and (present := find_logs(target)):
         raise InputError(f"{present[0]} has event files already; choose a new folder")
     attempts = written = 0
-    for name, logs in selection.runs().items():
-        events = CurrentEvents(
-            logs,
-            attempt=selection.attempt,
-            wanted=thinning.filter(),
-            on_bytes=on_bytes,
-            on_damage=warn_of_damage,
-        )
-        attempts = max(attempts, events.attempts)
-        if (selection.attempt or 0) > events.attempts:
+    for name, segments in selection.runs().items():
+        wanted = thinning.filter()
+        parts = [
+            CurrentEvents(
+                [run.log],
+                redone,
+                selection.attempt,
+                None,
+                wanted,
+                on_bytes,
+                warn_of_damage,
+                keeps_attempts=True,
+            )
+            for run, redone in segments
+        ]
+        attempts = max(attempts, parts[0].attempts)
+        if (selection.attempt or 0) > parts[0].attempts:
             continue
         if not written:
             target.mkdir(parents=True, exist_ok=True)
             marker.write_bytes(command)
         try:
-            publish(target / name / COPIED_EVENT_FILE, events)
+            publish(target / name / COPIED_EVENT_FILE, chain.from_iterable(parts))
         except sqlite3.OperationalError as error:
             raise InputError(f"cannot sort in the temporary folder: {error}") from None
-        copy_embeddings(logs[-1], target / name)
+        copy_embeddings(segments[-1].run.log, target / name)
         written += 1
     marker.unlink(missing_ok=True)
     for config in selection.folder.rglob(PROJECTOR_CONFIG_NAME):

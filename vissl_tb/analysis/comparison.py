@@ -2,17 +2,17 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, repeat
-from pathlib import Path
+from itertools import groupby
 from typing import NamedTuple
 
 from vissl_tb.analysis.folders import matches
-from vissl_tb.analysis.point_store import PointStore, Row, point_store
-from vissl_tb.log.layout import find_logs
+from vissl_tb.analysis.point_store import PointStore, point_store
+from vissl_tb.analysis.segments import Segment
 
 MAY_DIFFER = ("Speed/*", "Memory/*", "Job/*", "System/*")
+_POINTS_AT_ONCE = 1000
 
 
 class Difference(NamedTuple):
@@ -41,16 +41,17 @@ class Comparison:
     differences: list[Difference] = field(default_factory=list)
 
 
-def compare(first: Path, second: Path, ignore: Sequence[str] = (), rtol: float = 0.0) -> Comparison:
-    """Compare all logs under two folders, in little memory. Timings and the like are left out."""
-    logs = [{log.relative_to(job): log for log in find_logs(job)} for job in (first, second)]
+def compare(
+    *sides: Mapping[str, Sequence[Segment]], ignore: Sequence[str] = (), rtol: float = 0.0
+) -> Comparison:
+    """Compare two experiments' runs, by their names, in little memory. Timings and the like are left out."""
     comparison = Comparison()
-    for name in sorted(logs[0].keys() | logs[1].keys()):
+    for name in sorted({name for side in sides for name in side}):
         with point_store(lambda tag: not matches(tag, (*MAY_DIFFER, *ignore))) as store:
-            for run, found in enumerate(logs):
-                if name in found:
-                    store.read(run, found[name])
-            _compare_runs(store, str(name) if name.parts else "", rtol, comparison)
+            for number, side in enumerate(sides):
+                for run, redone in side.get(name, ()):
+                    store.read(number, run.log, redone)
+            _compare_runs(store, name, rtol, comparison)
     comparison.differences.sort(key=lambda difference: difference[:2])
     return comparison
 
@@ -58,9 +59,9 @@ def compare(first: Path, second: Path, ignore: Sequence[str] = (), rtol: float =
 def _compare_runs(store: PointStore, name: str, rtol: float, comparison: Comparison) -> None:
     prefix = name and f"{name}: "
     differs: dict[str, bool] = {}
-    sides = [zip(store.rows(run), repeat(run), strict=False) for run in (0, 1)]
-    for (step, tag), found in groupby(heapq.merge(*sides, key=_place), _place):
-        values = {run: row.value for row, run in found}
+    sides = [_points_of(store, run) for run in (0, 1)]
+    for (step, tag), found in groupby(heapq.merge(*sides), lambda point: point[:2]):
+        values = {run: value for _, _, run, value in found}
         comparison.points += 1
         if not differs.setdefault(tag, False) and not _agree(values.get(0), values.get(1), rtol):
             differs[tag] = True
@@ -68,8 +69,12 @@ def _compare_runs(store: PointStore, name: str, rtol: float, comparison: Compari
     comparison.tags += len(differs)
 
 
-def _place(item: tuple[Row, int]) -> tuple[int, str]:
-    return item[0][:2]
+def _points_of(store: PointStore, run: int) -> Iterator[tuple[int, str, int, float]]:
+    tags = store.tags()
+    for batch in store.batches(run, tags):
+        for first in range(0, len(batch), _POINTS_AT_ONCE):
+            part = batch[first : first + _POINTS_AT_ONCE].tolist()
+            yield from ((step, tags[tag], run, value) for step, tag, _, value, _ in part)
 
 
 def _agree(first: float | None, second: float | None, rtol: float) -> bool:

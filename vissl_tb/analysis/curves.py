@@ -1,23 +1,28 @@
-"""`read_scalars`, which reads the curves of any writer's log without the superseded points."""
+"""Reads the curves of any writer's log without the superseded points, and smooths and averages them."""
 
+import math
 import os
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vissl_tb.analysis.damage import changes_of
+from vissl_tb.analysis.experiments import Experiment
+from vissl_tb.analysis.segments import Segment, segments_of
 from vissl_tb.common.reporting import logger
 from vissl_tb.log.format.bulk_decoder import BulkDecoder
 from vissl_tb.log.format.entries import Column, Points, ScalarColumns
-from vissl_tb.log.format.notes import Note
 from vissl_tb.log.layout import event_files, find_logs
 from vissl_tb.log.read.columns import columns_of
-from vissl_tb.log.read.records import Position
+from vissl_tb.log.read.records import BEGINNING, Position
 from vissl_tb.log.read.rewind import Rewind
-from vissl_tb.log.read.timeline import Timeline
+from vissl_tb.log.read.timeline import Change, Timeline
 
 Curves = dict[str, list[tuple[int, float]]]
 
@@ -49,46 +54,137 @@ def read_scalars(log_dir: str | os.PathLike[str]) -> Curves:
     return curves
 
 
-def read_columns(
-    log: Path,
-    wanted: Callable[[str], bool] = lambda tag: True,
-    *,
-    joins_scalars: bool = True,
-    abandoned: dict[str, list[Column]] | None = None,
-    on_note: Callable[[Note], None] = lambda note: None,
-) -> dict[str, Column]:
-    """Read the `wanted` scalar tags of a log, each with its surviving points in the order of their steps.
+def read_columns(log: Path) -> dict[str, Column]:
+    return CurveReader(log).read()
 
-    With `joins_scalars`, which is faster, a step's points may all get the first one's wall time. The
-    stretches that rewinds have superseded are added to `abandoned`.
+
+class CurveReader:
+    """Reads the `wanted` scalar tags of a log. Each `read` goes on where the last one ended.
+
+    With `joins_scalars`, which is faster, a step's points may all get the first one's wall time.
     """
-    timeline, curves = Timeline(decoder=BulkDecoder(joins_scalars=joins_scalars)), dict[str, _Curve]()
-    events: list[Points] = []
 
-    def extend(columns: dict[str, Column]) -> None:
-        for tag, column in columns.items():
-            if tag not in curves and wanted(tag):
-                curves[tag] = _Curve()
-            if tag in curves:
+    def __init__(
+        self, log: Path, wanted: Callable[[str], bool] = lambda tag: True, *, joins_scalars: bool = True
+    ) -> None:
+        self.abandoned: defaultdict[str, list[Column]] = defaultdict(
+            list
+        )  # the stretches that rewinds have cut
+        self._log, self._wanted, self._position = log, wanted, BEGINNING
+        self._timeline = Timeline(decoder=BulkDecoder(joins_scalars=joins_scalars))
+        self._curves: dict[str, _Curve] = {}
+
+    def read(self, redone: Rewind | None = None) -> dict[str, Column]:
+        """Return each tag's surviving points by step, without what a later job has `redone`."""
+        curves = self._curves
+        for change in column_changes(self._log, self._timeline, self._position):
+            if isinstance(change, ScalarColumns):
+                for tag in filter(self._wanted, change.by_tag):
+                    curves.setdefault(tag, _Curve()).extend(change.by_tag[tag])
+            elif isinstance(change, Rewind):
+                self._cut(change)
+            elif isinstance(change, Position):
+                self._position = change
+        self._cut(redone or Rewind())
+        return {tag: curve.sorted() for tag, curve in curves.items() if curve.steps}
+
+    def _cut(self, rewind: Rewind) -> None:
+        for tag in rewind.affected(self._curves):
+            if (tail := self._curves[tag].cut(rewind.first_superseded(tag))).steps:
+                self.abandoned[tag].append(tail)
+
+
+class CurveReaders:
+    """Reads joined runs. With `keeps`, it holds on to their points, and later reads only what is new."""
+
+    def __init__(self, wanted: Callable[[str], bool], *, keeps: bool = False) -> None:
+        self.abandoned: dict[str, list[Column]] = {}  # in the run that was read last
+        self._wanted, self._keeps = wanted, keeps
+        self._readers: dict[Path, CurveReader] = {}
+
+    def joined(self, segments: Sequence[Segment]) -> dict[str, Column]:
+        """Return the curves as an unbroken run would have them."""
+        curves: defaultdict[str, _Curve] = defaultdict(_Curve)
+        self.abandoned = {}
+        for run, redone in segments:
+            reader = self._readers.get(run.log) or CurveReader(run.log, self._wanted)
+            self._readers.update({run.log: reader} if self._keeps else {})
+            for tag, column in reader.read(redone).items():
                 curves[tag].extend(column)
+            for tag, stretches in reader.abandoned.items():
+                self.abandoned.setdefault(tag, []).extend(stretches)
+        return {tag: curve.sorted() for tag, curve in curves.items()}
 
-    for change in changes_of(log, timeline):
+
+def column_changes(log: Path, timeline: Timeline, start: Position = BEGINNING) -> Iterator[Change]:
+    """Yield a log's changes, with all scalars as `ScalarColumns`, and no other points."""
+    events: list[Points] = []
+    for change in changes_of(log, timeline, start):
         if type(change) is Points:
             if change.scalar:
                 events.append(change)
-        elif isinstance(change, Note):
-            on_note(change)
-        elif isinstance(change, ScalarColumns | Rewind | Position):
-            extend(columns_of(events))
+            continue
+        if events:
+            yield ScalarColumns(events[0].wall_time, columns_of(events))
             events = []
-        if isinstance(change, ScalarColumns):
-            extend(change.by_tag)
-        elif isinstance(change, Rewind):
-            for tag in change.affected(curves):
-                tail = curves[tag].cut(change.first_superseded(tag))
-                if abandoned is not None and tail.steps:
-                    abandoned.setdefault(tag, []).append(tail)
-    return {tag: curve.sorted() for tag, curve in curves.items() if curve.steps}
+        yield change
+
+
+class Smoother:
+    """TensorBoard's smoothing: a moving average, with its start's bias taken out.
+
+    It takes a curve in parts.
+    """
+
+    def __init__(self, weight: float) -> None:
+        self._weight, self._average, self._share = weight, 0.0, 0.0
+
+    def smooth(self, values: list[float]) -> list[float]:
+        weight, average, share, smoothed = self._weight, self._average, self._share, []
+        for value in values if weight else ():
+            if math.isfinite(value):
+                average, share = weight * average + (1 - weight) * value, weight * share + (1 - weight)
+            smoothed.append(average / share if math.isfinite(value) else value)
+        self._average, self._share = average, share
+        return smoothed if weight else values
+
+
+class GroupCurve(NamedTuple):
+    """The mean and the sample's standard deviation at each step, of the `n` runs that are finite there."""
+
+    steps: NDArray[np.float64] | NDArray[np.int64]
+    mean: NDArray[np.float64]
+    std: NDArray[np.float64]
+    n: NDArray[np.int64]
+
+
+def group_curve(curves: Sequence[tuple[Any, Any]]) -> GroupCurve:
+    """Combine some curves, each given as its steps and its values."""
+    all_steps, values = (np.concatenate([np.asarray(curve[part]) for curve in curves]) for part in (0, 1))
+    is_finite = np.isfinite(values)
+    steps, places = np.unique(all_steps[is_finite], return_inverse=True)
+    n = np.bincount(places, minlength=len(steps))
+    with np.errstate(all="ignore"):
+        mean = np.bincount(places, values[is_finite], len(steps)) / n
+        squares = np.bincount(places, (values[is_finite] - mean[places]) ** 2, len(steps))
+        return GroupCurve(steps, mean, np.sqrt(squares / (n - 1)), n)
+
+
+def curves_of(experiment: Experiment, names: Sequence[str], readers: CurveReaders) -> dict[str, Column]:
+    """Return those of the named curves that an experiment has, joined across its jobs."""
+    sources = {name: source for name in names if (source := experiment.curve_named(name))}
+    paths = sorted({path for path, _ in sources.values()}, reverse=True)  # the main run is read last
+    by_path = {path: readers.joined(segments_of(experiment.runs[path])) for path in paths}
+    return {name: by_path[path][tag] for name, (path, tag) in sources.items() if tag in by_path[path]}
+
+
+def tags_behind(experiments: Sequence[Experiment], names: Sequence[str]) -> frozenset[str]:
+    """Return the tags to read for some curves' names, which may begin with a sub-run's path."""
+    return frozenset(source[1] for it in experiments for name in names if (source := it.curve_named(name)))
+
+
+def smoothed(column: Column, weight: float) -> NDArray[np.float64]:
+    return np.array(Smoother(weight).smooth(list(column.values)) if weight else column.values, np.float64)
 
 
 class _Curve:

@@ -6,13 +6,13 @@ from pathlib import Path
 from vissl_tb.common.reporting import logger
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.liveness import is_alive
-from vissl_tb.log.read.records import INCOMPLETE, Damage
+from vissl_tb.log.read.records import BEGINNING, INCOMPLETE, Damage, Position
 from vissl_tb.log.read.timeline import Change, Timeline
 
 
-def changes_of(log: Path, timeline: Timeline) -> Iterator[Change]:
+def changes_of(log: Path, timeline: Timeline, start: Position = BEGINNING) -> Iterator[Change]:
     """Yield a log's changes, and warn of what cannot be read."""
-    for change in timeline.read(log):
+    for change in timeline.read(log, start):
         if type(change) is Damage:
             warn_of_damage(change)
         yield change

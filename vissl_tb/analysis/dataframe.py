@@ -3,36 +3,37 @@
 import os
 from collections.abc import Iterable
 from functools import cache
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vissl_tb.analysis.curves import read_columns
-from vissl_tb.analysis.folders import check_patterns, logs_under, matches
-from vissl_tb.analysis.metrics import Hparams, parse_hparams
+from vissl_tb.analysis.curves import CurveReader
+from vissl_tb.analysis.experiments import Experiment, experiments_under
+from vissl_tb.analysis.folders import check_patterns, matches
+from vissl_tb.analysis.runs import Role, Run
+from vissl_tb.analysis.segments import Segment, segments_of
 from vissl_tb.common.extras import import_extra
-from vissl_tb.log.format.notes import HparamsNote, Note
 
 if TYPE_CHECKING:
     import pandas
 
 
 def read_dataframe(
-    path: str | os.PathLike[str], tags: str | Iterable[str] | None = None
+    path: str | os.PathLike[str], tags: str | Iterable[str] | None = None, *, everything: bool = False
 ) -> "pandas.DataFrame":
-    """Read the scalars of all runs below a folder, without superseded points.
+    """Read the scalars of all experiments below a folder, as unbroken runs would have them.
 
     This needs the extra `[pandas]`.
 
     Args:
         path: A folder with any writer's logs in or below it.
         tags: Shell-style patterns, such as `["val/*"]`. The default is all tags.
+        everything: Also read `earlier-N`, `aside-N`, and what a later job has redone.
 
     Returns:
-        A row for each point, with the columns `run, tag, step, wall_time, value`, and a column
-        `hparams/<key>` for each hyperparameter. `run` is the log's path below `path`.
+        A row for each point, with the columns `run, tag, step, wall_time, value, experiment, role`, and a
+        column `hparams/<key>` for each hyperparameter. `run` is the log's path below `path`.
 
     Raises:
         ImportError: If pandas is not installed.
@@ -47,51 +48,37 @@ def read_dataframe(
         seen.add(tag)
         return patterns is None or matches(tag, patterns)
 
-    curves: list[tuple[Path, str]] = []
+    curves: list[tuple[Experiment, Run, str]] = []
     arrays: dict[str, list[np.ndarray]] = {"step": [], "wall_time": [], "value": []}
-    hparams: dict[Path, Hparams] = {}
-    for log in logs_under(folder):
-        notes: list[Note] = []
-        for tag, column in sorted(
-            read_columns(log, is_wanted, joins_scalars=False, on_note=notes.append).items()
-        ):
-            curves.append((log, tag))
-            arrays["step"].append(np.array(column.steps, np.int64))
-            arrays["wall_time"].append(np.array(column.wall_times, np.float64))
-            arrays["value"].append(np.array(column.values, np.float64))
-        hparams[log] = parse_hparams(log, _stored_hparams(notes))
+    for experiment in experiments_under(folder, asks_slurm=False):
+        for run, redone in _segments(experiment, everything):
+            for tag, column in sorted(
+                CurveReader(run.log, is_wanted, joins_scalars=False).read(redone).items()
+            ):
+                curves.append((experiment, run, tag))
+                arrays["step"].append(np.array(column.steps, np.int64))
+                arrays["wall_time"].append(np.array(column.wall_times, np.float64))
+                arrays["value"].append(np.array(column.values, np.float64))
     check_patterns(patterns or (), seen)
-    hparams, lengths = _shared_within_jobs(hparams), [len(steps) for steps in arrays["step"]]
-    keys = sorted(set(chain.from_iterable(hparams.values())))
+    hparams = [
+        run.hparams if run.role is Role.ARCHIVE and run.hparams else it.hparams for it, run, _ in curves
+    ]
     per_curve = {
-        "run": [str(log.relative_to(folder)) for log, _ in curves],
-        "tag": [tag for _, tag in curves],
-        **{f"hparams/{key}": [hparams[log].get(key) for log, _ in curves] for key in keys},
+        "run": [os.path.relpath(run.log, folder) for _, run, _ in curves],
+        "tag": [tag for _, _, tag in curves],
+        "experiment": [experiment.name for experiment, _, _ in curves],
+        "role": [run.role.value for _, run, _ in curves],
+        **{f"hparams/{key}": [it.get(key) for it in hparams] for key in sorted(set().union(*hparams))},
     }
+    lengths = [len(steps) for steps in arrays["step"]]
     columns = {name: pd.Series(values).array.repeat(lengths) for name, values in per_curve.items()}
     columns |= {name: np.concatenate(parts or [np.zeros(0)]) for name, parts in arrays.items()}
-    names = ["run", "tag", *arrays, *(f"hparams/{key}" for key in keys)]
+    names = dict.fromkeys(["run", "tag", *arrays, *per_curve])
     frame: pandas.DataFrame = pd.DataFrame({name: columns[name] for name in names}, copy=False)
     return frame
 
 
-def _stored_hparams(notes: list[Note]) -> str | None:
-    stored = None
-    for note in notes:
-        if isinstance(note.body, HparamsNote) and (stored is None or note.body.replaces):
-            stored = note.body.as_json
-    return stored
-
-
-def _shared_within_jobs(own: dict[Path, Hparams]) -> dict[Path, Hparams]:
-    """Fill in missing hyperparameters: from the folder that torch's writer makes for them, or the job's."""
-    inside: dict[Path, list[Hparams]] = {}
-    for log, hparams in own.items():
-        if hparams:
-            inside.setdefault(log.parent, []).append(hparams)
-    shared: dict[Path, Hparams] = {}
-    for log, hparams in own.items():  # outer ones come first
-        nested = inside.get(log, [])
-        agreed = nested[0] if nested and all(it == nested[0] for it in nested) else {}
-        shared[log] = hparams or agreed or next((shared[it] for it in log.parents if it in shared), {})
-    return shared
+def _segments(experiment: Experiment, everything: bool) -> list[Segment]:
+    if everything:
+        return [Segment(run) for job in experiment.all_jobs for run in job.runs]
+    return [segment for runs in experiment.runs.values() for segment in segments_of(runs)]

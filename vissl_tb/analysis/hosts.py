@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vissl_tb.analysis.jobs import JobReport
+from vissl_tb.analysis.jobs import Job
 from vissl_tb.common.text import printable
 from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.read.attempt_info import numbers_of
@@ -28,11 +28,11 @@ class HostRecord:
         return len({name for name, _ in self.attempts})
 
 
-def blamed_hosts(jobs: Sequence[JobReport]) -> dict[str, HostRecord]:
+def blamed_hosts(jobs: Sequence[Job]) -> dict[str, HostRecord]:
     """Return each blamed host's record, the worst first."""
     records: defaultdict[str, HostRecord] = defaultdict(HostRecord)
     for job in jobs:
-        for alert in job.overview.alerts:
+        for alert in job.run.overview.alerts:
             for host in alert.hosts if _blames_its_hosts(job, alert) else ():
                 records[host].alerts[alert.kind] += 1
                 records[host].attempts.add((job.name, alert.attempt))
@@ -63,9 +63,9 @@ def format_hosts(records: dict[str, HostRecord]) -> Iterator[str]:
         yield printable(shlex.quote(f"--exclude={','.join(repeated)}"))
 
 
-def _blames_its_hosts(job: JobReport, alert: AlertNote) -> bool:
+def _blames_its_hosts(job: Job, alert: AlertNote) -> bool:
     """Return False if the alert is about the whole job, as when every rank has the same error."""
-    attempts = job.overview.attempts
+    attempts = job.run.overview.attempts
     sizes = (
         it.world_size
         for numbers, it in zip(numbers_of(attempts), attempts, strict=True)

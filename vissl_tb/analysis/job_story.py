@@ -7,9 +7,9 @@ import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vissl_tb.analysis.advice import cause_of, next_step, stderr_tail, verdict_of
-from vissl_tb.analysis.jobs import JobReport
-from vissl_tb.analysis.metrics import parse_hparams
+from vissl_tb.analysis.advice import cause_of, headline_of, next_step
+from vissl_tb.analysis.hparams import parse_hparams
+from vissl_tb.analysis.jobs import Job
 from vissl_tb.cluster.slurm_records import FORGOTTEN
 from vissl_tb.common.secrets import masked
 from vissl_tb.common.text import duration, name_span, printable, utc
@@ -42,26 +42,28 @@ class AttemptStory(NamedTuple):
     alerts: list[AlertNote]
 
 
-def format_story(job: JobReport) -> Iterator[str]:
+def format_story(job: Job) -> Iterator[str]:
     """Yield the lines of `vissl-tb why`: the state, each attempt, where the time went, and what to do."""
     return map(printable, _story(job))
 
 
-def attempt_stories(job: JobReport) -> Iterator[AttemptStory]:
-    attempts, known = job.overview.attempts, dict[str, str]()
-    rows = zip(numbers_of(attempts), attempts, job.endings(), job.history.steps_lost, strict=True)
+def attempt_stories(job: Job) -> Iterator[AttemptStory]:
+    attempts, known = job.run.overview.attempts, dict[str, str]()
+    rows = zip(
+        numbers_of(attempts), attempts, job.endings(job.run), job.run.time_account.steps_lost, strict=True
+    )
     for numbers, attempt, ending, lost in rows:
         title = "Attempt" if len(numbers) == 1 else "Attempts"
         summary = f"{title} {name_span(numbers)} {_describe_attempt(attempt, ending, lost)}"
         if (record := job.slurm_record_of(attempt)) is not None and record.state != FORGOTTEN:
-            summary += f" SLURM says that {record.describe()}."
+            summary += f" SLURM says that {record.describe(attempt.slurm_step)}."
         new = {name: text for name, text in _facts_of(attempt).items() if text and text != known.get(name)}
         facts = [(f"{name} changed to" if name in known else name, text) for name, text in new.items()]
         known.update(new)
         if changes := _changed_hparams(job, attempt):
             facts.append((f"Hyperparameters changed at step {attempt.began_at_step or 0}", changes))
         yield AttemptStory(
-            summary, facts, [alert for alert in job.overview.alerts if alert.attempt in numbers]
+            summary, facts, [alert for alert in job.run.overview.alerts if alert.attempt in numbers]
         )
 
 
@@ -93,9 +95,9 @@ def section_shares(history: TimeAccount) -> list[tuple[str, float, float]]:
     return [(name, part, part / in_steps) for name, part in sections if in_steps]
 
 
-def _story(job: JobReport) -> Iterator[str]:
-    yield f"Job {job.name} {verdict_of(job)}."
-    if job.is_unordered:
+def _story(job: Job) -> Iterator[str]:
+    yield f"Job {job.name} {headline_of(job)}."
+    if job.run.is_unordered:
         yield "Its steps come in any order (ORDERED is false), and such a log records no attempts."
         return
     cause = cause_of(job)
@@ -103,34 +105,40 @@ def _story(job: JobReport) -> Iterator[str]:
         yield f"Cause: {cause.text}."
     if job.no_progress is not None:
         yield f"Alert (no_progress): {job.no_progress.message}"
-    if job.parent is not None:
-        yield f"It is a branch of {job.parent[0]}, from step {job.parent[1]}."
+    if job.main.parent is not None:
+        yield f"It is a branch of {job.main.parent[0]}, from step {job.main.parent[1]}."
+    if job.run is not job.main:
+        yield f"Its latest training is in {job.run.name}."
     for story in attempt_stories(job):
         yield from ("", story.summary)
         yield from (f"  {name}: {text}" for name, text in story.facts)
         for alert in story.alerts:
             yield f"  Alert ({alert.kind}): {alert.message}"
             yield from textwrap.indent(alert.details, "    ").split("\n") if alert.details else ()
-    if job.submission is not None:
+    if job.main.submission is not None:
         yield from (
             "",
-            f"It was submitted at {utc(job.submission.submitted_at)}, as job {job.submission.job_id}.",
+            f"It was submitted at {utc(job.main.submission.submitted_at)}, as job "
+            f"{job.main.submission.job_id}.",
         )
-        yield from (f"  Command: {masked(job.submission.command)}", f"  Stderr: {job.submission.stderr}")
-    if job.state in ("failed", "killed", "exited") and cause.alert is None and (tail := stderr_tail(job)):
+        yield from (
+            f"  Command: {masked(job.main.submission.command)}",
+            f"  Stderr: {job.main.submission.stderr}",
+        )
+    if job.state in ("failed", "killed", "exited") and cause.alert is None and (tail := job.stderr_tail):
         yield from ("", "The end of its stderr:", *(f"  {line}" for line in tail))
-    if job.overview.attempts:
+    if job.run.overview.attempts:
         yield ""
-        yield from format_time_account(job.history)
+        yield from format_time_account(job.run.time_account)
     yield from ("", f"What to do next: {next_step(job)}")
 
 
-def _changed_hparams(job: JobReport, attempt: AttemptInfo) -> str:
+def _changed_hparams(job: Job, attempt: AttemptInfo) -> str:
     if not attempt.replaced_hparams:
         return ""
-    later = (it.replaced_hparams for it in job.overview.attempts if it.started > attempt.started)
-    old = parse_hparams(job.log, attempt.replaced_hparams)
-    new = parse_hparams(job.log, next(filter(None, later), job.overview.hparams_json))
+    later = (it.replaced_hparams for it in job.run.overview.attempts if it.started > attempt.started)
+    old = parse_hparams(attempt.replaced_hparams)
+    new = parse_hparams(next(filter(None, later), job.run.overview.hparams_json))
     return ", ".join(f"{key} from {old[key]} to {it}" for key, it in new.items() if old.get(key, it) != it)
 
 
@@ -152,5 +160,7 @@ def _describe_attempt(attempt: AttemptInfo, ending: str, lost: int) -> str:
     if attempt.cause:
         ended = f"ended with {attempt.cause}" if ending == "closed" else f"stopped at {attempt.cause}"
     began = " on ".join(filter(None, [utc(attempt.started), attempt.host]))
+    if attempt.exit_cause and not attempt.cause:
+        ended += f". Then its process ended with {attempt.exit_cause}"
     redone = f" {lost} of them were redone or abandoned." if lost else ""
     return f"({began}) ran {steps}, and {ended}.{redone}"

@@ -1,340 +1,319 @@
-"""The model of a job that `runs`, `why`, `watch`, the report and the tab share, and how it is loaded."""
+"""A job: the runs of one scheduler id, and the evidence from which `verdicts.py` decides its state."""
 
+import math
 import os
 import re
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import socket
+import stat
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
-from vissl_tb.analysis.damage import warn_of_damage
-from vissl_tb.analysis.folders import belongs_to_a_job, common_folder, job_folders_under, run_name
-from vissl_tb.analysis.job_facts import JobFacts
-from vissl_tb.analysis.metrics import Hparams, hparams_of, metric_value
-from vissl_tb.analysis.states import NEEDS_ATTENTION, no_progress_alert, state_of
-from vissl_tb.cluster.slurm_records import records_of
-from vissl_tb.common.file_names import ARCHIVE_PREFIX, ASIDE_PREFIX, COPIED_EVENT_FILE, LOGS_FOLDER
-from vissl_tb.common.reporting import logger
-from vissl_tb.common.text import json_number, utc
-from vissl_tb.log.folder_records import FolderRecords
-from vissl_tb.log.format.notes import AlertNote, masked_alert
+from vissl_tb.analysis.runs import Role, Run
+from vissl_tb.analysis.verdicts import Process, Verdict, asks_the_scheduler, verdict_of
+from vissl_tb.cluster.slurm_records import JobQuery, SlurmRecord, Standing, records_of
+from vissl_tb.common.file_names import SUBMITTED_NAME
+from vissl_tb.common.metric_names import DIVERGED_AFTER_POINTS, is_loss
+from vissl_tb.common.processes import process_status
+from vissl_tb.common.secrets import masked
+from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.read.attempt_info import AttemptInfo
-from vissl_tb.log.read.goodput import TimeAccount, account_time, ending_of
-from vissl_tb.log.read.index import Index, load_index
-from vissl_tb.log.read.liveness import Liveness, LivenessChecker
-from vissl_tb.log.submission import read_submission
+from vissl_tb.log.read.goodput import ending_of
+from vissl_tb.log.read.liveness import Liveness
+from vissl_tb.log.read.overview import LogOverview
 
-_MOST_LIVING = 16  # only this many of the latest attempts are asked whether they live
-_CLOCK_SKEW_SEC = 600
-_DEEPEST_SUB_RUN = 4
-_UNDER_LOG_ROOT = re.compile(r"-[0-9a-f]{10}$")  # see `log_directory`
+# A NaN in these is no divergence. Under a loss scaler, gradients that are not finite are routine.
+_NOT_METRICS = ("Speed/", "System/", "Gradient_norms/", "Training/Gradient_norm")
+_FRUITLESS_ATTEMPTS = 3
+_PROOF_OF_PROGRESS_SEC, _PROOF_OF_PROGRESS_TIMES = 3600, 10
+_STALLED_AFTER_SEC, _STALLED_AFTER_PAUSES = 600, 5  # as for a hook
+_STDERR_BYTES, _STDERR_LINES = 4000, 15
 
 
-@dataclass
-class JobReport(JobFacts):
-    """A job's facts, what follows from them, and how it relates to other jobs."""
+@dataclass(eq=False)
+class Job:
+    """The `main` run comes first in `runs`. An evaluator with a run of its own is a job too."""
 
-    is_copy: bool = False  # made by `compact` or as an archive, which keep no attempts
-    owner: "JobReport | None" = None  # for a sub-run: the job that it is a part of
-    hparam_runs: list["JobReport"] = field(
-        default_factory=list
-    )  # the folders that torch's `add_hparams` made
-    is_listed: bool = True  # False if it was loaded only because another job's state depends on it
-    resumed_by: str = ""  # the name of a later job that went on from this one's checkpoint
-    _metrics: dict[str, float | None] = field(default_factory=dict)
+    runs: list[Run]
+    slurm: list[SlurmRecord] = field(default_factory=list)  # oldest first
+    resumed_by: "Job | None" = None  # the later job that went on from this one
+
+    @property
+    def main(self) -> Run:
+        return self.runs[0]
+
+    @property
+    def name(self) -> str:
+        return self.main.name
+
+    @cached_property
+    def run(self) -> Run:
+        """Return the run of the job's latest training, which may be a later fold's."""
+        trainings = [
+            (
+                attempt.process_started_at or attempt.started,
+                not attempt.closed_cleanly,
+                run is self.main,
+                place,
+            )
+            for place, run in enumerate(self.runs)
+            if (attempt := run.deciding)
+            and run.role is Role.SUB_RUN
+            and not (attempt.is_sub_run or attempt.foreign)
+            if attempt.first_step != attempt.last_step or (attempt.was_cut_short and attempt.is_training)
+        ]
+        if trainings and (own := self.main.deciding) is not None and self.main.submission is None:
+            trainings.append((own.process_started_at or own.started, not own.closed_cleanly, True, 0))
+            return self.runs[max(trainings)[-1]]
+        return self.main
+
+    @property
+    def attempt(self) -> AttemptInfo | None:
+        """Return the attempt whose end is the job's, or None if the job has not opened its log."""
+        return self.run.deciding if self.main.submission is None else None
+
+    @cached_property
+    def living(self) -> list[AttemptInfo]:
+        return [attempt for run in self.runs if run.is_counted for attempt in run.living]
+
+    @property
+    def began(self) -> float:
+        submission, attempts = self.main.submission, self.main.overview.attempts
+        return attempts[0].started if attempts else submission.submitted_at if submission else 0.0
+
+    @cached_property
+    def last_seen(self) -> float:
+        writes = [it.last_write for run in self.runs if run.is_counted for it in run.overview.attempts[-3:]]
+        return self.main.submission.submitted_at if self.main.submission else max(writes, default=0.0)
+
+    @property
+    def ids(self) -> set[str]:
+        """Return the ids by which a scheduler or a person may know it."""
+        attempts, submission = self.main.overview.attempts, self.main.submission
+        own = {it for attempt in attempts for it in (attempt.job_id, attempt.array_task)}
+        return {self.main.log.absolute().name, *own, submission.job_id if submission else ""} - {""}
+
+    @cached_property
+    def process(self) -> Process:
+        run, attempt = self.run, self.attempt
+        if self.main.submission is not None:
+            return self._process_before_start()
+        if attempt is None or run.overview.attempts[-1].foreign:
+            return Process.UNKNOWN
+        if any(run.alerts_of(it, "failure") for it in run.living):
+            return Process.RAISED
+        if self.living:
+            return Process.STALLED if self._is_stalled() else Process.ALIVE
+        cause = attempt.cause or attempt.exit_cause or ""
+        if attempt.ended == "signalled" or cause.startswith("SIG"):
+            is_raised = run.alerts_of(attempt, "failure")
+            return (
+                Process.RAISED
+                if is_raised
+                else Process.INTERRUPTED
+                if cause == "SIGINT"
+                else Process.SIGNALLED
+            )
+        if cause or run.alerts_of(attempt, "failure"):
+            return Process.RAISED
+        if not attempt.ended:
+            return Process.KILLED
+        if attempt.is_early_stop or attempt.has_reached_max_steps(run.overview.end):
+            return Process.COMPLETED
+        if attempt.at_exit:
+            return Process.EXITED
+        return Process.RETURNED if attempt.max_steps is None else Process.FELL_SHORT
+
+    @property
+    def verdict(self) -> Verdict:
+        attempt, standing = self.attempt, Standing.NOT_ASKED
+        if self.slurm:
+            standing = self.slurm[-1].standing(
+                attempt.started if attempt else None, self.last_seen, self.slurm_step
+            )
+        return verdict_of(self.process, standing, has_diverged=bool(self.diverged_tags))
 
     @property
     def state(self) -> str:
-        return state_of(self) if self.owner is None else self.owner.state
-
-    @cached_property
-    def no_progress(self) -> AlertNote | None:
-        return no_progress_alert(self)
-
-    @property
-    def alerts(self) -> list[AlertNote]:
-        if self.owner is None and self.no_progress is not None:
-            return [*self.overview.alerts, self.no_progress]
-        return self.overview.alerts
+        return self.verdict.state
 
     @property
     def needs_attention(self) -> bool:
         """Return whether `runs --check` fails for this job."""
-        if self.owner is not None and self.owner.is_listed:
-            return False
-        if self.resumed_by or any(record.was_cancelled_by_owner for record in self.slurm[-1:]):
-            return False
-        return self.state in NEEDS_ATTENTION or self.no_progress is not None
-
-    @property
-    def is_a_job(self) -> bool:
-        """Return False for a sub-run or an archive, which a count or a mean over jobs must leave out."""
-        return self.owner is None and not self.log.name.startswith(ARCHIVE_PREFIX)
+        is_cancelled = any(record.was_cancelled_by_owner for record in self.slurm[-1:])
+        is_looping = self.no_progress is not None and not is_cancelled
+        return self.resumed_by is None and (self.verdict.needs_attention or is_looping)
 
     @cached_property
-    def sub_runs(self) -> set[str]:
-        return {*self.overview.sub_runs, *(record.run for record in FolderRecords(self.log).read())}
+    def diverged_tags(self) -> list[str]:
+        return _diverged_tags(self.run.overview) if self.main.submission is None else []
 
     @cached_property
-    def history(self) -> TimeAccount:
-        account = account_time(self.overview.attempts)
-        return account._replace(steps_redone=None, goodput=None) if self.is_copy else account
-
-    @cached_property
-    def hparams(self) -> Hparams:
-        return hparams_of(self.log, self.overview) or (
-            self.hparam_runs[0].hparams if self.hparam_runs else {}
-        )
-
-    @property
-    def parent(self) -> tuple[str, int | None] | None:
-        """For a branch, return the name of the run that it branched off, and the step."""
-        first = next((attempt for attempt in self.overview.attempts[:1] if attempt.parent), None)
-        return None if first is None else (os.path.normpath(Path(self.name, first.parent)), first.start_step)
-
-    @property
-    def is_unordered(self) -> bool:
-        return self.overview.has_copied_history and all(attempt.foreign for attempt in self.overview.attempts)
-
-    @property
-    def last_step(self) -> int | None:
-        # Other writers resume without a rewind, so the log's end may be a step that they abandoned.
-        attempts = self.overview.attempts
-        is_foreign = attempts and attempts[-1].foreign and not self.is_unordered
-        step = attempts[-1].last_step if is_foreign else self.overview.end
-        return None if step == -1 else step
-
-    @property
-    def max_steps(self) -> int | None:
-        return None if self.overview.training is None else self.overview.training.max_steps
-
-    @property
-    def progress(self) -> str:
-        """Return the last step as text, such as `41/150`. A job that has done them all shows `150/150`."""
-        training = self.overview.training
-        step = "-" if self.last_step is None else str(self.last_step)
-        if training is None or training.max_steps is None:
-            return step
-        total = training.max_steps - 1 if training.counts_from_one else training.max_steps
-        return f"{total if training.has_reached_max_steps(self.overview.end) else step}/{total}"
+    def no_progress(self) -> AlertNote | None:
+        return _no_progress_alert(self.run)
 
     @property
     def eta_hours(self) -> float | None:
-        latest = self.overview.latest.get("Speed/ETA_hours")
+        latest = self.run.overview.latest.get("Speed/ETA_hours")
         return latest[1] if latest and self.living and self.state in ("running", "diverged") else None
 
     @property
-    def tags(self) -> list[str]:
-        return [tag for run in (self, *self.hparam_runs) for tag in run.overview.latest]
-
-    def endings(self) -> list[str]:
-        """Return how each attempt ended."""
-        living = {it.process for it in (self.owner or self).living}
-        return [ending_of(it, alive=it.process in living) for it in self.overview.attempts]
-
-    def metric(self, name: str) -> float | None:
-        """Return a tag's latest value, or with `TAG:min` or `TAG:max` its best, or None."""
-        if name not in self._metrics:
-            values = (
-                metric_value(run.log, run.overview, name) for run in (self, *reversed(self.hparam_runs))
-            )
-            self._metrics[name] = next((value for value in values if value is not None), None)
-        return self._metrics[name]
-
-    def as_json(self, metrics: Sequence[str] = ()) -> dict[str, Any]:
-        """Return the job as `runs --json` prints it. These keys are public."""
-        attempts, history = self.overview.attempts, self.history
-        rows = zip(attempts, history.steps_lost, self.endings(), strict=True)
-        return {
-            "run": self.name,
-            "log_dir": str(self.log.resolve()),
-            "state": self.state,
-            "parent": self.parent and dict(zip(("run", "step"), self.parent, strict=True)),
-            "last_step": self.last_step,
-            "max_steps": self.max_steps,
-            "last_write": utc(attempts[-1].last_write) if attempts else None,
-            "eta_hours": self.eta_hours,
-            "world_size": None if self.deciding is None else self.deciding.world_size,
-            "gpu_hours": history.gpu_hours,
-            "restarts": history.restarts,
-            "steps_redone": history.steps_redone,
-            "goodput": history.goodput,
-            "seconds": vars(history.seconds),
-            "hparams": {key: json_number(value) for key, value in self.hparams.items()},
-            "metrics": {name: json_number(self.metric(name)) for name in metrics},
-            "alerts": [
-                {name: getattr(alert, name) for name in ("kind", "step", "ranks", "hosts", "message")}
-                for alert in self.alerts
-            ],
-            "attempts": [_attempt_as_json(*row) for row in rows],
-        }
-
-
-def _attempt_as_json(attempt: AttemptInfo, steps_lost: int, ending: str) -> dict[str, Any]:
-    return {
-        "started": utc(attempt.started),
-        "host": attempt.host,
-        "start_step": attempt.start_step,
-        "last_step": attempt.last_step,
-        "steps_lost": steps_lost,
-        "ended": "closed" if ending == "exited" else ending,
-        "cause": attempt.cause,
-    }
-
-
-def job_reports(
-    *folders: Path,
-    asks_about_all: bool = False,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> list[JobReport]:
-    """Report on every job and sub-run under these folders.
-
-    `on_progress` gets the number of logs read, and of all. See `relate` for `asks_about_all`.
-    """
-    base, checker, jobs = common_folder(folders), LivenessChecker(), []
-    logs = {log.absolute(): log for folder in folders for log in job_folders_under(folder)}
-    for done, log in enumerate(logs.values()):
-        on_progress(done, len(logs))
-        try:
-            jobs.append(load_job(log, run_name(log, base), checker))
-        except OSError as error:
-            logger.warning("vissl_tb: skipping %s: %s", log, error)
-    relate(jobs + _relatives_outside(folders, jobs, checker), asks_about_all=asks_about_all)
-    return jobs
-
-
-def load_job(log: Path, name: str, checker: LivenessChecker) -> JobReport:
-    """Read one folder. Its state is final only after `relate`."""
-    index = load_index(log, warn_of_damage)
-    index.overview.alerts = list(map(masked_alert, index.overview.alerts))
-    job = JobReport(name, log, index.overview, is_copy=index.end.file == COPIED_EVENT_FILE)
-    _find_living(job, index, checker)
-    submission = read_submission(log)
-    if (
-        submission
-        and not job.living
-        and all(it.started < submission.submitted_at for it in index.overview.attempts)
-    ):
-        job.submission = submission
-    return job
-
-
-def relate(jobs: Sequence[JobReport], *, asks_about_all: bool = False) -> None:
-    """Tell sub-runs their jobs, ask SLURM about those that have ended, and find which were resumed."""
-    _find_owners(jobs)
-    own = [job for job in jobs if job.owner is None]
-    asked = [
-        job for job in own if job.slurm_id and (asks_about_all or job.state not in ("running", "finished"))
-    ]
-    records = records_of([job.slurm_id for job in asked])
-    for job in asked:
-        first = job.submission.submitted_at if job.submission else job.overview.attempts[0].started
-        # Job ids come round again, and another cluster may share the folder.
-        job.slurm = [
-            it for it in records.get(job.slurm_id, []) if (it.ended or first) > first - _CLOCK_SKEW_SEC
-        ]
-    by_folder = defaultdict(list)
-    for job in own:
-        by_folder[job.log.absolute().parent].append(job)
-    for folder, neighbours in by_folder.items():
-        if is_logs_folder(folder):
-            _find_resumed(neighbours)
-
-
-def is_logs_folder(folder: Path) -> bool:
-    """Return whether a folder holds the jobs of one checkpoint folder, which are named by their ids."""
-    return folder.name == LOGS_FOLDER or bool(_UNDER_LOG_ROOT.search(folder.name))
-
-
-def _find_living(job: JobReport, index: Index, checker: LivenessChecker) -> None:
-    """Check the deciding attempt and later ones, and its siblings. An evaluation may have come and gone."""
-    attempts, deciding = job.overview.attempts, job.deciding
-    if deciding is None:
-        return
-    for attempt in [deciding, *(it for it in attempts[-_MOST_LIVING:] if it is not deciding)]:
-        is_sibling = (attempt.job_id, attempt.restart) == (
-            deciding.job_id,
-            deciding.restart,
-        ) and attempt.rank != deciding.rank
-        if (
-            attempt.ended
-            or attempt.foreign
-            or not (attempt is deciding or attempt is attempts[-1] or is_sibling)
-        ):
-            continue
-        liveness = checker.liveness(attempt, job.log / index.end.file)
-        if liveness is not Liveness.DEAD:
-            job.living.append(attempt)
-            job.liveness = liveness if job.liveness is not Liveness.ALIVE else job.liveness
-
-
-def _find_owners(jobs: Sequence[JobReport]) -> None:
-    by_folder = {job.log.absolute(): job for job in jobs}
-    with_hparams = defaultdict(list)
-    for folder, job in by_folder.items():
-        outer = next((it for it in folder.parents[:_DEEPEST_SUB_RUN] if it in by_folder), None)
-        if outer is None:
-            continue
-        while (candidate := by_folder[outer]).owner is not None:
-            outer = candidate.owner.log.absolute()
-        if str(folder.relative_to(outer)) in candidate.sub_runs or folder.name.startswith(ASIDE_PREFIX):
-            job.owner = candidate
-        is_plain = job.owner is not None or all(attempt.foreign for attempt in job.overview.attempts)
-        if job.overview.hparams_json and is_plain and not job.is_copy and folder.parent == outer:
-            with_hparams[outer].append(job)
-    for outer, runs in with_hparams.items():
-        # Each attempt of a script makes such a folder. If they differ, they are the trials of a search.
-        if len({run.overview.hparams_json for run in runs}) == 1:
-            by_folder[outer].hparam_runs = runs
-            for run in runs:
-                run.owner = by_folder[outer]
-
-
-def _find_resumed(jobs: list[JobReport]) -> None:
-    """Mark each job of one checkpoint folder that a later one has gone on from."""
-    began = [(job.overview.attempts[0].started, job) for job in jobs if job.overview.training]
-    began.sort(key=lambda pair: pair[0])
-    resumers = [(at, job) for at, job in began if _first_step(job)]
-    for job in jobs:
-        if job.living or job.state == "queued":
-            continue
-        attempts = [] if job.submission else job.overview.attempts
-        ended = (
-            job.submission.submitted_at
-            if job.submission
-            else max((it.last_write for it in attempts), default=0)
+    def outlasts_time_limit(self) -> bool:
+        ends_at = self.attempt.provenance.ends_at if self.attempt else None
+        return None not in (ends_at, self.eta_hours) and time.time() + 3600 * (self.eta_hours or 0) > (
+            ends_at or 0
         )
-        # Any later job takes the place of one that never ran a step.
-        later = resumers if any(it.last_step is not None for it in attempts) else began
-        place = bisect_right(later, ended, key=lambda pair: pair[0])
-        job.resumed_by = next((it.name for _, it in later[place : place + 2] if it is not job), "")
 
+    @property
+    def slurm_step(self) -> str:
+        return self.attempt.slurm_step if self.attempt else ""
 
-def _first_step(job: JobReport) -> int | None:
-    """Return the step from which a job began, or None if that was a fresh start."""
-    first = next(attempt for attempt in job.overview.attempts if attempt.is_training)
-    if (first.began_at_step or 0) <= (job.overview.stride if first.means_to_train else 1):
-        return None  # steps may count from 1, and a script's first point comes a stride after its start
-    return first.began_at_step
-
-
-def _relatives_outside(
-    folders: Sequence[Path], jobs: list[JobReport], checker: LivenessChecker
-) -> list[JobReport]:
-    """Load the logs that a job's state depends on, where a folder names just that job or sub-run."""
-    known = {job.log.absolute(): job for job in jobs}
-    found = {}
-    for folder in (it.absolute() for it in folders if it.absolute() in known):
+    @property
+    def query(self) -> JobQuery | None:
+        """Return how to ask SLURM about the job, if it is one of SLURM's."""
+        source = self.main.submission or self.attempt
+        if source is None or source.scheduler != "slurm":
+            return None
+        user_id = source.user_id
         with suppress(OSError):
-            others = [folder.parent]
-            if is_logs_folder(folder.parent) and known[folder].needs_attention:
-                others = list(folder.parent.iterdir())
-            for other in others:
-                if other not in known and other.is_dir() and any(map(belongs_to_a_job, os.listdir(other))):
-                    found[other] = load_job(other, other.name, checker)
-                    found[other].is_listed = False
-    return list(found.values())
+            user_id = self.main.log.stat().st_uid if user_id is None else user_id
+        first_seen = self.last_seen if self.main.submission else self.began
+        return JobQuery(source.job_id, source.cluster, user_id or 0, first_seen, self.last_seen)
+
+    def slurm_record_of(self, attempt: AttemptInfo) -> SlurmRecord | None:
+        """Return SLURM's record of how the job's start that this attempt ran in has ended, if it has."""
+        if self.attempt is None or attempt.job_id != self.attempt.job_id:
+            return None
+        ended = [it for it in self.slurm if it.has_ended or it.state == "REQUEUED"]
+        fitting = [
+            it
+            for it in ended
+            if it.started and it.ended and it.started - 2 <= attempt.started <= it.ended + 2
+        ]
+        is_latest = attempt is self.attempt and ended and ended[-1] is self.slurm[-1]
+        return fitting[-1] if fitting else ended[-1] if is_latest else None
+
+    def endings(self, run: Run) -> list[str]:
+        """Return how each attempt of one of its runs ended."""
+        living = {it.process for it in self.living}
+        return [ending_of(it, alive=it.process in living) for it in run.overview.attempts]
+
+    @cached_property
+    def stderr_tail(self) -> list[str]:
+        """Return the last lines of the job's stderr, or none if that is not a readable file of its own."""
+        if (submission := self.main.submission) is not None:
+            path, job_id, source = submission.stderr, submission.job_id, self.main.log / SUBMITTED_NAME
+        elif (attempt := self.attempt) is not None:
+            path, job_id, source = (
+                attempt.provenance.stderr,
+                attempt.array_task or attempt.job_id,
+                self.run.log,
+            )
+        else:
+            return []
+        with suppress(OSError, ValueError):
+            if _is_own_output(Path(path), job_id, source):
+                with open(path, "rb") as file:
+                    file.seek(max(0, os.fstat(file.fileno()).st_size - _STDERR_BYTES))
+                    lines = masked(file.read(_STDERR_BYTES).decode(errors="replace")).splitlines()
+                return [line for line in lines if line.strip()][-_STDERR_LINES:]
+        return []
+
+    def _is_stalled(self) -> bool:
+        if self.run.liveness is Liveness.FROZEN or any(it.time_spent.is_stalled for it in self.living):
+            return True
+        # A hook watches itself. Of a script with none, we know only when it has logged.
+        quiet_sec = time.time() - max(it.last_point_at or it.started for it in self.living)
+        limit = max(_STALLED_AFTER_SEC, *(_STALLED_AFTER_PAUSES * it.longest_pause_sec for it in self.living))
+        return quiet_sec > limit and all(it.is_plain for it in self.living)
+
+    def _process_before_start(self) -> Process:
+        submission, outcome = self.main.submission, self.main.outcome
+        assert submission is not None
+        if outcome in ("success", "error"):
+            return Process.RETURNED if outcome == "success" else Process.DIED_UNOPENED
+        is_local = not submission.scheduler and submission.host == socket.gethostname()
+        if is_local and re.fullmatch(r"\d{1,9}", submission.job_id):  # that is its controller's process id
+            controller = process_status(int(submission.job_id))
+            return Process.DIED_UNOPENED if controller is None or controller.has_ended else Process.UNSTARTED
+        return Process.UNSTARTED
+
+
+def ask_scheduler(jobs: Sequence[Job], *, about_all: bool = False, max_age_sec: float = 0.0) -> None:
+    """Give the jobs SLURM's records, if their verdicts depend on those or `about_all` is set."""
+    asked = [job for job in jobs if about_all or (asks_the_scheduler(job.process) and job.resumed_by is None)]
+    queries = {job: query for job in asked if (query := job.query) is not None}
+    answers = records_of(set(queries.values()), max_age_sec)
+    for job, query in queries.items():
+        job.slurm = answers.get(query, [])
+
+
+def _is_own_output(path: Path, job_id: str, source: Path) -> bool:
+    """Return whether a file that a log names may be shown. Whoever can write the log has chosen the path.
+
+    It must be the log's owner's, and either bear the job's id or be no more private than the log.
+    """
+    status, of_source = path.lstat(), source.stat()
+    bears_id = job_id[:1].isdecimal() and job_id in path.name
+    is_as_public = not of_source.st_mode & ~status.st_mode & (stat.S_IRGRP | stat.S_IROTH)
+    return stat.S_ISREG(status.st_mode) and status.st_uid == of_source.st_uid and (bears_id or is_as_public)
+
+
+def _diverged_tags(overview: LogOverview) -> list[str]:
+    """Return the losses whose latest point is not finite, and other tags that have stopped being finite."""
+    found = []
+    for tag, latest in overview.latest.items():
+        summary = overview.summaries.get(tag)
+        if latest is not None:
+            is_finite = math.isfinite(latest[1])
+        else:  # a rewind took its newest point
+            is_finite = summary is None or not summary.non_finite_run
+        metric, _, statistic = tag.rpartition("/")
+        is_aggregate = (
+            statistic in ("mean", "min", "max") and metric in overview.latest
+        )  # one spike spoils it
+        if is_finite or is_aggregate or tag.startswith(_NOT_METRICS):
+            continue
+        has_stopped = summary and summary.has_been_finite and summary.non_finite_run >= DIVERGED_AFTER_POINTS
+        if is_loss(tag) or has_stopped:
+            found.append(tag)
+    return found
+
+
+def _no_progress_alert(run: Run) -> AlertNote | None:
+    """Return an alert if the latest attempts have all ended without getting the start step any further."""
+    last = run.deciding
+    if last is None or last.foreign or last.closed_cleanly:
+        return None
+    attempts = [
+        it for it in run.overview.attempts if it.rank == last.rank and (it.is_training or it.was_cut_short)
+    ]
+    # Whether an attempt has got further shows only in the next one's start, unless it ran no step.
+    fruitless = [last] if last.was_cut_short and last.last_step is None and last not in run.living else []
+    start = last.start_step
+    for attempt, _ in reversed(list(pairwise(attempts))):
+        has_got_further = None not in (start, attempt.start_step) and (start or 0) > (attempt.start_step or 0)
+        if has_got_further or not attempt.was_cut_short or (start is None and attempt.last_step is not None):
+            break
+        fruitless.append(attempt)
+        start = start if attempt.start_step is None else attempt.start_step
+    if len(fruitless) < _FRUITLESS_ATTEMPTS or _has_outlasted(last, fruitless):
+        return None
+    where = "its start" if start is None else f"step {start}"
+    message = f"{len(fruitless)} attempts in a row have ended without getting the job past {where}"
+    failures = [alert for attempt in fruitless for alert in run.alerts_of(attempt, "failure")]
+    if failures:
+        message += f"; in the latest, {failures[0].message}"
+    return AlertNote("no_progress", start, message=message, attempt=run.number_of(fruitless[-1]))
+
+
+def _has_outlasted(attempt: AttemptInfo, earlier: list[AttemptInfo]) -> bool:
+    """Return whether an attempt has run so much longer than the earlier ones that their trouble is over."""
+    longest = max(it.last_write - it.started for it in earlier)
+    return attempt.last_write - attempt.started > max(
+        _PROOF_OF_PROGRESS_SEC, _PROOF_OF_PROGRESS_TIMES * longest
+    )

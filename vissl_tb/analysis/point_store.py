@@ -1,120 +1,135 @@
-"""Holds scalars in a temporary SQLite file, so that any number of them can be sorted in little memory."""
+"""Sorts any number of scalars in little memory, with a temporary file of their columns."""
 
-import math
-import sqlite3
+import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any
 
-from vissl_tb.analysis.damage import changes_of
+import numpy as np
+from numpy.typing import NDArray
+
+from vissl_tb.analysis.curves import column_changes
 from vissl_tb.common.reporting import InputError
-from vissl_tb.log.format.entries import Points
+from vissl_tb.log.format.bulk_decoder import BulkDecoder
+from vissl_tb.log.format.entries import Column, ScalarColumns
+from vissl_tb.log.format.notes import CopiedHistoryNote, Note
 from vissl_tb.log.read.records import Position
 from vissl_tb.log.read.rewind import NEVER, Rewind
 from vissl_tb.log.read.timeline import AttemptStart, Timeline
 
-_BATCH = 20_000
-_SCRATCH_RUN = -1
+_BATCH_POINTS = 50_000
+POINT = np.dtype([("step", "i8"), ("tag", "i4"), ("wall_time", "f8"), ("value", "f8"), ("offset", "i8")])
+Batch = NDArray[Any]  # of `POINT`
 
 
-class Row(NamedTuple):
-    step: int
-    tag: str
-    wall_time: float
-    value: float
+@dataclass(slots=True)
+class _Chunk:
+    """Some points of one tag in the file. Those from the step `limit` on are superseded."""
+
+    offset: int
+    count: int
+    lowest: int
+    limit: int = NEVER
 
 
 class PointStore:
     """The surviving points of numbered runs. It keeps the `wanted` tags, and `seen` has all that it met."""
 
-    def __init__(self, database: sqlite3.Connection, wanted: Callable[[str], bool]) -> None:
+    def __init__(self, file: IO[bytes], wanted: Callable[[str], bool]) -> None:
         self.seen: dict[str, bool] = {}
-        self._wanted = wanted
-        self._database = database
-        self._database.execute(
-            "CREATE TABLE points (run INT, step INT, tag TEXT, wall_time REAL, value, "
-            "PRIMARY KEY (run, step, tag)) WITHOUT ROWID"
-        )
-        self._database.execute("CREATE TABLE limits (tag TEXT PRIMARY KEY, step INT)")  # of one rewind
-        self._rows: list[tuple[int, int, str, float, float]] = []
+        self._file, self._wanted = file, wanted
+        self._chunks: defaultdict[int, list[tuple[str, _Chunk]]] = defaultdict(list)
 
     def read(
         self,
         run: int,
         log: Path,
+        redone: Rewind | None = None,
         attempt: int | None = None,
         on_bytes: Callable[[int], None] = lambda _: None,
     ) -> int:
-        """Add a log's surviving points, or all of one attempt's. Return how many attempts the log has."""
-        timeline, at, current = Timeline(), Position(), 0
-        for change in changes_of(log, timeline):
-            if isinstance(change, Points):
-                if change.scalar and (
-                    attempt is None or (attempt == current and not timeline.is_in_copied_history)
-                ):
-                    self._add(run, change)
+        """Add a log's surviving points to a run, or all of one attempt's. Return how many attempts it has."""
+        own: defaultdict[str, list[_Chunk]] = defaultdict(list)
+        at, current, is_copied = Position(), 0, False
+        for change in column_changes(log, Timeline(decoder=BulkDecoder())):
+            if isinstance(change, ScalarColumns) and (
+                attempt is None or (attempt == current and not is_copied)
+            ):
+                self.seen.update({tag: self._wanted(tag) for tag in change.by_tag.keys() - self.seen.keys()})
+                for tag in filter(self.seen.get, change.by_tag):
+                    own[tag].append(self._write(change.by_tag[tag]))
             elif isinstance(change, AttemptStart):
                 current = change.number
+            elif isinstance(change, Note) and isinstance(change.body, CopiedHistoryNote):
+                is_copied = change.body.begins
             elif isinstance(change, Rewind) and attempt is None:
-                self._rewind(run, change)
+                _rewind(own, change)
             elif isinstance(change, Position):
                 on_bytes(change.offset - (at.offset if change.file == at.file else 0))
                 at = change
-        self._insert()
+        _rewind(own, redone or Rewind())
+        self._chunks[run] += [
+            (tag, it) for tag, chunks in own.items() for it in chunks if it.lowest < it.limit
+        ]
         return current
 
-    def append(self, run: int, log: Path, redone: Rewind, on_bytes: Callable[[int], None]) -> None:
-        """Add the points of a later job, in place of those that it has `redone`."""
-        self._rewind(run, redone)
-        self.read(_SCRATCH_RUN, log, None, on_bytes)
-        self._database.execute("UPDATE OR REPLACE points SET run = ? WHERE run = ?", (run, _SCRATCH_RUN))
-
     def tags(self) -> list[str]:
-        return sorted(tag for (tag,) in self._database.execute("SELECT DISTINCT tag FROM points"))
+        return sorted({tag for chunks in self._chunks.values() for tag, _ in chunks})
 
-    def rows(self, run: int) -> Iterator[Row]:
-        """Yield a run's points by step, and then by tag."""
-        query = "SELECT step, tag, wall_time, value FROM points WHERE run = ? ORDER BY step, tag"
-        for step, tag, wall_time, value in self._database.execute(query, (run,)):
-            # SQLite has no NaN.
-            yield Row(
-                step, tag, math.nan if wall_time is None else wall_time, math.nan if value is None else value
-            )
+    def batches(self, run: int, tags: list[str]) -> Iterator[Batch]:
+        """Yield a run's points by step and then by tag, which is its place in `tags`. No step is split."""
+        numbers = {tag: number for number, tag in enumerate(tags)}
+        waiting: list[Batch] = []
+        count = 0
+        for tag, chunk in sorted(self._chunks[run], key=lambda it: it[1].lowest):
+            if count > _BATCH_POINTS:  # no later chunk has a step below this one's lowest
+                points = np.concatenate(waiting)
+                is_complete = points["step"] < chunk.lowest
+                yield _sorted(points[is_complete])
+                waiting, count = [points[~is_complete]], 0
+            self._file.seek(chunk.offset)
+            points = np.frombuffer(bytearray(self._file.read(chunk.count * POINT.itemsize)), POINT)
+            points["tag"] = numbers[tag]
+            waiting.append(points if chunk.limit == NEVER else points[points["step"] < chunk.limit])
+            count += chunk.count
+        if waiting:
+            yield _sorted(np.concatenate(waiting))
 
-    def _add(self, run: int, points: Points) -> None:
-        step, wall_time, tags, values, _, _ = points
-        seen = self.seen
-        seen.update({tag: self._wanted(tag) for tag in tags if tag not in seen})
-        pairs = zip(tags, values, strict=True)
-        self._rows += [(run, step, tag, wall_time, value) for tag, value in pairs if seen[tag]]
-        if len(self._rows) >= _BATCH:
-            self._insert()
+    def _write(self, column: Column) -> _Chunk:
+        points, offset = np.zeros(len(column.steps), POINT), self._file.seek(0, 2)
+        points["step"], points["value"], points["wall_time"] = column
+        points["offset"] = offset
+        try:
+            self._file.write(points.tobytes())
+        except OSError as error:
+            raise InputError(
+                f"cannot sort in the temporary folder: {error}; set TMPDIR to a larger one"
+            ) from None
+        return _Chunk(offset, len(points), int(points["step"].min()))
 
-    def _rewind(self, run: int, rewind: Rewind) -> None:
-        limits = [(tag, rewind.first_superseded(tag)) for tag in rewind.affected(self.seen)]
-        if limits := [(tag, step) for tag, step in limits if step != NEVER]:
-            self._insert()
-            self._database.execute("DELETE FROM limits")
-            self._database.executemany("INSERT INTO limits VALUES (?, ?)", limits)
-            self._database.execute(
-                "DELETE FROM points WHERE run = ? AND step >= ? "
-                "AND step >= (SELECT step FROM limits WHERE limits.tag = points.tag)",
-                (run, rewind.lowest_step),
-            )
 
-    def _insert(self) -> None:
-        self._database.executemany("INSERT OR REPLACE INTO points VALUES (?, ?, ?, ?, ?)", self._rows)
-        self._rows = []
+def _rewind(chunks: dict[str, list[_Chunk]], rewind: Rewind) -> None:
+    for tag in rewind.affected(chunks):
+        step = rewind.first_superseded(tag)
+        for chunk in reversed(chunks[tag]):
+            if chunk.limit <= step:  # an earlier rewind has cut all before it further
+                break
+            chunk.limit = step
+
+
+def _sorted(points: Batch) -> Batch:
+    """Sort points, and keep the last one that was written for each step and tag."""
+    points = points[np.lexsort((points["offset"], points["tag"], points["step"]))]
+    is_last = np.ones(len(points), bool)
+    is_last[:-1] = (points["step"][1:] != points["step"][:-1]) | (points["tag"][1:] != points["tag"][:-1])
+    return points[is_last]
 
 
 @contextmanager
 def point_store(wanted: Callable[[str], bool]) -> Iterator[PointStore]:
     """Open a store that is deleted at the end of the block."""
-    try:
-        with closing(sqlite3.connect("")) as database:  # deleted when closed
-            yield PointStore(database, wanted)
-    except sqlite3.OperationalError as error:
-        raise InputError(
-            f"cannot sort in the temporary folder: {error}; set TMPDIR to a larger one"
-        ) from None
+    with tempfile.TemporaryFile() as file:
+        yield PointStore(file, wanted)

@@ -1,26 +1,47 @@
-"""Compares the jobs of a sweep: which hyperparameters differ, their order, and means over groups."""
+"""Selects, sorts and groups experiments. `runs`, `export`, `plot` and `report` share this."""
 
 import math
+import operator
+import re
 import statistics
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from vissl_tb.analysis.jobs import JobReport
-from vissl_tb.analysis.metrics import split_metric
+from vissl_tb.analysis.experiments import (
+    Experiment,
+    differing_keys,
+    hparam_text,
+    split_metric,
+    tags_in_metric,
+)
+from vissl_tb.analysis.hparams import parse_value
+from vissl_tb.common.metric_names import is_built_in, is_loss
 from vissl_tb.common.reporting import InputError
-from vissl_tb.common.text import json_number, nearest
+from vissl_tb.common.text import json_number, natural_order, what_there_is
 
 _Row = TypeVar("_Row")
-_BUILT_IN_COLUMNS: dict[str, Callable[[JobReport], Any]] = {
-    "run": lambda job: job.name,
-    "step": lambda job: job.last_step,
-    "state": lambda job: job.state,
-    "eta": lambda job: job.eta_hours,
-    "goodput": lambda job: job.history.goodput,
-    "gpu-h": lambda job: job.history.gpu_hours,
-    "attempts": lambda job: job.overview.attempt_count,
+_Column = Callable[[Experiment], Any]
+_BUILT_IN_COLUMNS: dict[str, _Column] = {
+    "run": lambda it: it.name,
+    "step": lambda it: it.trained.last_step,
+    "state": lambda it: it.state,
+    "eta": lambda it: it.job.eta_hours,
+    "goodput": lambda it: it.time_account.goodput,
+    "gpu-h": lambda it: it.time_account.gpu_hours,
+    "attempts": lambda it: sum(job.main.overview.attempt_count for job in it.jobs),
 }
+_OPERATORS = {
+    "!=": operator.ne,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "=": operator.eq,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_CONDITION = re.compile(r"\s*([^<>=!]*[^<>=!\s])\s*(!=|<=|>=|==?|<|>)\s*([^<>=].*?)\s*", re.DOTALL)
+_SPOILT = ("failed", "killed", "diverged")  # such a run's last value is no result
 
 
 class Spread(NamedTuple):
@@ -33,13 +54,28 @@ class Spread(NamedTuple):
 
 @dataclass
 class Group:
-    """The jobs that share the values of some hyperparameters."""
+    """The experiments that share the values of some hyperparameters."""
 
     values: dict[str, Any]
-    jobs: list[JobReport]
+    experiments: list[Experiment]
+
+    @property
+    def name(self) -> str:
+        return ",".join(f"{key}={hparam_text(value)}" for key, value in self.values.items()) or "all"
+
+    @property
+    def sound(self) -> list[Experiment]:
+        """Return those that count in the group's figures."""
+        return [it for it in self.experiments if it.state not in _SPOILT]
+
+    @property
+    def left_out(self) -> str:
+        """Say which are not `sound`, as in "1 failed"."""
+        states = Counter(it.state for it in self.experiments if it.state in _SPOILT)
+        return ", ".join(f"{count} {state}" for state, count in states.items())
 
     def spread(self, metric: str) -> Spread:
-        found = [it for job in self.jobs if (it := job.metric(metric)) is not None and math.isfinite(it)]
+        found = [it.value for one in self.sound if (it := one.metric(metric)) and math.isfinite(it.value)]
         mean = statistics.fmean(found) if found else None
         return Spread(mean, statistics.stdev(found) if len(found) > 1 else None, len(found))
 
@@ -47,65 +83,122 @@ class Group:
         """Return the group as `runs --group-by --json` prints it. These keys are public."""
         return {
             "group": {key: json_number(value) for key, value in self.values.items()},
-            "runs": [job.name for job in self.jobs],
+            "runs": [it.job.name for it in self.experiments],
+            "left_out": [it.job.name for it in self.experiments if it.state in _SPOILT],
             "metrics": {name: self.spread(name)._asdict() for name in metrics},
         }
 
 
-def differing_hparams(jobs: Sequence[JobReport]) -> list[str]:
-    """Return the keys whose values are not the same in all jobs that have hyperparameters."""
-    described = [job.hparams for job in jobs if job.hparams]
-    keys = sorted({key for hparams in described for key in hparams})
-    return [key for key in keys if len({repr(hparams.get(key)) for hparams in described}) > 1]
+@dataclass(frozen=True)
+class Query:
+    """The options that choose experiments, and say how to compare them."""
+
+    where: Sequence[str] = ()
+    metrics: Sequence[str] = ()
+    sort: str | None = None
+    group_by: Sequence[str] = ()
+    across: Sequence[str] = ()
+
+    @property
+    def is_grouped(self) -> bool:
+        return bool(self.group_by or self.across)
+
+    @property
+    def sorting_metric(self) -> str | None:
+        return None if self.sort is None else self._metric_named(self.sort.removeprefix("-"))
+
+    def select(self, experiments: Sequence[Experiment]) -> list[Experiment]:
+        """Return those that meet all conditions, in order."""
+        conditions = [self._condition(text, experiments) for text in self.where]
+        chosen = [it for it in experiments if all(holds(it) for holds in conditions)]
+        if self.sort is None or self.is_grouped:
+            return chosen
+        column, metric = self._column(self.sort.removeprefix("-"), experiments)
+        return _sorted(chosen, column, self.sort, metric)
+
+    def check_metrics(self, experiments: Sequence[Experiment]) -> None:
+        for name in self.metrics:
+            if not _is_metric(name, experiments):
+                tags = {tag for it in experiments for tag in it.tags}
+                tag = next((it for it in split_metric(name)[0].split("@") if it not in tags), name)
+                raise InputError(f"no run has the tag {tag!r}{what_there_is(tag, tags)}")
+
+    def groups(self, experiments: Sequence[Experiment]) -> list[Group]:
+        """Group experiments by their hyperparameters, in the order of those or of `sort`."""
+        known = {key for it in experiments for key in it.hparams}
+        for key in (*self.group_by, *self.across) if experiments else ():
+            if key not in known:
+                raise InputError(f"no run has the hyperparameter {key!r}{what_there_is(key, known)}")
+        differing = (
+            differing_keys((it.hparams for it in experiments), ignoring_names=True) if self.across else []
+        )
+        keys = [*self.group_by, *(key for key in differing if key not in (*self.across, *self.group_by))]
+        by_text: dict[tuple[str, ...], Group] = {}
+        for experiment in experiments:
+            values = {key: experiment.hparams.get(key) for key in keys}
+            by_text.setdefault(
+                tuple(map(hparam_text, values.values())), Group(values, [])
+            ).experiments.append(experiment)
+        groups = sorted(by_text.values(), key=lambda group: [_order(it) for it in group.values.values()])
+        if self.sort is None:
+            return groups
+        name = self.sort.removeprefix("-")
+        if (metric := self._metric_named(name)) is not None:
+            return _sorted(groups, lambda group: group.spread(metric).mean, self.sort, metric)
+        if name not in keys:
+            raise InputError(f"there is no column {name!r}{what_there_is(name, [*self.metrics, *keys])}")
+        return _sorted(groups, lambda group: group.values[name], self.sort)
+
+    def _metric_named(self, name: str) -> str | None:
+        return (
+            name
+            if name in self.metrics
+            else next((it for it in self.metrics if split_metric(it)[0] == name), None)
+        )
+
+    def _column(self, name: str, experiments: Sequence[Experiment]) -> tuple[_Column, str]:
+        """Return how to get a metric, a hyperparameter or a built-in column, and a metric's name."""
+        metric, keys = self._metric_named(name), {key for it in experiments for key in it.hparams}
+        if metric is None and name in keys:
+            return lambda it: it.hparams.get(name), ""
+        if metric is None and name.lower() in _BUILT_IN_COLUMNS:
+            return _BUILT_IN_COLUMNS[name.lower()], ""
+        if metric is None and not _is_metric(name, experiments):
+            known = {
+                *self.metrics,
+                *keys,
+                *_BUILT_IN_COLUMNS,
+                *(tag for it in experiments for tag in it.tags),
+            }
+            raise InputError(f"there is no column {name!r}{what_there_is(name, known)}")
+        return lambda it: (found := it.metric(metric or name)) and found.value, metric or name
+
+    def _condition(self, text: str, experiments: Sequence[Experiment]) -> Callable[[Experiment], bool]:
+        if not (match := _CONDITION.fullmatch(text)):
+            raise InputError(
+                f"--where {text!r} must be a column, one of {' '.join(_OPERATORS)} and a value, as in lr<0.01"
+            )
+        (column, _), compare = self._column(match[1], experiments), _OPERATORS.get(match[2], operator.eq)
+        wanted = parse_value(match[3])
+
+        def holds(experiment: Experiment) -> bool:
+            value = column(experiment)
+            if hparam_text(value) == hparam_text(wanted) or str(value) == match[3]:
+                return bool(compare(0, 0))
+            is_comparable = value is not None and isinstance(value, str) == isinstance(wanted, str)
+            return bool(compare(value, wanted)) if is_comparable else compare is operator.ne
+
+        return holds
 
 
-def groups_of(jobs: Sequence[JobReport], keys: Sequence[str]) -> list[Group]:
-    """Group the jobs by these hyperparameters, in the order of their values."""
-    known = {key for job in jobs for key in job.hparams}
-    for key in keys:
-        if key not in known:
-            raise InputError(f"no run has the hyperparameter {key!r}{did_you_mean(key, known)}")
-    groups: dict[str, Group] = {}
-    for job in jobs:
-        if job.is_a_job:
-            values = {key: job.hparams.get(key) for key in keys}
-            groups.setdefault(repr(values), Group(values, [])).jobs.append(job)
-    return sorted(groups.values(), key=lambda group: [_order(value) for value in group.values.values()])
+def curve_names(experiments: Sequence[Experiment]) -> list[str]:
+    """List the experiments' curves: the losses, the user's other tags, and then the built-in ones."""
+    counts = Counter(name for it in experiments for name in it.tags)
+    return sorted(counts, key=lambda name: (is_built_in(name), not is_loss(name), -counts[name], name))
 
 
-def sorted_jobs(jobs: Sequence[JobReport], column: str, metrics: Sequence[str]) -> list[JobReport]:
-    """Sort by a metric, a hyperparameter or a column of the table. See `_sorted` for the direction."""
-    name, keys = column.removeprefix("-"), {key for job in jobs for key in job.hparams}
-    tags = {tag for job in jobs for tag in job.tags}
-    if (metric := _metric_named(name, metrics)) is not None:
-        return _sorted(jobs, lambda job: job.metric(metric), column, metric)
-    if name in keys:
-        return _sorted(jobs, lambda job: job.hparams.get(name), column)
-    if name.lower() in _BUILT_IN_COLUMNS:
-        return _sorted(jobs, _BUILT_IN_COLUMNS[name.lower()], column)
-    if split_metric(name)[0] in tags:
-        return _sorted(jobs, lambda job: job.metric(name), column, name)
-    raise InputError(
-        f"there is no column {name!r}{did_you_mean(name, {*metrics, *keys, *_BUILT_IN_COLUMNS, *tags})}"
-    )
-
-
-def sorted_groups(groups: Sequence[Group], column: str, metrics: Sequence[str]) -> list[Group]:
-    """Sort by a metric's mean, or by one of the keys that made the groups."""
-    name, keys = column.removeprefix("-"), [key for group in groups[:1] for key in group.values]
-    if (metric := _metric_named(name, metrics)) is not None:
-        return _sorted(groups, lambda group: group.spread(metric).mean, column, metric)
-    if name in keys:
-        return _sorted(groups, lambda group: group.values[name], column)
-    raise InputError(f"there is no column {name!r}{did_you_mean(name, [*metrics, *keys])}")
-
-
-def did_you_mean(word: str, choices: Collection[str]) -> str:
-    return f"; did you mean {nearest(word, choices)!r}?" if choices else ""
-
-
-def _metric_named(name: str, metrics: Sequence[str]) -> str | None:
-    return name if name in metrics else next((it for it in metrics if split_metric(it)[0] == name), None)
+def _is_metric(name: str, experiments: Sequence[Experiment]) -> bool:
+    return any(tags_in_metric(name, it.curve_named) for it in experiments)
 
 
 def _sorted(
@@ -123,5 +216,5 @@ _NUMBER, _TEXT, _MISSING = range(3)
 
 def _order(value: Any) -> tuple[int, Any]:
     if isinstance(value, str):
-        return _TEXT, value
+        return _TEXT, natural_order(value)
     return (_MISSING, 0) if value is None or math.isnan(value) else (_NUMBER, value)

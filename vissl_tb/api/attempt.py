@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 from vissl_tb.api.ending_error import EndingErrorFinder, is_exiting
 from vissl_tb.api.lone_task import LoneTask, may_be_a_lone_task
 from vissl_tb.api.script_folders import ScriptFolder
+from vissl_tb.cluster import slurm
 from vissl_tb.cluster.guard import latest_signal
 from vissl_tb.cluster.jobs import explain_job, restart_of_this_job, scheduler_job
 from vissl_tb.cluster.log_paths import log_directory, parent_of_branch
@@ -71,6 +72,7 @@ class LogTarget:
     is_told_of_saves: bool = False  # a hook is, so its points may wait for up to a second
     counts_from_one: bool = False  # its first training step is 1
     resumed_from: str = ""  # the id of the job that saved the loaded checkpoint
+    parent: str = ""  # of a branch in a new job: the relative path of the log that it branches off
     joins_scalars: bool = True
     script_folder: ScriptFolder | None = None  # under `run --checkpoint-dir`, it finds the run
 
@@ -83,11 +85,14 @@ class Ending:
     signal: str | None
     deadline: float  # on `time.monotonic`, for getting the log onto the disk
     patience_sec: float  # for devices and other ranks; it is short after an error
-    at_exit: bool = False  # the program has not closed it
+    at_exit: bool = False  # as in the `StopNote`
+    is_early_stop: bool = False
     last_step: int | None = None  # a part that knows it fills it in
 
     @property
     def cause(self) -> str:
+        if isinstance(self.error, SystemExit) and isinstance(self.error.code, int):
+            return self.signal or f"exit code {self.error.code}"
         return self.signal or ("" if self.error is None else type(self.error).__name__)
 
 
@@ -117,7 +122,7 @@ class Attempt:
         self.options = options
         self.directory = target.directory
         self.reporter = WarningReporter(strict=options.strict)
-        self.closed = False
+        self.closed = self.is_early_stop = False
         self.is_shared = target.is_shared
         self.clock: int | None = None  # the step of the last `on_step`, or the one before the start
         self._tags_of_threads: set[str] = set()
@@ -176,7 +181,8 @@ class Attempt:
                 # torchrun ends all ranks within 0.1 s of one's death, too soon to record whose it was.
                 finally_.enter_context(defer_sigterm())
             ending = _ending_by(error, self._began, self.options.timeout_sec)
-            ending.at_exit = at_exit
+            ending.at_exit = at_exit and not self._error_finder.knows_exit_code
+            ending.is_early_stop = self.is_early_stop
             for part in self.parts:
                 finally_.callback(part.close, ending)
             self.closed = True
@@ -244,8 +250,9 @@ class Attempt:
         note.world_size, note.max_steps = self.ranks.world_size, max_steps
         note.counts_from_one, note.resumed_from = target.counts_from_one, target.resumed_from
         note.named_step, note.tells_saves = target.start_step, target.is_told_of_saves
+        note.is_plain, note.user_id = not target.is_told_of_saves, os.getuid()
         note.tells_exit = options.append  # or the note would cost a file of its own
-        note.parent = parent_of_branch(options)
+        note.parent = target.parent or parent_of_branch(options)
         if note.pid not in _pids_with_an_attempt:  # only a process's first attempt pays for its start-up
             note.startup_began_at = note.process_started_at
             _pids_with_an_attempt.add(note.pid)
@@ -254,6 +261,8 @@ class Attempt:
             note.scheduler, note.job_id = job.scheduler, job.id
             note.restart = restart_of_this_job()
             note.rank = own_rank()
+        if note.scheduler == "slurm":
+            vars(note).update(slurm.facts_of_this_job())
         return note
 
     def _close_at_exit(self) -> None:
@@ -302,7 +311,7 @@ class _LogPart:
 
     def close(self, ending: Ending) -> None:
         ended = "signalled" if ending.signal else "closed"
-        stop = StopNote(ended, ending.cause, ending.last_step, ending.at_exit)
-        if self.alerts_of_errors and ending.error is not None and not ending.signal:
+        stop = StopNote(ended, ending.cause, ending.last_step, ending.at_exit, ending.is_early_stop)
+        if self.alerts_of_errors and isinstance(ending.error, Exception) and not ending.signal:
             self.log.put_note(own_failure_alert(ending.error, self.log.end))
         self.log.close(stop, max(0.0, ending.deadline - time.monotonic()))

@@ -89,6 +89,11 @@ class FrameworkHook(TensorboardHook):
         """Call `on_backward`, together with what the adapter knows about the gradients."""
         self._on_backward(backward)
 
+    def note_early_stop(self) -> None:
+        """Say that the framework is ending the training on purpose, so that the job counts as finished."""
+        if self._attempt is not None:
+            self._attempt.is_early_stop = True
+
     def on_epoch_end(self, step: int) -> None:
         """Tell the probes that `step` was an epoch's last. Only a framework knows about epochs."""
         if self._parts is not None:

@@ -403,7 +403,9 @@ class TensorboardHook:
         self.flush()
         if self._job_id is None:
             return self._loaded.to_dict()
-        state = HookState(self._job_id, self._last_logged if self._last_logged >= 0 else None)
+        state = HookState(
+            self._job_id, self._last_logged if self._last_logged >= 0 else None, branch=self._options.branch
+        )
         if self._parts is not None:
             state = state._replace(
                 clock=self._parts.steps.step, written_tags=list(self._parts.steps.written_tags)
@@ -466,7 +468,13 @@ class TensorboardHook:
             resumed_from=self._loaded.job_id or "",
         )
         if self._loaded.job_id not in (None, self._job_id):
-            target = replace(target, checkpoints_log=self._log_dir_of(self._loaded.job_id or ""))
+            saved_in = self._log_dir_of(self._loaded.job_id or "")
+            if self._options.branch:  # then its history is in that job's log, or in that job's own branch
+                saved_in = log_directory(
+                    replace(self._options, branch=self._loaded.branch), self._loaded.job_id or ""
+                )
+                target = replace(target, parent=os.path.relpath(saved_in, target.directory))
+            target = replace(target, checkpoints_log=saved_in)
         self._parts = TrainingParts(self._options, target, setup, self._loaded)
         if self._is_users_loop:
             self._parts.probes.watch_optimizer()

@@ -15,6 +15,7 @@ class HookState(NamedTuple):
     # With these, `on_step` writes after a resume just what an unbroken run would.
     clock: int | None = None
     written_tags: Sequence[str] = ()
+    branch: str | None = None
 
     def to_dict(self) -> dict[str, str]:
         return {"state": json.dumps({"version": _VERSION, **self._asdict()})}
@@ -27,6 +28,7 @@ class HookState(NamedTuple):
             state = state._replace(
                 clock=fields.get("clock"), written_tags=[*map(str, fields.get("written_tags", ()))]
             )
+            state = state._replace(branch=str(fields.get("branch") or "") or None)
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"this is not what a TensorboardHook's state_dict returns: {error!r}") from None
         if version != _VERSION:

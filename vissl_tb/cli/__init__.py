@@ -11,7 +11,7 @@ from vissl_tb.common.reporting import InputError
 # Each command is the function of its name in the module of its name, which is imported only when it is used.
 _GROUPS = {
     "Train": ["run", "launch"],
-    "See how jobs are doing": ["runs", "why", "watch", "report"],
+    "See how jobs are doing": ["runs", "why", "watch", "plot", "report"],
     "Get the numbers out": ["export", "diff", "compact"],
     "Try it, and check a setup": ["demo", "drill", "env"],
 }

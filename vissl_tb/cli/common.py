@@ -1,15 +1,18 @@
 """The options and the progress bar that several commands share."""
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
 from vissl_tb.analysis.folders import logs_under, size_of
+from vissl_tb.analysis.sweep import Query
 from vissl_tb.common.file_names import CSV_FOLDER, CSV_POSITION_NAME, is_event_file
 from vissl_tb.common.reporting import InputError
 
@@ -28,6 +31,19 @@ ignore_option = click.option(
 )
 attempt_option = click.option(
     "--attempt", type=click.IntRange(min=1), help="What this attempt wrote, superseded or not."
+)
+smooth_option = click.option(
+    "--smooth",
+    type=click.FloatRange(0, 1, max_open=True),
+    default=0.0,
+    metavar="WEIGHT",
+    help="As in TensorBoard.",
+)
+tag_option = click.option(
+    "--tag", "patterns", multiple=True, metavar="PATTERN", help="Only these, as in 'val/*'."
+)
+x_option = click.option(
+    "--x", "x_tag", metavar="TAG", help="Draw against this tag, such as Training/Tokens_seen."
 )
 stitch_option = click.option("--stitch", is_flag=True, help="Join each folder's jobs into one run.")
 
@@ -77,3 +93,32 @@ def check_output(path: Path) -> None:
         raise InputError(f"{path} is a part of a log, or would be taken for one; choose another name")
     if not real.parent.is_dir():
         raise InputError(f"cannot write {path}; name a file in a folder that exists")
+
+
+def query_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options that choose and compare experiments, as its one argument `query`."""
+
+    @click.option(
+        "--where", multiple=True, metavar="EXPR", help="Only these, as in state=finished or lr<0.01."
+    )
+    @click.option(
+        "--metric",
+        "metrics",
+        multiple=True,
+        metavar="TAG[@OTHER][:min|max]",
+        help="A tag's last or best value.",
+    )
+    @click.option(
+        "--sort", metavar="COLUMN", help="Lowest first, but best first for TAG:max. -COLUMN reverses it."
+    )
+    @click.option(
+        "--group-by", multiple=True, metavar="KEY", help="One group for each value of a hyperparameter."
+    )
+    @click.option(
+        "--across", multiple=True, metavar="KEY", help="Group by all else that differs, as with seed."
+    )
+    @functools.wraps(command)
+    def with_query(**options: Any) -> None:
+        command(query=Query(**{it.name: options.pop(it.name) for it in fields(Query)}), **options)
+
+    return with_query

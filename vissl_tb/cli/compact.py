@@ -27,7 +27,7 @@ def compact(
     Example:
       vissl-tb compact checkpoints clean --drop 'Gradients/*'
     """
-    selection = Selection(src, attempt=attempt, stitch=stitch)
+    selection = Selection(src, attempt=attempt, stitch=stitch, everything=True)
     with reading(src) as on_bytes:
         count = compacting.compact(selection, dst, compacting.Thinning(drop, every), on_bytes)
     click.echo(f"Wrote {count} {'run' if count == 1 else 'runs'} to {dst}")

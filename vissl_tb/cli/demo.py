@@ -5,11 +5,11 @@ import shlex
 import click
 from rich.progress import MofNCompleteColumn, Progress
 
+from vissl_tb.analysis.experiments import only_experiment
 from vissl_tb.analysis.job_story import format_time_account
-from vissl_tb.analysis.jobs import job_reports
-from vissl_tb.common.extras import MissingExtraError
+from vissl_tb.analysis.sweep import Query
 from vissl_tb.demo.job import DemoJob
-from vissl_tb.report.file import write_report
+from vissl_tb.report.page import render_report
 
 
 @click.command()
@@ -31,14 +31,13 @@ def demo() -> None:
     if failure is not None:
         raise click.ClickException(f"the demo failed: {failure}")
     folder = job.folder
-    (summary,) = job_reports(folder)
-    click.echo(f"Test accuracy: {summary.metric('Testing/accuracy'):.1%}")
-    click.echo(f"Attempts: {len(summary.overview.attempts)}, steps redone: {summary.history.steps_redone}")
+    experiment = only_experiment(folder)
+    account, accuracy = experiment.time_account, experiment.metric("Testing/accuracy")
+    click.echo(f"Test accuracy: {accuracy.value if accuracy else 0:.1%}")
+    click.echo(f"Attempts: {len(account.by_attempt)}, steps redone: {account.steps_redone}")
     click.echo(f"Predictions: {folder / 'predictions.csv'}")
-    click.echo("\n".join(format_time_account(summary.history)))
-    try:
-        write_report([folder], folder / "report.html")
-        click.echo(f"Report: {folder / 'report.html'}")
-    except MissingExtraError as error:
-        click.echo(f"No report: {error}")
+    click.echo("\n".join(format_time_account(account)))
+    page = folder / "report.html"
+    page.write_bytes(render_report(folder.name, [experiment], Query()).encode())
+    click.echo(f"Report: {page}")
     click.echo(f"See the curves: tensorboard --logdir {shlex.quote(str(folder))}")

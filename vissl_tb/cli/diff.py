@@ -5,10 +5,8 @@ from pathlib import Path
 import click
 
 from vissl_tb.analysis.comparison import compare
-from vissl_tb.analysis.folders import only_job
-from vissl_tb.analysis.job_table import hparam_cell
-from vissl_tb.analysis.jobs import job_reports
-from vissl_tb.analysis.sweep import differing_hparams
+from vissl_tb.analysis.experiments import differing_keys, hparam_text, only_experiment
+from vissl_tb.analysis.segments import segments_of
 from vissl_tb.cli.common import FOLDER, ignore_option, rtol_option
 from vissl_tb.common.metric_names import is_built_in
 from vissl_tb.common.reporting import InputError
@@ -23,7 +21,7 @@ _MOST_SHOWN = 20
 @rtol_option
 @ignore_option
 def diff(a: Path, b: Path, rtol: float, ignore: tuple[str, ...]) -> None:
-    """Compare two jobs' hyperparameters and scalars. Exits with 1 if their scalars differ.
+    """Compare two experiments' hyperparameters and scalars. Exits with 1 if their scalars differ.
 
     The tags under Speed/, Memory/, Job/ and System/ are left out.
 
@@ -31,15 +29,18 @@ def diff(a: Path, b: Path, rtol: float, ignore: tuple[str, ...]) -> None:
     Example:
       vissl-tb diff baseline/tb_logs/100 variant/tb_logs/101 --rtol 1e-5
     """
-    logs = only_job(a), only_job(b)
-    found = compare(*logs, ignore, rtol)
+    experiments = only_experiment(a), only_experiment(b)
+    found = compare(
+        *({path: segments_of(runs) for path, runs in it.runs.items()} for it in experiments),
+        ignore=ignore,
+        rtol=rtol,
+    )
     if not found.tags:
         raise InputError(f"neither {a} nor {b} has a scalar to compare")
-    jobs = [job_reports(log)[0] for log in logs]
-    if keys := differing_hparams(jobs):
+    if keys := differing_keys(it.hparams for it in experiments):
         click.echo("Hyperparameters that differ:")
     for key in keys:
-        first, second = (hparam_cell(job.hparams.get(key)) for job in jobs)
+        first, second = (hparam_text(it.hparams.get(key)) for it in experiments)
         click.echo(printable(f"  {key}: {first} in A, {second} in B"))
     if not found.differences:
         click.echo(f"The runs agree: {found.tags} tags, {found.points} points.")

@@ -8,7 +8,17 @@ from typing import BinaryIO
 import click
 
 from vissl_tb.analysis.export import Selection, table_of, write_csv, write_parquet
-from vissl_tb.cli.common import FOLDER, attempt_option, check_output, reading, stitch_option
+from vissl_tb.analysis.sweep import Query
+from vissl_tb.cli.common import (
+    FOLDER,
+    attempt_option,
+    check_output,
+    query_options,
+    reading,
+    smooth_option,
+    stitch_option,
+    tag_option,
+)
 from vissl_tb.common.files import replacing
 from vissl_tb.common.reporting import InputError
 
@@ -22,10 +32,13 @@ from vissl_tb.common.reporting import InputError
     help="Instead of stdout. A name that ends in .parquet gets Parquet.",
 )
 @click.option("--format", "shape", type=click.Choice(["long", "wide"]), default="long", show_default=True)
-@click.option("--tag", "patterns", multiple=True, metavar="PATTERN", help="Only these, as in 'Training/*'.")
+@tag_option
 @click.option("--x", "x_tag", metavar="TAG", help="Add a column x, with this tag's value at each row's step.")
+@query_options
+@smooth_option
 @attempt_option
 @stitch_option
+@click.option("--everything", is_flag=True, help="Also earlier-N, aside-N, and what later jobs have redone.")
 def export(
     folder: Path,
     output: Path | None,
@@ -34,6 +47,9 @@ def export(
     x_tag: str | None,
     attempt: int | None,
     stitch: bool,
+    everything: bool,
+    query: Query,
+    smooth: float,
 ) -> None:
     """Write the scalars under FOLDER as CSV or Parquet.
 
@@ -47,10 +63,12 @@ def export(
     if suffix in (".xlsx", ".feather", ".json"):
         raise InputError(f"export cannot write {suffix} files; choose .csv or .parquet")
     write = write_parquet if suffix in (".parquet", ".pq") else write_csv
-    selection = Selection(folder, attempt=attempt, stitch=stitch)
+    selection = Selection(folder, attempt, stitch, everything, query)
     with ExitStack() as stack:
         with reading(folder) as on_bytes:
-            table = stack.enter_context(table_of(selection, patterns, x_tag, on_bytes, wide=shape == "wide"))
+            table = stack.enter_context(
+                table_of(selection, patterns, x_tag, on_bytes, wide=shape == "wide", smoothing=smooth)
+            )
         with _opened(output) as file:
             write(table, file)
             file.flush()

@@ -1,12 +1,24 @@
-"""The command `vissl-tb report`, which writes one HTML page about some jobs."""
+"""The command `vissl-tb report`, which writes one HTML page about some experiments."""
 
 from pathlib import Path
 
 import click
 
-from vissl_tb.cli.common import check_output, folders_argument, progress_bar
+from vissl_tb.analysis.experiments import experiments_under
+from vissl_tb.analysis.folders import common_folder
+from vissl_tb.analysis.sweep import Query
+from vissl_tb.cli.common import (
+    check_output,
+    folders_argument,
+    progress_bar,
+    query_options,
+    smooth_option,
+    tag_option,
+    x_option,
+)
+from vissl_tb.common.files import replacing
 from vissl_tb.common.reporting import InputError
-from vissl_tb.report.file import write_report
+from vissl_tb.report.page import render_report
 
 
 @click.command()
@@ -18,27 +30,35 @@ from vissl_tb.report.file import write_report
     default="report.html",
     show_default=True,
 )
-@click.option("--tag", "patterns", multiple=True, metavar="PATTERN", help="Draw only these, as in 'val/*'.")
-@click.option(
-    "--group-by", multiple=True, metavar="KEY", help="Draw a mean for each value of a hyperparameter."
-)
-@click.option("--x", "x_tag", metavar="TAG", help="Draw against this tag, such as Training/Tokens_seen.")
+@tag_option
+@x_option
+@smooth_option
+@query_options
 def report(
     folders: tuple[Path, ...],
     output: Path,
     patterns: tuple[str, ...],
-    group_by: tuple[str, ...],
     x_tag: str | None,
+    smooth: float,
+    query: Query,
 ) -> None:
-    """Write one HTML file about the jobs under FOLDERS, to look at or to pass on.
+    """Write one HTML file about the experiments under FOLDERS, to look at or to pass on.
+
+    They are ranked by their best validation loss, unless --metric or --sort says otherwise.
 
     \b
     Example:
-      vissl-tb report sweep -o sweep.html --group-by lr --tag 'val/*'
+      vissl-tb report sweep -o sweep.html --across seed --metric val/accuracy:max
     """
     check_output(output)
+    if output.suffix.lower() in (".pdf", ".png", ".svg", ".jpg", ".jpeg", ".eps"):
+        raise InputError(f"a report is an HTML page; for a figure, use `vissl-tb plot -o {output}`")
     if output.exists() and not output.is_file():
         raise InputError(f"cannot write {output}; name a file in a folder that exists")
-    with progress_bar("Reading") as on_progress:
-        write_report(folders, output, patterns, group_by, x_tag, on_progress)
+    with progress_bar("Reading") as on_progress, replacing(output.resolve()) as file:
+        found, title = (
+            experiments_under(*folders, on_progress=on_progress),
+            common_folder(folders).resolve().name,
+        )
+        file.write(render_report(title, found, query, patterns, x_tag, smooth, on_progress).encode())
     click.echo(f"Wrote {output}")

@@ -7,13 +7,14 @@ from pathlib import Path
 import click
 
 from vissl_tb.cli.common import check_output
-from vissl_tb.watch.delivery import NOTIFY_VARIABLE, receivers_of
-from vissl_tb.watch.memory import StateFile, default_state_path
+from vissl_tb.cluster.slurm_records import REFRESH_SEC
+from vissl_tb.watch.delivery import NOTIFY_VARIABLE, Receiver, receivers_of
+from vissl_tb.watch.memory import StateFile, WatchEvent, default_state_path
 from vissl_tb.watch.watcher import Watcher
 
 
 @click.command()
-@click.argument("folders", type=click.Path(file_okay=False, path_type=Path), nargs=-1, required=True)
+@click.argument("folders", type=click.Path(file_okay=False, path_type=Path), nargs=-1)
 @click.option(
     "--notify",
     "urls",
@@ -21,6 +22,10 @@ from vissl_tb.watch.watcher import Watcher
     metavar="URL",
     help=f"An apprise URL. The default is ${NOTIFY_VARIABLE}.",
 )
+@click.option(
+    "--notify-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="A file of such URLs."
+)
+@click.option("--test", is_flag=True, help="Send a message now, and say why if that fails.")
 @click.option("--command", metavar="CMD", help="Run this with the events on stdin, one JSON object a line.")
 @click.option(
     "--every",
@@ -43,6 +48,8 @@ from vissl_tb.watch.watcher import Watcher
 def watch(
     folders: tuple[Path, ...],
     urls: tuple[str, ...],
+    notify_file: Path | None,
+    test: bool,
     command: str | None,
     every: float,
     grace: float,
@@ -55,16 +62,33 @@ def watch(
     Example:
       vissl-tb watch checkpoints --notify ntfy://my-topic
     """
+    receivers = receivers_of(urls, notify_file, command)
+    if test:
+        _send_test_message(receivers)
+        return
+    if not folders:
+        raise click.MissingParameter(param_hint="FOLDERS", param_type="argument")
     absolute = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     if not any(os.path.lexists(folder) for folder in absolute):  # one that is missing may yet be made
         raise click.BadParameter(f"there is no folder {str(folders[0])!r}", param_hint="FOLDERS")
     if state is not None and state.exists():
         check_output(state)
-    receivers, state_file = receivers_of(urls, command), StateFile(state or default_state_path(absolute))
+    state_file = StateFile(state or default_state_path(absolute))
     with state_file.locked():
-        watcher = Watcher(absolute, state_file, receivers, grace, click.echo)
+        watcher = Watcher(absolute, state_file, receivers, grace, click.echo, slurm_age_sec=REFRESH_SEC / 2)
         while not once:
             watcher.look()
             time.sleep(every)
         if not watcher.look():
             raise SystemExit(1)
+
+
+def _send_test_message(receivers: list[Receiver]) -> None:
+    if not receivers:
+        raise click.UsageError("--test needs --notify, --notify-file or --command")
+    event = WatchEvent("vissl-tb", "test", message="The watcher can reach you here.", log=os.getcwd())
+    reasons = {receiver.title: receiver.deliver([event]) for receiver in receivers}
+    for title, reason in reasons.items():
+        click.echo(f"Sent to {title}" if reason is None else f"Could not send to {title}: {reason}")
+    if any(reasons.values()):
+        raise SystemExit(1)

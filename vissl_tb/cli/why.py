@@ -1,12 +1,12 @@
-"""The command `vissl-tb why`, which tells what has happened to one job."""
+"""The command `vissl-tb why`, which tells what has happened to one experiment."""
 
 from pathlib import Path
 
 import click
 
-from vissl_tb.analysis.folders import find_job_by_id, only_job
+from vissl_tb.analysis.experiments import jobs_with_id, only_experiment
 from vissl_tb.analysis.job_story import format_story
-from vissl_tb.analysis.jobs import job_reports
+from vissl_tb.analysis.jobs import ask_scheduler
 
 
 @click.command()
@@ -14,13 +14,13 @@ from vissl_tb.analysis.jobs import job_reports
 def why(run: str) -> None:
     """Tell how each attempt of a job ended, where its time went, and what to do next.
 
-    A job id is looked for below the current folder.
+    A folder may hold several jobs of one experiment. A job id is looked for below the current folder.
 
     \b
     Examples:
-      vissl-tb why checkpoints/tb_logs/5005
-      vissl-tb why 5005
+      vissl-tb why checkpoints
+      vissl-tb why 5005_3
     """
-    log = only_job(Path(run)) if Path(run).is_dir() else find_job_by_id(run, Path())
-    for job in job_reports(log, asks_about_all=True)[:1]:  # the others are its sub-runs
-        click.echo("\n".join(format_story(job)))
+    jobs = only_experiment(Path(run)).all_jobs if Path(run).is_dir() else jobs_with_id(run, Path())
+    ask_scheduler(jobs, about_all=True)
+    click.echo("\n\n".join("\n".join(format_story(job)) for job in jobs))

@@ -49,12 +49,27 @@ def squeue(*arguments: str, timeout: float) -> "subprocess.CompletedProcess[str]
     return run_command(["squeue", "--noheader", "--all", *arguments], env, timeout)
 
 
-def stderr_of_this_job() -> str:
-    """Return the file that gets a real SLURM job's errors, or "". Under `srun`, a task has only a pipe."""
+def facts_of_this_job() -> dict[str, str | int | None]:
+    """Return the fields of a `StartNote` that SLURM's variables give."""
+    env = os.environ
+    task = "_".join(env.get(f"SLURM_ARRAY_{name}_ID", "") for name in ("JOB", "TASK"))
+    gpus, nodes = (env.get(f"SLURM_{name}", "") for name in ("GPUS_ON_NODE", "JOB_NUM_NODES"))
+    return {
+        "cluster": env.get("SLURM_CLUSTER_NAME", ""),
+        "array_task": task if re.fullmatch(r"\d+_\d+", task) else "",
+        "slurm_step": env.get("SLURM_STEP_ID", ""),
+        "gpu_count": int(gpus) * int(nodes) if gpus.isdecimal() and nodes.isdecimal() else None,
+    }
+
+
+def stderr_and_end_of_this_job() -> tuple[str, float | None]:
+    """Return the file that gets a real SLURM job's errors, and its time limit. A task has only a pipe."""
     if "SLURM_TASK_PID" not in os.environ or "SLURM_JOB_ID" not in os.environ:
-        return ""
-    shown = run_command(["scontrol", "show", "job", _job_id()], dict(os.environ), _TIMEOUT_SEC).stdout
-    return found[1] if (found := re.search(r"^\s*StdErr=(.+)$", shown, re.MULTILINE)) else ""
+        return "", None
+    env = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
+    shown = run_command(["scontrol", "show", "job", _job_id()], env, _TIMEOUT_SEC).stdout
+    stderr, end = (re.search(it, shown, re.MULTILINE) for it in (r"^\s*StdErr=(.+)$", r"\bEndTime=(\d+)\s"))
+    return stderr[1] if stderr else "", float(end[1]) if end else None
 
 
 def _job_id() -> str:

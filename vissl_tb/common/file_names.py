@@ -58,8 +58,8 @@ _hparams_calls = Counter[tuple[str, str]]()
 
 
 def is_event_file(name: str) -> bool:
-    """Return whether TensorBoard would read a file of this name."""
-    return "tfevents" in name and not name.endswith(".profile-empty")
+    """Return whether a file of this name holds events. Unity puts a `.meta` file beside each."""
+    return "tfevents" in name and not name.endswith((".profile-empty", ".meta"))
 
 
 def event_file_name(wall_time: float, host: str, suffix: str, after: str) -> str:

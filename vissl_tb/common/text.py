@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime, timezone
 from typing import Any
 from urllib.parse import quote
@@ -60,6 +60,19 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.0) -> str | Non
     longer = [folded for folded in by_folded if folded.endswith(f"/{word.casefold()}")]
     matches = sorted(longer, key=len) or difflib.get_close_matches(word.casefold(), by_folded, 1, cutoff)
     return by_folded[matches[0]] if matches else None
+
+
+def what_there_is(word: str, choices: Collection[str]) -> str:
+    """End a complaint about an unknown word with the nearest choice, and a list of the others."""
+    names = sorted(choices, key=natural_order)
+    listed = ", ".join(names[:30]) + (f" and {len(names) - 30} more" if len(names) > 30 else "")
+    return printable(f"; did you mean {nearest(word, names)!r}? There are: {listed}") if names else ""
+
+
+def natural_order(name: str) -> tuple[list[float | str], str]:
+    """Return a sort key by which `version_2` comes before `version_10`, and `lr=3e-4` before `lr=0.01`."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", name)
+    return [float(part) if place % 2 else part for place, part in enumerate(parts)], name
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from vissl_tb.analysis.comparison import MAY_DIFFER, compare
 from vissl_tb.analysis.curves import read_scalars
+from vissl_tb.analysis.experiments import experiments_under
 from vissl_tb.analysis.folders import matches
+from vissl_tb.analysis.segments import Segment
 from vissl_tb.cluster.environment import changed_environment
-from vissl_tb.common.file_names import ARCHIVE_PREFIX, ASIDE_PREFIX, LOGS_FOLDER
+from vissl_tb.common.file_names import LOGS_FOLDER
 from vissl_tb.drill.causes import likely_cause, resume_steps
 from vissl_tb.drill.injected_signal import InjectedSignal
 from vissl_tb.drill.targets import DrillTarget
@@ -21,7 +23,6 @@ from vissl_tb.log.read.index import load_index
 from vissl_tb.testing import fake_job
 
 _JOB_ID = "1000"
-_SPARE_RUNS = (ASIDE_PREFIX, ARCHIVE_PREFIX)
 
 
 class DrillFailure(Exception):
@@ -53,11 +54,10 @@ class Drill:
         tag, steps = self._kill_steps(unbroken)
         killed = self._run_with_kills(resumed, tag, steps)
         resumes = resume_steps(resumed)
-        found = compare(unbroken, resumed, self.ignore, self.rtol)
-        # Points that were set aside hide nothing, so they are no fault by themselves.
-        differences = [it for it in found.differences if not Path(it.run).name.startswith(_SPARE_RUNS)]
-        if differences:
-            first = min(differences, key=lambda it: it.tag != f"{it.run}: {tag}")  # others may count epochs
+        found = compare(_counted_runs(unbroken), _counted_runs(resumed), ignore=self.ignore, rtol=self.rtol)
+        if found.differences:
+            # Other tags may count epochs.
+            first = min(found.differences, key=lambda it: it.tag != f"{it.run}: {tag}")
             described = first.describe("the unbroken run", "the resumed run").removeprefix(
                 f"{LOGS_FOLDER}/{_JOB_ID}: "
             )
@@ -129,3 +129,14 @@ class Drill:
         if failure := self._attempt(folder, len(steps)):
             raise DrillFailure(f"attempt {len(steps) + 1} failed by itself: {failure}")
         return len(steps)
+
+
+def _counted_runs(folder: Path) -> dict[str, list[Segment]]:
+    """Return the runs by their paths.
+
+    Points that were set aside hide nothing, so they are no fault by themselves.
+    """
+    runs = (
+        run for it in experiments_under(folder, asks_slurm=False) for job in it.all_jobs for run in job.runs
+    )
+    return {str(run.log.relative_to(folder)): [Segment(run)] for run in runs if run.is_counted}

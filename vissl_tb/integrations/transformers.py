@@ -154,6 +154,12 @@ class TensorboardCallback(TrainerCallback, ExportableState):
             self._timer.begin(self._hook)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **parts: Any) -> None:
+        stoppers = self._trainer.callback_handler.callbacks if self._trainer is not None else ()
+        if any(
+            getattr(it, "early_stopping_patience_counter", 0) >= getattr(it, "early_stopping_patience", 1)
+            for it in stoppers
+        ):
+            self._hook.note_early_stop()
         self._end_training()
 
     def _end_training(self) -> None:

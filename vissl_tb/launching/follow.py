@@ -12,12 +12,11 @@ import submitit
 from submitit.core.utils import JobPaths
 
 from vissl_tb.cluster.slurm import squeue
+from vissl_tb.cluster.slurm_records import ENDED
 
 _POLL_SEC = 0.1
 _INTERRUPT_GRACE_SEC = 3
 _SQUEUE_PATIENCE_SEC = 600
-_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
-_ENDED |= {"PREEMPTED", "TIMEOUT"}
 
 
 def follow_local(job: "submitit.Job[Any]", on_poll: Callable[[], None], grace_sec: float = 10) -> str | None:
@@ -61,7 +60,7 @@ def follow_slurm(job: "submitit.Job[Any]", on_state: Callable[[str], None]) -> s
         if state is not None:
             answered = time.monotonic()
             # A job may pass through an end state on its way back into the queue.
-            if state == "" or (state in _ENDED and state == previous):
+            if state == "" or (state in ENDED and state == previous):
                 break
             previous = state
         elif time.monotonic() - answered > _SQUEUE_PATIENCE_SEC:

@@ -21,6 +21,9 @@ class Submission:
     command: str = ""
     stderr: str = ""
     result: str = ""  # the file in which submitit stores rank 0's outcome
+    cluster: str = ""
+    user_id: int | None = None
+    array_task: str = ""
 
 
 def write_submission(log: Path, submission: Submission) -> None:

@@ -3,57 +3,92 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
 
-from vissl_tb.analysis.folders import matches
-from vissl_tb.analysis.job_table import hparam_cell
-from vissl_tb.analysis.jobs import JobReport
+from vissl_tb.analysis.experiments import Experiment, hparam_text
+from vissl_tb.analysis.folders import size_of
+from vissl_tb.analysis.sweep import Query, curve_names
 from vissl_tb.common.metric_names import is_built_in
 from vissl_tb.common.text import counted, printable
-from vissl_tb.report.model import overview_of
+from vissl_tb.report.model import anchor_of, overview_of
+from vissl_tb.report.ranking import winner_of, with_default_metrics
 from vissl_tb.report.timeline import clock_text
 
-_METRIC_COLUMNS = 3
+_MOST_CHARTS = 24
+_POINTS_IN_ALL, _LEAST_POINTS, _MOST_POINTS = 200_000, 40, 700  # in the page, and in a line
+_MOST_BYTES = 300 << 20  # of logs to read for single runs' curves
+# Of the built-in tags, only these are drawn unless `--tag` asks for others.
+_BUILT_IN_CHARTS = (
+    "Training/Learning_rate",
+    "Training/Gradient_norm",
+    "Speed/Batch_processing_time_ms",
+    "Speed/tokens_per_sec",
+)
 
 
 def render_report(
     title: str,
-    reports: Sequence[JobReport],
-    patterns: Sequence[str],
-    group_by: Sequence[str],
-    x_tag: str | None,
-    on_progress: Callable[[int, int], None],
+    found: Sequence[Experiment],
+    query: Query,
+    patterns: Sequence[str] = (),
+    x_tag: str | None = None,
+    smoothing: float = 0.0,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> str:
     """Return the report as one HTML page that needs no other file."""
-    from vissl_tb.report.drawing import draw  # these two need NumPy, which the tab does without
-    from vissl_tb.report.lines import ChartOptions, charts_of, scalar_tags
+    from vissl_tb.analysis.charts import (
+        ChartMaker,
+        chosen_tags,
+        labels_of,
+    )  # these need NumPy, which the tab does without
+    from vissl_tb.report.drawing import Drawing
 
-    tags = [
-        tag for tag in scalar_tags(reports) if (matches(tag, patterns) if patterns else not is_built_in(tag))
-    ]
-    overview = overview_of(reports, tags[:_METRIC_COLUMNS])
-    sub_runs = [run for run in reports if run.owner is not None]
-    charts = charts_of(overview.jobs, sub_runs, ChartOptions(patterns, group_by, x_tag), on_progress)
-    figures = []
-    for number, chart in enumerate(charts.charts):
-        on_progress(number, len(charts.charts))
-        figures.append((chart, Markup(draw(chart, number))))
+    query.check_metrics(found)
+    known = chosen_tags(found, patterns) if patterns else curve_names(found)
+    query = with_default_metrics(query, found, patterns)
+    experiments = query.select(found)
+    tags = [tag for tag in known if patterns or not is_built_in(tag) or tag in _BUILT_IN_CHARTS]
+    tags = sorted(tags, key=lambda tag: not (query.sorting_metric or "").startswith(tag))[:_MOST_CHARTS]
+    points = _POINTS_IN_ALL // max(1, len(tags) * (3 if query.is_grouped else 1))
+    sizes = accumulate(size_of(run.log for runs in it.runs.values() for run in runs) for it in experiments)
+    affordable = len(experiments) if query.is_grouped else sum(size <= _MOST_BYTES for size in sizes)
+    lines = max(1, min(affordable, points // _LEAST_POINTS))
+    charts = ChartMaker(query, x_tag, smoothing, lines, min(_MOST_POINTS, points // lines)).charts_of(
+        experiments, tags, on_progress
+    )
+    overview = overview_of(experiments, query)
+    if len(known) > len(tags):
+        overview.left_out.append(
+            f"There is no chart of {counted(len(known) - len(tags), 'more tag')}. Choose tags with --tag."
+        )
+    names = [it.name for it in experiments]
     context = {
         "title": title,
         "overview": overview,
+        "winner": winner_of(experiments, query),
         "charts": charts,
-        "figures": figures,
-        "is_grouped": bool(group_by),
+        "drawings": list(map(Drawing, charts.charts)),
+        "line_numbers": {entry.name: number for number, entry in enumerate(charts.legend)},
+        "labels": dict(zip(names, labels_of(names), strict=True)),
     }
-    return _render("report.html", {**context, "run_filters": {}})
+    return _render("report.html", {**context, "filters": {}})
 
 
-def render_tab(reports: Sequence[JobReport], run_filters: Mapping[str, str]) -> str:
-    """Return the tab's content. `run_filters` has, by job name, a pattern for its runs in TensorBoard."""
-    return _render("tab.html", {"overview": overview_of(reports), "run_filters": run_filters})
+def render_tab(experiments: Sequence[Experiment], filters: Mapping[str, tuple[str, str]]) -> str:
+    """Return the tab's content.
+
+    `filters` has, by name, TensorBoard's patterns for the runs and for the loss.
+    """
+    context = {
+        "overview": overview_of(experiments, Query()),
+        "filters": filters,
+        "line_numbers": {},
+        "labels": {},
+    }
+    return _render("tab.html", context)
 
 
 def _render(template: str, context: dict[str, Any]) -> str:
@@ -70,5 +105,5 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    templates.filters.update(counted=counted, hparam=hparam_cell)
+    templates.filters.update(counted=counted, hparam=hparam_text, anchor=anchor_of)
     return templates

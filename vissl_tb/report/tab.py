@@ -4,6 +4,7 @@ import os
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib.resources import files
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from vissl_tb.common.file_names import HEARTBEAT_NAME, INDEX_NAME, SUBMITTED_NAME
+from vissl_tb.common.metric_names import is_loss
 from vissl_tb.common.reporting import InputError, logger
 
 _SEARCH_WAIT_SEC = 0.5  # TensorBoard's page waits for `is_active`
@@ -27,6 +29,7 @@ class JobsTab:
         self._search: threading.Thread | None = None
         self._lock = threading.Lock()
         self._page, self._fresh_until = "", 0.0
+        self._indexes: dict[Path, Any] = {}  # so that a refresh reads only what is new
 
     def has_our_logs(self) -> bool:
         """Return whether a search has found a log of ours.
@@ -62,25 +65,35 @@ class JobsTab:
         self._has_found_logs = any(not ours.isdisjoint(names) for names in walks)
 
     def _render(self) -> str:
-        from vissl_tb.analysis.jobs import job_reports  # only now, as `is_active` is asked at every start
+        # Only now, as `is_active` is asked at every start.
+        from vissl_tb.analysis.experiments import experiments_under
+        from vissl_tb.cluster.slurm_records import REFRESH_SEC
         from vissl_tb.report.page import render_tab
 
-        reports, run_filters = [], {}
+        experiments, runs, losses = [], {}, {}
         for prefix, folder in self._folders:
             with suppress(InputError):  # it has no log yet
-                for job in job_reports(folder):
-                    run = "/".join(filter(None, [prefix, os.path.relpath(job.log, folder)]))
-                    job.name = run.removesuffix("/.") if prefix else job.name
-                    run_filters[job.name] = _filter_for(run)
-                    reports.append(job)
-        return render_tab(reports, run_filters)
+                for it in experiments_under(folder, max_age_sec=REFRESH_SEC, indexes=self._indexes):
+                    if prefix or len(self._folders) > 1:
+                        it.name = f"{prefix or folder}/{it.name}"
+                        for job in it.all_jobs:
+                            job.main.name = f"{prefix or folder}/{job.name}"
+                    own = (run for job in it.all_jobs for run in job.runs if run.is_counted)
+                    runs[it.name] = [
+                        "/".join(filter(None, [prefix, os.path.relpath(run.log, folder)])) for run in own
+                    ]
+                    losses[it.name] = sorted({tag for _, tag in it.tags.values() if is_loss(tag)})
+                    experiments.append(it)
+        # TensorBoard shows only one of the runs that folders with no name give the same name.
+        uses = Counter(run for names in runs.values() for run in names)
+        clear = [name for name in runs if all(uses[run] == 1 for run in runs[name])]
+        return render_tab(experiments, {name: (_one_of(runs[name]), _one_of(losses[name])) for name in clear})
 
 
-def _filter_for(run: str) -> str:
-    """Return a pattern for the names that TensorBoard gives to a run and its sub-runs."""
-    folder = run.removesuffix(".").removesuffix("/") if run == "." or run.endswith("/.") else run
-    escaped = re.sub(r"[\\^$.*+?()\[\]{}|]", r"\\\g<0>", folder)
-    return f"^{escaped}($|/)" if folder else ""
+def _one_of(names: list[str]) -> str:
+    """Return a pattern for JavaScript that matches just these names, or any name if there is none."""
+    escaped = [re.sub(r"[\\^$.*+?()\[\]{}|]", r"\\\g<0>", name) for name in names]
+    return f"^({'|'.join(escaped)})$" if names else ""
 
 
 def _named_folders(logdir: str, logdir_spec: str) -> list[tuple[str, Path]]:
@@ -96,6 +109,7 @@ def _named_folders(logdir: str, logdir_spec: str) -> list[tuple[str, Path]]:
 def _respond(start_response: Any, status: str, kind: str, text: str) -> list[bytes]:
     body = text.encode()
     headers = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
+    headers["Content-Security-Policy"] = "default-src 'none'"  # TensorBoard warns of HTML without one
     start_response(
         status, [*headers.items(), ("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff")]
     )

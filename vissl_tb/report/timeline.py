@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from vissl_tb.analysis.job_story import TIME_TITLES
-from vissl_tb.analysis.jobs import JobReport
+from vissl_tb.analysis.jobs import Job
 from vissl_tb.common.text import duration, utc
 from vissl_tb.log.read.attempt_info import numbers_of
 
@@ -37,12 +37,14 @@ class JobTimeline(NamedTuple):
     ended: str
 
 
-def timeline_of(job: JobReport) -> JobTimeline | None:
+def timeline_of(job: Job) -> JobTimeline | None:
     """Return the timeline of a job's latest attempts, or None if its log does not tell."""
-    attempts = job.overview.attempts
-    rows = list(zip(numbers_of(attempts), attempts, job.history.by_attempt, strict=True))[-_MOST_ATTEMPTS:]
+    attempts = job.run.overview.attempts
+    rows = list(zip(numbers_of(attempts), attempts, job.run.time_account.by_attempt, strict=True))[
+        -_MOST_ATTEMPTS:
+    ]
     rows = [row for row in rows if 0 < row[2].allocated < math.inf]
-    if not rows or job.history.goodput is None:
+    if not rows or job.run.time_account.goodput is None:
         return None
     first = min(attempt.startup_began_at or attempt.started for _, attempt, _ in rows)
     last = max(attempt.last_write for _, attempt, _ in rows)
@@ -65,7 +67,7 @@ def timeline_of(job: JobReport) -> JobTimeline | None:
         bars.append(Bar(percent(began - first), percent(attempt.last_write - began), segments))
     marks = [
         Mark(min(100.0, percent(alert.wall_time - first)), f"{alert.kind}: {alert.message[:200]}")
-        for alert in job.overview.alerts[-_MOST_MARKS:]
+        for alert in job.run.overview.alerts[-_MOST_MARKS:]
         if alert.wall_time >= first
     ]
     return JobTimeline(bars, marks, clock_text(first), clock_text(last))

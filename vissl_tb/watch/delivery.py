@@ -1,23 +1,31 @@
 """Sends events to apprise URLs and to commands. A URL holds secrets, so none is ever printed or stored."""
 
+import copy
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
-import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Protocol
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
 
 from vissl_tb.common.extras import import_extra
 from vissl_tb.common.reporting import InputError
-from vissl_tb.common.text import short_hash
+from vissl_tb.common.secrets import MASK, masked
+from vissl_tb.common.text import printable, short_hash
+from vissl_tb.common.worker import in_background
 from vissl_tb.watch.memory import WatchEvent
 from vissl_tb.watch.message import compose
 
 NOTIFY_VARIABLE = "VISSL_TB_NOTIFY"
 _TIMEOUT_SEC = 30.0
+_TARGET_LISTS = ("targets", "topics", "channels")
+_SHOW_MARKDOWN = ("mmost", "rocket", "zulip", "discord", "gchat")  # whatever format a message claims to have
 _PUBLIC_FIELDS = ("run", "kind", "step", "ranks", "hosts", "message")
 
 
@@ -25,37 +33,65 @@ class Receiver(Protocol):
     key: str  # names it in the state file
     title: str  # names it in a warning
 
-    def deliver(self, events: Sequence[WatchEvent]) -> bool:
-        """Send the events, within a limited time, and return whether that worked."""
+    def deliver(self, events: Sequence[WatchEvent]) -> str | None:
+        """Send the events, within a limited time. Return why that failed, or None."""
 
 
-class UrlReceiver:
-    """Sends one message to an apprise URL."""
+class ServiceReceiver:
+    """Sends one message to one target of an apprise URL, such as one of its topics."""
 
-    def __init__(self, url: str, number: int) -> None:
-        apprise = import_extra("apprise", "notify", "--notify")
-        logging.getLogger("apprise").disabled = True  # it would print the URL
-        self.key, self.title = short_hash(url), f"notify URL {number}"
-        self._client = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False))
-        self._sending: threading.Thread | None = None
-        if not self._client.add(url):
-            raise InputError(f"apprise does not take {self.title}; see its list of URLs for your service")
+    def __init__(self, service: Any, url: str, title: str, target: object) -> None:
+        self.key, self.title = short_hash(f"{url}{target or ''}"), title
+        self._service, self._url = service, url
+        self._sending: Future[str | None] | None = None
 
-    def deliver(self, events: Sequence[WatchEvent]) -> bool:
-        if self._sending is not None and self._sending.is_alive():  # the last try still hangs
-            return False
-        message, results = compose(events), []
+    def deliver(self, events: Sequence[WatchEvent]) -> str | None:
+        if self._sending is None or self._sending.done():  # or the last try still hangs
+            self._sending = in_background(partial(self._send, events))
+            if wait([self._sending], _TIMEOUT_SEC).done:
+                error = self._sending.exception()  # its text could hold the URL
+                return self._sending.result() if error is None else type(error).__name__
+        return f"no answer in {_TIMEOUT_SEC:g} s"
 
-        def send() -> None:
-            with suppress(Exception):  # its text could hold the URL
-                results.append(
-                    self._client.notify(title=message.title, body=message.body, body_format="text")
-                )
+    def _send(self, events: Sequence[WatchEvent]) -> str | None:
+        import apprise
 
-        self._sending = threading.Thread(target=send, daemon=True)
-        self._sending.start()
-        self._sending.join(_TIMEOUT_SEC)
-        return any(results)
+        service = self._service
+        is_markdown = self._url.partition(":")[0].lower().removesuffix("s") in _SHOW_MARKDOWN
+        message = compose(events, service.body_maxlen, is_markdown=is_markdown)
+        client = apprise.Apprise(service)
+        with apprise.LogCapture(level=logging.WARNING, fmt="%(message)s") as log:
+            if client.notify(title=message.title, body=message.body, body_format="text"):
+                return None
+            reason = log.getvalue().strip().partition("\n")[0]
+        for part in sorted(re.findall(r"[\w-]{4,}", self._url.partition("://")[2]), key=len, reverse=True):
+            reason = reason.replace(part, MASK)
+        return printable(masked(reason))[:300] or "no reason was given"
+
+
+def _receivers_of_url(url: str, number: int) -> list[Receiver]:
+    """Make a receiver for each of the URL's targets, so that a bad one does not make the others repeat."""
+    apprise = import_extra("apprise", "notify", "--notify")
+    logging.getLogger("apprise").propagate = False  # it would print the URL
+    logging.getLogger("apprise").addHandler(logging.NullHandler())
+    client, title = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False)), f"notify URL {number}"
+    if not client.add(url):
+        raise InputError(f"apprise does not take {title}; see its list of URLs for your service")
+    receivers: list[Receiver] = []
+    for service in client:
+        lists = [
+            it
+            for it in _TARGET_LISTS
+            if isinstance(vars(service).get(it), list) and len(vars(service)[it]) > 1
+        ]
+        for place, target in enumerate(vars(service)[lists[0]] if len(lists) == 1 else [None], start=1):
+            single = copy.copy(service)
+            vars(single).update({} if target is None else {lists[0]: [target]})
+            own_title = title if target is None else f"target {place} of {title}"
+            receivers.append(
+                ServiceReceiver(single, url, own_title, target or (receivers and len(receivers)))
+            )
+    return receivers
 
 
 class CommandReceiver:
@@ -65,7 +101,7 @@ class CommandReceiver:
         self.key, self.title = short_hash(command), "the command"
         self._command = command
 
-    def deliver(self, events: Sequence[WatchEvent]) -> bool:
+    def deliver(self, events: Sequence[WatchEvent]) -> str | None:
         lines = [
             json.dumps({name: getattr(event, name) for name in _PUBLIC_FIELDS}) + "\n" for event in events
         ]
@@ -77,11 +113,15 @@ class CommandReceiver:
             except subprocess.TimeoutExpired:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-        return process.returncode == 0
+        return None if process.returncode == 0 else f"exit code {process.returncode}"
 
 
-def receivers_of(urls: Sequence[str], command: str | None) -> list[Receiver]:
+def receivers_of(urls: Sequence[str], file: Path | None, command: str | None) -> list[Receiver]:
     """Make the receivers. With no URL given, those in the variable count, with spaces between them."""
+    lines = [] if file is None else file.read_text("utf-8-sig", errors="replace").splitlines()
+    urls = [*urls, *(url for line in lines if not line.lstrip().startswith("#") for url in line.split())]
+    if file is not None and not urls:
+        raise InputError(f"{file} holds no URL")
     urls = list(dict.fromkeys(urls or os.environ.get(NOTIFY_VARIABLE, "").split()))
-    receivers: list[Receiver] = [UrlReceiver(url, number) for number, url in enumerate(urls, start=1)]
+    receivers = [it for number, url in enumerate(urls, start=1) for it in _receivers_of_url(url, number)]
     return [*receivers, CommandReceiver(command)] if command else receivers

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vissl_tb.common.files import replacing
+from vissl_tb.common.files import replacing, state_folder
 from vissl_tb.common.reporting import InputError, logger
 from vissl_tb.common.text import short_hash
 from vissl_tb.common.typed_json import from_json, to_json
@@ -36,6 +36,7 @@ class JobMemory:
     alerts: list[str] = field(default_factory=list)  # a hash of each alert in the index that was told
     no_progress_from: int | None = None  # the first attempt of the crash loop that was told
     no_progress_until: int = 0  # and its last so far
+    is_damaged: bool = False
     suspect_since: float | None = None  # when it was first seen in a state that gets a grace time
 
 
@@ -46,6 +47,8 @@ class Memory:
     folders: list[str] = field(default_factory=list)  # those that have had their first look
     jobs: dict[str, JobMemory] = field(default_factory=dict)  # by the log's absolute path
     undelivered: dict[str, list[WatchEvent]] = field(default_factory=dict)  # by a hash of the receiver
+    receivers: list[str] = field(default_factory=list)  # those hashes, as of the last look
+    unreadable: list[str] = field(default_factory=list)  # the folders that were told to be so
 
 
 class StateFile:
@@ -92,6 +95,5 @@ class StateFile:
 
 def default_state_path(folders: Sequence[Path]) -> Path:
     """Return a file in the user's state folder that is the same whenever these folders are watched."""
-    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     name = short_hash("\0".join(sorted(str(folder) for folder in folders)))
-    return Path(home, "vissl_tb", f"watch-{name}.json")
+    return state_folder() / f"watch-{name}.json"

@@ -10,7 +10,9 @@ from vissl_tb.common.text import counted, name_ranks, printable
 from vissl_tb.watch.memory import WatchEvent
 
 _MOST_IN_FULL, _MOST_NAMED, _LONGEST_LINE = 4, 20, 240
-_ORDER = ("failed", "killed", "no_progress", "stalled", "diverged")  # then other alerts, and `finished` last
+_ROOM_FOR_MARKUP = 20
+# Then come other alerts, and `finished` last.
+_ORDER = ("failed", "killed", "signalled", "exited", "blocked", "no_progress", "stalled", "diverged")
 # Chat services act on `@channel`, `<!here>` and `[text](url)`. These look-alikes mean nothing to them.
 _HARMLESS = str.maketrans({"@": "\uff20", "<": "\u2039", ">": "\u203a"})
 
@@ -20,7 +22,22 @@ class Message(NamedTuple):
     body: str
 
 
-def compose(events: Sequence[WatchEvent]) -> Message:
+def compose(events: Sequence[WatchEvent], limit: int, *, is_markdown: bool = False) -> Message:
+    """Write a message whose title and body have at most `limit` characters together."""
+    for in_full in range(_MOST_IN_FULL, 0, -1):
+        title, body = _compose(events, in_full)
+        title = (
+            re.sub(r"[*_`~]", lambda it: chr(ord(it[0]) + 0xFEE0), title) if is_markdown else title
+        )  # look-alikes
+        title = title[: limit // 3]
+        room = limit - len(title) - _ROOM_FOR_MARKUP
+        if len(body) <= room:
+            break
+    body = body if len(body) <= room else f"{body[: max(0, room - 3)]}..."
+    return Message(title, "```\n{}\n```".format(body.replace("`", "'")) if is_markdown else body)
+
+
+def _compose(events: Sequence[WatchEvent], in_full: int) -> Message:
     """Describe the first few events in full, the worst first, and only name the others' jobs."""
     ordered = sorted(events, key=_urgency)
     kinds = Counter(event.kind for event in ordered)
@@ -29,8 +46,8 @@ def compose(events: Sequence[WatchEvent]) -> Message:
     else:
         listed = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
         title = f"{counted(len({event.log for event in ordered}), 'job')}: {listed}"
-    paragraphs = [_paragraph(event) for event in ordered[:_MOST_IN_FULL]]
-    if rest := ordered[_MOST_IN_FULL:]:
+    paragraphs = [_paragraph(event) for event in ordered[:in_full]]
+    if rest := ordered[in_full:]:
         named = ", ".join(f"{event.run} ({event.kind})" for event in rest[:_MOST_NAMED])
         paragraphs.append(_as_text(f"And {len(rest)} more: {named}", 600))
     return Message(_as_text(title, 120), "\n\n".join(paragraphs))

@@ -3,18 +3,22 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vissl_tb.analysis.folders import belongs_to_a_job, run_name
-from vissl_tb.analysis.jobs import JobReport, is_logs_folder, load_job
+from vissl_tb.analysis.experiments import assemble
+from vissl_tb.analysis.folders import belongs_to_a_job, is_logs_folder, run_name
+from vissl_tb.analysis.jobs import Job
+from vissl_tb.analysis.runs import Run, load_run
+from vissl_tb.analysis.verdicts import Process
 from vissl_tb.common.file_names import CSV_FOLDER
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.read.liveness import LivenessChecker
 from vissl_tb.watch.memory import JobMemory
 
 _HUNG_AFTER_SEC = 10.0
+_GOOD = (Process.UNKNOWN, Process.ALIVE, Process.COMPLETED)
 
 
 @dataclass
@@ -22,8 +26,9 @@ class Scan:
     """What one look has found. Folders are absolute paths, as text, since there may be thousands."""
 
     signatures: dict[str, str] = field(default_factory=dict)  # of every log: the sizes and times of its files
-    jobs: dict[str, JobReport] = field(default_factory=dict)  # those that were loaded
-    unreadable: list[str] = field(default_factory=list)
+    runs: dict[str, Run] = field(default_factory=dict)  # those that were loaded
+    jobs: dict[str, Job] = field(default_factory=dict)  # by their main runs
+    unreadable: dict[str, str] = field(default_factory=dict)  # with the reason
 
 
 class _Place:
@@ -41,12 +46,12 @@ class Scanner:
         self._base, self._reporter = base, reporter
         self._hung: dict[str, threading.Thread] = {}  # by the folder that each is stuck in
 
-    def scan(self, folders: Iterable[Path], known: Mapping[str, JobMemory]) -> Scan:
+    def scan(self, folders: Sequence[Path], known: Mapping[str, JobMemory]) -> Scan:
         """Look at all logs, and load those that are not settled, and the logs that their states depend on."""
         scan, checker = Scan(), LivenessChecker()
 
         def load(folder: str) -> list[str]:
-            scan.jobs[folder] = load_job(Path(folder), run_name(Path(folder), self._base), checker)
+            scan.runs[folder] = load_run(Path(folder), run_name(Path(folder), self._base), checker)
             return []
 
         def visit(folder: str) -> list[str]:
@@ -61,14 +66,34 @@ class Scanner:
                 if folder not in known or known[folder].settled_as != signature:
                     changed.append(folder)
             skipped = CSV_FOLDER if files else ""
-            return [it.path for it in entries if it.is_dir(follow_symlinks=False) and it.name != skipped]
+            inner = [it for it in entries if it.name != skipped and it.is_dir()]
+            return [it.path for it in inner if not it.is_symlink() or is_new_target(it.path)]
+
+        def is_new_target(link: str) -> bool:
+            target = Path(link).resolve()
+            is_new = not any(target.is_relative_to(it) or it.is_relative_to(target) for it in targets)
+            targets.extend([target] if is_new else [])
+            return is_new
+
+        def read_stderr(folder: str) -> list[str]:
+            return scan.jobs[folder].stderr_tail[:0]  # it may be on another mount, which may hang
 
         changed: list[str] = []
+        targets = [Path(os.path.realpath(folder)) for folder in folders]
         self._for_each([str(folder) for folder in folders], visit, scan)
         self._for_each(sorted(changed, reverse=True), load, scan)
         self._for_each(_relatives(scan), load, scan)
-        self._reporter.forget(("folder", it) for it in scan.jobs)
-        return Scan(dict(scan.signatures), dict(sorted(scan.jobs.items())), list(scan.unreadable))
+        runs = dict(scan.runs)  # an abandoned thread may yet add to it
+        jobs = (job for experiment in assemble(list(runs.values())) for job in experiment.all_jobs)
+        scan.jobs = dict(sorted((str(job.main.log), job) for job in jobs))
+        self._for_each(
+            [folder for folder, job in scan.jobs.items() if job.process not in _GOOD], read_stderr, scan
+        )
+        for folder in scan.unreadable.keys() & scan.jobs.keys():
+            scan.jobs[folder].stderr_tail = []
+            del scan.unreadable[folder]
+        self._reporter.forget(("folder", it) for it in runs)
+        return Scan(dict(scan.signatures), runs, scan.jobs, dict(scan.unreadable))
 
     def _for_each(self, folders: list[str], work: Callable[[str], list[str]], scan: Scan) -> None:
         """Call `work` for each folder, and for those that it returns."""
@@ -89,7 +114,7 @@ class Scanner:
             folder = folders.pop()
             place.folder_and_time = (folder, time.monotonic())
             if folder in self._hung:
-                scan.unreadable.append(folder)
+                scan.unreadable[folder] = "it does not answer"
                 continue
             try:
                 folders += work(folder)
@@ -97,22 +122,18 @@ class Scanner:
                 self._skip(folder, str(error) or repr(error), scan)
 
     def _skip(self, folder: str, reason: str, scan: Scan) -> None:
-        scan.unreadable.append(folder)
+        scan.unreadable[folder] = reason
         self._reporter.warn(
             ("folder", folder), f"skipping {folder!r}: {reason}. The other jobs are still watched."
         )
 
 
 def _relatives(scan: Scan) -> list[str]:
-    """Return the settled logs that hold a loaded one, or that may have resumed one that needs attention."""
-    outer = {str(parent) for job in scan.jobs.values() for parent in job.log.parents}
-    troubled = {
-        str(job.log.parent)
-        for job in scan.jobs.values()
-        if is_logs_folder(job.log.parent) and job.needs_attention
+    """Return the settled logs that share a job with a loaded one, or may have gone on from one."""
+    outer = {str(parent) for run in scan.runs.values() for parent in run.log.parents} & scan.signatures.keys()
+    ended = {
+        str(it.log.parent) for it in scan.runs.values() if is_logs_folder(it.log.parent) and not it.living
     }
-    return [
-        folder
-        for folder in scan.signatures
-        if folder not in scan.jobs and (folder in outer or (troubled and os.path.dirname(folder) in troubled))
-    ]
+    holders = {*outer, *ended, *scan.runs}
+    settled = scan.signatures.keys() - scan.runs.keys() if holders else ()
+    return [it for it in settled if it in outer or not holders.isdisjoint(map(str, Path(it).parents[:2]))]

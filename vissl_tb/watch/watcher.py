@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vissl_tb.analysis.folders import common_folder
-from vissl_tb.analysis.jobs import relate
+from vissl_tb.analysis.jobs import ask_scheduler
 from vissl_tb.common.reporting import WarningReporter, logger
 from vissl_tb.common.text import counted
 from vissl_tb.watch.delivery import Receiver
@@ -27,9 +27,10 @@ class Watcher:
         receivers: Sequence[Receiver],
         grace_sec: float,
         say: Callable[[str], None],
+        slurm_age_sec: float = 0.0,
     ) -> None:
         self._folders, self._state_file, self._receivers = folders, state_file, receivers
-        self._grace_sec, self._say = grace_sec, say
+        self._grace_sec, self._say, self._slurm_age_sec = grace_sec, say, slurm_age_sec
         self._scanner = Scanner(common_folder(folders), WarningReporter())
         self._memory = state_file.load()
 
@@ -38,7 +39,8 @@ class Watcher:
         memory = self._memory
         scan = self._scanner.scan(self._folders, memory.jobs)
         events = self._news(scan)
-        has_changed = self._forget_removed(scan) or bool(scan.jobs)
+        has_changed = self._forget_removed(scan) or bool(scan.runs or events)
+        has_changed |= self._hand_over_what_is_owed()
         for event in events:
             self._say(format_line(event))
         for receiver in self._receivers if events else ():
@@ -51,16 +53,35 @@ class Watcher:
 
     def _news(self, scan: Scan) -> list[WatchEvent]:
         memory, events = self._memory, []
-        relate(list(scan.jobs.values()))
-        for folder, job in scan.jobs.items():
-            told = memory.jobs.setdefault(folder, JobMemory())
-            # A sub-run has no owner if its job's own log is unreadable, but is still no job.
-            is_sub_run = job.owner is not None or (job.deciding is not None and job.deciding.is_sub_run)
-            if not is_sub_run:
-                is_first_look = not any(_is_inside(folder, seen) for seen in memory.folders)
-                events += news_of(job, told, self._grace_sec, is_first_look=is_first_look)
-            told.settled_as = scan.signatures[folder] if is_sub_run or is_settled(job, told) else ""
+        ask_scheduler(list(scan.jobs.values()), max_age_sec=self._slurm_age_sec)
+        for folder in scan.runs:
+            told, job = memory.jobs.setdefault(folder, JobMemory()), scan.jobs.get(folder)
+            # A sub-run looks like a job if its job's own log is unreadable.
+            if job is None or (job.attempt is not None and job.attempt.is_sub_run):
+                told.settled_as = scan.signatures[folder]
+                continue
+            is_first_look = not any(_is_inside(folder, seen) for seen in memory.folders)
+            events += news_of(job, told, self._grace_sec, is_first_look=is_first_look)
+            told.settled_as = scan.signatures[folder] if is_settled(job, told) else ""
+        for folder in scan.unreadable.keys() - set(memory.unreadable):
+            if "No such file" not in scan.unreadable[folder]:  # it was removed, or is yet to be made
+                message = f"It cannot be read, so it is not watched: {scan.unreadable[folder]}"
+                events.append(WatchEvent(os.path.basename(folder), "unreadable", message=message, log=folder))
+        memory.unreadable = sorted(scan.unreadable)
         return events
+
+    def _hand_over_what_is_owed(self) -> bool:
+        """Give new receivers what was owed to ones that are gone, as when a URL is corrected."""
+        memory, keys = self._memory, [receiver.key for receiver in self._receivers]
+        if keys == memory.receivers or not keys:
+            return False
+        new = [key for key in keys if key not in memory.receivers]
+        gone = [key for key in memory.undelivered if key not in keys]
+        owed = {repr(event): event for key in gone if new for event in memory.undelivered.pop(key)}
+        for key in new if owed else ():
+            memory.undelivered[key] = [*owed.values(), *memory.undelivered.get(key, ())]
+        memory.receivers = keys
+        return True
 
     def _forget_removed(self, scan: Scan) -> bool:
         """Keep the memory as small as the folders. Return whether it has changed."""
@@ -83,9 +104,9 @@ class Watcher:
         owed = self._memory.undelivered.get(receiver.key)
         if not owed:
             return True
-        if not receiver.deliver(owed):
-            message = "vissl_tb: %s did not take %s; trying again at the next look"
-            logger.warning(message, receiver.title, counted(len(owed), "event"))
+        if (reason := receiver.deliver(owed)) is not None:
+            message = "vissl_tb: %s did not take %s (%s); trying again at the next look"
+            logger.warning(message, receiver.title, counted(len(owed), "event"), reason)
             return False
         del self._memory.undelivered[receiver.key]
         self._state_file.save(self._memory)

@@ -55,8 +55,8 @@ def test_random_logs_read_the_same(tmp_path, monkeypatch, seed):
         (tmp_path / f"events.out.tfevents.{number}").write_bytes(random_file(chance))
 
     def read():
-        abandoned = {}
-        return curves_module.read_columns(tmp_path, joins_scalars=False, abandoned=abandoned), abandoned
+        reader = curves_module.CurveReader(tmp_path, joins_scalars=False)
+        return reader.read(), reader.abandoned
 
     in_bulk = read()
     monkeypatch.setattr(curves_module, "BulkDecoder", Decoder)

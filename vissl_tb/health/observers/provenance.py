@@ -64,7 +64,8 @@ def _look_up(pid: int, folder: str, command: str, stderr: str) -> "Future[Proven
     def ask() -> ProvenanceNote:
         note = ProvenanceNote(command, stderr, _git(folder, "rev-parse", "HEAD"))
         note.has_changes = bool(note.commit and _git(folder, "status", "--porcelain", "--untracked-files=no"))
-        return replace(note, stderr=stderr or slurm.stderr_of_this_job())
+        jobs_stderr, ends_at = slurm.stderr_and_end_of_this_job()
+        return replace(note, stderr=stderr or jobs_stderr, ends_at=ends_at)
 
     return in_background(ask)
 

@@ -131,6 +131,11 @@ class TrainerCallback(pl.Callback):
             self._hook.on_epoch_end(self._stepped_at)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
+        if any(
+            getattr(it, "stopped_epoch", 0) or getattr(it, "stopping_reason_message", "")
+            for it in trainer.callbacks
+        ):
+            self._hook.note_early_stop()
         self._stepped_at = None
         self._stopping.close()
         internals.stop_watching_fetches(trainer)

@@ -9,9 +9,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from vissl_tb.log.format.entries import HPARAMS_TAG, Points
 from vissl_tb.log.format.framing import frame
-from vissl_tb.log.format.notes import WRITER_NAME, HparamsNote, Note, format_body
+from vissl_tb.log.format.notes import WRITER_NAME, ArgsNote, HparamsNote, Note, format_body
 
 _LAST_STEP = (1 << 63) - 1
+_LONGEST_ARGS = 1 << 16
 _OURS = SourceMetadata(writer=WRITER_NAME)
 
 
@@ -71,8 +72,10 @@ def checksum_of(value: Summary.Value) -> float:
     return float(crc32c(value.SerializeToString(deterministic=True)))
 
 
-def hparams_note(event: Event) -> HparamsNote | None:
+def hparams_note(event: Event) -> HparamsNote | ArgsNote | None:
     """Return the hyperparameters that an event holds, or None."""
+    for text in (it.tensor.string_val[:1] for it in event.summary.value if it.tag == "args/text_summary"):
+        return ArgsNote(b"".join(text)[:_LONGEST_ARGS].decode(errors="replace"))
     value = next((value for value in event.summary.value if value.tag == HPARAMS_TAG), None)
     if value is None:
         return None

@@ -43,6 +43,13 @@ class StartNote:
     parent: str = ""  # for a branch: the relative path of the log whose history it begins with
     named_step: int | None = None  # the `start_step` or `purge_step` that the program gave
     resumed_from: str = ""  # the id of the job that saved the loaded state
+    # These tell the job from others with its id, and name it as SLURM's commands do.
+    cluster: str = ""
+    user_id: int | None = None
+    array_task: str = ""  # as in "4100_3"
+    slurm_step: str = ""
+    gpu_count: int | None = None  # of the whole job
+    is_plain: bool = False  # a plain writer, with no hook
     # With these, a note that is missing is evidence too.
     tells_exit: bool = False  # an `ExitNote` follows the `StopNote`, unless the process is killed
     tells_saves: bool = False  # each checkpoint leaves a `SavedNote`
@@ -62,7 +69,8 @@ class StopNote:
     ended: str = "closed"  # or "signalled"
     cause: str = ""  # the name of the signal or of the exception
     last_step: int | None = None  # the last one that was run, which may not have been logged
-    at_exit: bool = False  # the program did not close it, but just ended
+    at_exit: bool = False  # the program did not close it, but just ended, with a code that we could not see
+    is_early_stop: bool = False  # the framework has ended the training before `max_steps`, on purpose
 
 
 @dataclass
@@ -119,6 +127,7 @@ class ProvenanceNote:
     stderr: str = ""
     commit: str = ""
     has_changes: bool = False  # tracked files differ from the commit
+    ends_at: float | None = None  # the job's time limit
 
 
 @dataclass
@@ -198,6 +207,13 @@ class HparamsNote:
 
 
 @dataclass
+class ArgsNote:
+    """Hugging Face's training arguments. The decoder makes one of these from its text `args`."""
+
+    as_json: str = "{}"
+
+
+@dataclass
 class HparamsCallNote:
     """Names a call of `add_hparams` that went into this run, so that a resume does not add it again."""
 
@@ -241,6 +257,7 @@ NoteBody = (
     | AlertNote
     | SubRunNote
     | HparamsNote
+    | ArgsNote
     | HparamsCallNote
     | CopiedHistoryNote
     | FirstRewindNote

@@ -25,6 +25,8 @@ class AttemptInfo(StartNote):
     foreign: bool = False  # another writer wrote it, such as torch's
     first_write: float | None = None  # when `first_step` was logged
     last_point_at: float | None = None
+    longest_pause_sec: float = 0.0  # between two points
+    is_early_stop: bool = False
     provenance: ProvenanceNote = field(default_factory=ProvenanceNote)
     time_spent: TimeSpentNote = stored_as("spent", default_factory=TimeSpentNote)
     folded: int = 0  # how many later attempts this entry also stands for

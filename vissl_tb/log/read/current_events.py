@@ -8,7 +8,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,13 +16,37 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.log.format.decoder import Decoder
 from vissl_tb.log.format.entries import Points, Stepless
+from vissl_tb.log.format.events import note_event
+from vissl_tb.log.format.notes import (
+    AlertNote,
+    ClockNote,
+    ExitNote,
+    Note,
+    ProvenanceNote,
+    ReopenNote,
+    RewindNote,
+    StartNote,
+    StopNote,
+    SubRunNote,
+)
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import Damage, Position, read_file
 from vissl_tb.log.read.rewind import Rewind, UpcomingRewinds
-from vissl_tb.log.read.timeline import Timeline
+from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
 
 _CHUNK_RECORDS = 256
+_ABOUT_ATTEMPTS = (
+    StartNote
+    | StopNote
+    | ReopenNote
+    | ExitNote
+    | ClockNote
+    | RewindNote
+    | ProvenanceNote
+    | AlertNote
+    | SubRunNote
+)
 
 
 class _Chunk(NamedTuple):
@@ -45,6 +69,7 @@ class CurrentEvents:
     wanted: Callable[[str, int], bool] | None = None  # asked once for each surviving point, in order
     on_bytes: Callable[[int], None] = lambda count: None  # for a progress bar
     on_damage: Callable[[Damage], None] = lambda damage: None
+    keeps_attempts: bool = False  # also give the notes that say what ran, and how it ended
 
     def __post_init__(self) -> None:
         self.attempts = 0
@@ -99,6 +124,8 @@ class CurrentEvents:
                     self._upcoming.pass_one()
                 elif isinstance(change, Stepless) and change.is_content and self._is_chosen(timeline):
                     yield payload
+                elif self.keeps_attempts and self._is_chosen(timeline):
+                    yield from _without_rewind(change)
             if steps and self._is_chosen(timeline):
                 yield from self._filter_event(payload, steps, sorter)
 
@@ -145,6 +172,15 @@ class CurrentEvents:
                     self._ends[path] = offset = part.end.offset
                     for first in range(0, len(part.payloads), _CHUNK_RECORDS):
                         yield _Chunk(part.payloads[first : first + _CHUNK_RECORDS], timeline)
+
+
+def _without_rewind(change: Change) -> Iterator[bytes]:
+    """Yield a note about an attempt, in a form that hides no point."""
+    if isinstance(change, AttemptStart) and change.note is not None:
+        change = Note(0, change.wall_time, False, replace(change.note, named_step=change.start_step))
+    if isinstance(change, Note) and isinstance(body := change.body, _ABOUT_ATTEMPTS):
+        body = RewindNote(start_step=body.start_step) if isinstance(body, RewindNote) else body
+        yield note_event(Note(0, change.wall_time, False, body)).SerializeToString()
 
 
 def _with_only(payload: bytes, tags: set[str]) -> bytes:

@@ -70,8 +70,7 @@ def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
             _add_attempt(account, attempt, began, total, kept / steps if steps > 0 else None)
         for name, section_sec in attempt.time_spent.section_sec.items():
             sections[name] = sections.get(name, 0.0) + section_sec
-        if attempt.time_spent.uses_gpu:
-            gpu_seconds += total * (attempt.world_size or 1)
+        gpu_seconds += total * (attempt.gpu_count or attempt.time_spent.uses_gpu * (attempt.world_size or 1))
         seconds.queued += attempt.folded_gap_sec
         if next_began is not None:
             seconds.queued += max(0.0, next_began - attempt.last_write)
@@ -86,8 +85,16 @@ def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
     if all(attempt.foreign and attempt.last_step is None for attempt in attempts):
         return TimeAccount(restarts, None, None, steps_lost, seconds, gpu_hours, sections, by_attempt[::-1])
     goodput = seconds.useful / seconds.allocated if seconds.allocated else 1.0
+    is_known = not all(attempt.foreign for attempt in attempts)  # other writers do not say when they ran
     return TimeAccount(
-        restarts, sum(steps_lost), goodput, steps_lost, seconds, gpu_hours, sections, by_attempt[::-1]
+        restarts,
+        sum(steps_lost),
+        goodput if is_known else None,
+        steps_lost,
+        seconds,
+        gpu_hours,
+        sections,
+        by_attempt[::-1],
     )
 
 

@@ -6,6 +6,7 @@ they are scanned instead.
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from google_crc32c import value as crc32c
 
-from vissl_tb.common.file_names import INDEX_NAME
+from vissl_tb.common.file_names import HEARTBEAT_NAME, INDEX_NAME, OWNER_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.typed_json import from_json, stored_as, to_json
 from vissl_tb.log.format.notes import FORMAT_VERSION
@@ -23,6 +24,7 @@ from vissl_tb.log.read.records import BEGINNING, Damage, Position
 
 _LARGEST_INDEX = 64 << 20
 _FINGERPRINT_BYTES = 64
+_BULK_BYTES = 1 << 15
 _SHORT_SCAN_BYTES = 4 << 20
 _USABLE_VERSIONS = (FORMAT_VERSION, 3)  # version 3 lacks only fields whose defaults are safe
 
@@ -58,10 +60,12 @@ def extent_of(path: Path, size: int, offset: int) -> Extent:
         return Extent(path.name, size, offset, crc32c(file.read(min(offset, _FINGERPRINT_BYTES))))
 
 
-def load_index(directory: Path, on_damage: Callable[[Damage], None] = lambda _: None) -> Index:
-    """Return the log as it is now: the saved index if it can be trusted, plus all later records."""
+def load_index(
+    directory: Path, on_damage: Callable[[Damage], None] = lambda _: None, known: Index | None = None
+) -> Index:
+    """Return the log as it is now: the `known` or saved index if it fits, plus all later records."""
     paths = event_files(directory)
-    index = _read(directory / INDEX_NAME)
+    index = known or _read(directory / INDEX_NAME)
     if index is None or not _matches(index.extents, paths):
         index = Index()
     elif len(index.extents) == len(paths) and paths[-1].stat().st_size == index.extents[-1].offset:
@@ -86,7 +90,12 @@ def read_new_records(
     ends: dict[str, int] = {}
     tails: dict[str, int] = {}
     damaged = {extent.name for extent in index.extents if not extent.is_undamaged}
-    for change in index.overview.timeline().read(directory, index.end):
+    timeline = index.overview.timeline()
+    if _is_long_and_foreign(directory, index):
+        from vissl_tb.log.format.bulk_decoder import BulkDecoder  # NumPy is slow to import
+
+        timeline.decoder = BulkDecoder()
+    for change in timeline.read(directory, index.end):
         index.overview.apply(change)
         if isinstance(change, Position):
             ends[change.file] = change.offset
@@ -99,6 +108,17 @@ def read_new_records(
         for name, end in ends.items()
     ]
     return index
+
+
+def _is_long_and_foreign(directory: Path, index: Index) -> bool:
+    """Return whether to read in bulk, which loses the clock.
+
+    Each writer of ours leaves a file beside its log.
+    """
+    if index.extents or any((directory / name).exists() for name in (HEARTBEAT_NAME, OWNER_NAME, INDEX_NAME)):
+        return False
+    size = sum(path.stat().st_size for path in event_files(directory))
+    return size > (_BULK_BYTES if "numpy" in sys.modules else 8 * _BULK_BYTES)
 
 
 def save_index(directory: Path, index: Index) -> None:

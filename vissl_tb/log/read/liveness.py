@@ -61,6 +61,8 @@ class LivenessChecker:
         log, on_this_host = newest_file.parent, is_alive(writer, newest_file)
         if on_this_host is False or writer.process_started_at is None:
             return Liveness.ALIVE if on_this_host else Liveness.DEAD
+        if writer.is_sub_run:  # its process beats in the main run
+            log = next((it for it in log.absolute().parents[:3] if (it / HEARTBEAT_NAME).exists()), log)
         try:
             with open(log / HEARTBEAT_NAME, "rb") as file:  # opening makes NFS ask its server
                 status, folder = os.fstat(file.fileno()), file.read(4096)

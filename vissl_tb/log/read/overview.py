@@ -3,14 +3,22 @@
 This is all that is needed to resume a log or to describe it. The index file is a saved `LogOverview`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 from vissl_tb.common.typed_json import stored_as
-from vissl_tb.log.format.entries import ALERTS_TAG, HPARAMS_PREFIX, TIMED_PREFIXES, Points
+from vissl_tb.log.format.entries import (
+    ALERTS_TAG,
+    HPARAMS_PREFIX,
+    TIMED_PREFIXES,
+    Column,
+    Points,
+    ScalarColumns,
+)
 from vissl_tb.log.format.notes import (
     AlertNote,
+    ArgsNote,
     ClockNote,
     CopiedHistoryNote,
     ExitNote,
@@ -69,6 +77,7 @@ class LogOverview:
     has_copied_history: bool = stored_as("is_restated", default=False)  # a branch has its parent's points
     _summaries: dict[str, TagSummary] = stored_as("summaries", default_factory=dict)
     hparams_json: str | None = None
+    args_json: str | None = None  # as in the latest `ArgsNote`
     hparams_calls: list[str] = field(default_factory=list)  # as the `HparamsCallNote`s say
     saves: list[SavedNote] = field(default_factory=list)  # the latest ones that no resume has abandoned
     threads: dict[str, str] = field(default_factory=dict)  # by tag, as the `ThreadNote`s say
@@ -126,6 +135,8 @@ class LogOverview:
     def apply(self, change: Change) -> None:
         if isinstance(change, Points):
             self.add_points(change)
+        elif isinstance(change, ScalarColumns):
+            self._add_columns(change.by_tag)
         elif isinstance(change, Position):
             self.step_ranges.close(change, len(self.latest))
         elif isinstance(change, AttemptStart):
@@ -160,6 +171,8 @@ class LogOverview:
         # Copied points are no attempt's work. Other writers' texts and graphs mostly have no real step.
         if self._is_in_copied_history or (not scalar and (attempt.foreign or tags[0] == ALERTS_TAG)):
             return
+        if wall_time - (attempt.last_point_at or wall_time) > attempt.longest_pause_sec:
+            attempt.longest_pause_sec = wall_time - (attempt.last_point_at or wall_time)
         attempt.last_point_at = wall_time
         if wall_time > attempt.last_write:
             attempt.last_write = wall_time
@@ -196,8 +209,30 @@ class LogOverview:
         self.non_scalar_tags += sorted(new.difference(self.non_scalar_tags)) if new else ()
         has_clock = self._attempts[-1].has_clock and not self._is_in_copied_history
         off_clock = {tag for tags in {it[2] for it in events if it[5] is not None} for tag in tags}
+        self._sum_up(columns_of(events), has_clock=has_clock, off_clock=off_clock)
+
+    def _add_columns(self, packed: Mapping[str, Column]) -> None:
+        """Take in scalars that were read in bulk, and so have no clock."""
+        self._summarize()
+        attempt, columns, steps = self._attempts[-1], {}, list[int]()
+        for tag, (packed_steps, values, wall_times) in packed.items():
+            if (listed := list(packed_steps)) != steps:
+                steps, is_sorted = listed, listed == sorted(listed)
+                for step in (min(steps), max(steps)):
+                    self.step_ranges.cover(step)
+            columns[tag] = Column(steps, list(values), wall_times)
+            highest = self.highest(tag)
+            if not is_sorted or (highest is not None and highest > steps[0]):
+                self.unordered += [tag] if tag not in self.unordered else []
+                self.ceilings[tag] = max(max(steps), LOWEST if highest is None else highest)
+            self._latest[tag] = steps[-1], values[-1]
+            attempt.last_point_at = attempt.last_write = max(attempt.last_write, wall_times[-1])
+        self.top = max(self.top, self.step_ranges.high)
+        self._sum_up(columns, has_clock=False, off_clock=set())
+
+    def _sum_up(self, columns: Mapping[str, Column], *, has_clock: bool, off_clock: set[str]) -> None:
         counted: Sequence[int] = ()
-        for tag, column in columns_of(events).items():
+        for tag, column in columns.items():
             if column.steps != counted:  # the tags of one event share their steps
                 counted, spread = column.steps, StepSpread.of(column.steps)
             old = self._summaries.get(tag) or TagSummary.before(column)
@@ -293,6 +328,8 @@ class LogOverview:
         elif isinstance(body, SumsNote):
             self.has_sums = True
             self.step_ranges.cover(body.step)
+        elif isinstance(body, ArgsNote):
+            self.args_json = body.as_json
         elif isinstance(body, ThreadNote):
             self.threads |= dict.fromkeys(body.tags, body.name)
         elif isinstance(body, HparamsCallNote):
@@ -307,7 +344,7 @@ class LogOverview:
 
     def _add_to_attempt(self, attempt: AttemptInfo, note: Note) -> None:
         body = note.body
-        if isinstance(body, TimeSpentNote | StopNote | ExitNote):
+        if isinstance(body, TimeSpentNote | StopNote):
             attempt.last_write = max(attempt.last_write, note.wall_time)
         if isinstance(body, RewindNote):
             if body.archive and not body.goes_on:
@@ -326,6 +363,7 @@ class LogOverview:
             attempt.time_spent = body
         elif isinstance(body, StopNote):
             attempt.ended, attempt.cause, attempt.at_exit = body.ended, body.cause, body.at_exit
+            attempt.is_early_stop = body.is_early_stop
             if body.last_step is not None:
                 self._advance(body.last_step, note.wall_time)
         elif isinstance(body, ReopenNote):

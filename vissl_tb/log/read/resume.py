@@ -92,16 +92,23 @@ def rewind_to_step(step: int, history: History) -> Rewind:
 
 def redone_by(later: History, history: History) -> Rewind:
     """Return what a later job with a log of its own has redone of this one."""
+    new = {tag: range(it.lowest, it.highest + 1, it.usual_stride) for tag, it in later.tags.items()}
     named = [it.start_step for it in later.attempts if it.start_step is not None and not it.means_to_train]
-    if named:
-        return rewind_to_step(min(named), history)
-    new = {
-        tag: range(it.lowest, it.highest + 1, it.usual_stride)[:PATIENCE_POINTS]
-        for tag, it in later.tags.items()
+    if named and not later.attempts[0].foreign:
+        rewinds = dict(rewind_to_step(min(named), history).by_tag)
+    else:
+        plan = _plan_at_points(
+            AtPoints({tag: it[:PATIENCE_POINTS] for tag, it in new.items()}, True), history
+        )
+        rewinds = (
+            dict.fromkeys(plan.tags, LOWEST) if plan and plan.starts_over else plan.rewinds if plan else {}
+        )
+    # A tag that the plan does not know of, as in a sub-run by epochs, goes on from its first new point.
+    shared = new.keys() & history.tags.keys()
+    firsts = {
+        tag: new[tag][0] for tag in shared if history.tags[tag].lowest < new[tag][0] and len(new[tag]) > 1
     }
-    plan = _plan_at_points(AtPoints(new, is_final=True), history) or Plan()
-    firsts = {tag: it[0] for tag, it in new.items() if it and it[0] >= plan.replaceable.get(tag, NEVER)}
-    return Rewind(by_tag=firsts | plan.rewinds)
+    return Rewind(by_tag=firsts | rewinds)
 
 
 def _plan_at_step(start: AtStep, history: History) -> Plan | None:

@@ -47,6 +47,8 @@ class TagSummary(NamedTuple):
     is_on_clock: bool = False  # each point's step was the clock
     first_step: int = 0  # in the last attempt that wrote it
     first_write: float = 0.0  # when that step was logged
+    minimum_step: int | None = None
+    maximum_step: int | None = None
 
     @classmethod
     def before(cls, column: Column) -> "TagSummary":
@@ -84,8 +86,8 @@ class TagSummary(NamedTuple):
             attempt,
             min(self.minimum, low),
             max(self.maximum, high),
-            not replaces and (self.is_minimum_exact or low <= self.minimum),
-            not replaces and (self.is_maximum_exact or high >= self.maximum),
+            not replaces and (self.is_minimum_exact or low < self.minimum),
+            not replaces and (self.is_maximum_exact or high > self.maximum),
             run if finite else run + self.non_finite_run,
             self.has_been_finite or bool(finite),
             min(self.first_time, column.wall_times[0]),  # another host's clock may be behind
@@ -94,6 +96,8 @@ class TagSummary(NamedTuple):
             self.is_on_clock and is_on_clock,
             self.first_step if goes_on else column.steps[0],
             self.first_write if goes_on else column.wall_times[0],
+            column.steps[values.index(low)] if low < self.minimum else self.minimum_step,
+            column.steps[values.index(high)] if high > self.maximum else self.maximum_step,
         )
 
     def after(self, earlier: "TagSummary") -> "TagSummary":
@@ -120,8 +124,12 @@ class TagSummary(NamedTuple):
         return self._replace(
             highest=step - 1,
             points=points,
-            is_minimum_exact=False,
-            is_maximum_exact=False,
+            is_minimum_exact=self.is_minimum_exact
+            and self.minimum_step is not None
+            and self.minimum_step < step,
+            is_maximum_exact=self.is_maximum_exact
+            and self.maximum_step is not None
+            and self.maximum_step < step,
             non_finite_run=max(0, self.non_finite_run - (self.points - points)),
         )
 

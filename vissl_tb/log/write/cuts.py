@@ -76,7 +76,7 @@ class ResumingFolder:
         return self._may_follow(other) and all(self._likeness(it) < self._likeness(other) for it in rivals)
 
     def _likeness(self, other: "ResumingFolder") -> int:
-        return len(os.path.commonprefix([self._path, other._path]))  # noqa: RUF071
+        return len(os.path.commonprefix([self._path, other._path]))
 
     def _may_follow(self, other: "ResumingFolder") -> bool:
         """Return False for another trial, which has its own checkpoints: the same tags, or a distant path."""

@@ -311,7 +311,9 @@ class RunWriter:
             self.file.add(frame(with_clock(event.SerializeToString(), points.clock)))
             if hparams := hparams_note(event):
                 self.overview.apply(make_note(hparams))
-        elif (hparams := hparams_note(event)) and self._gate is not None:  # an evaluation changes none
+        elif (
+            isinstance(hparams := hparams_note(event), HparamsNote) and self._gate is not None
+        ):  # an evaluation changes none
             self._replace_hparams(hparams)
 
     def _append_scalars(self, points: Points, on_repeat: OnRepeat) -> None:
