@@ -164,3 +164,38 @@ def stitch(scratch):
         f"{took[3000] / took[300]:.3g}x the time",
         "linear: 10x",
     )
+
+
+def launch(scratch):
+    from support.projects import commit_all, make_project, write
+    from support.slurm import Slurm, missing_programs
+
+    if missing_programs():
+        return
+    make_project(scratch)
+    write(scratch, {f"package/{number // 50}/{number}.py": f"X = {number}\n" * 500 for number in range(2000)})
+    commit_all(scratch)
+    words = [sys.executable, "-m", "vissl_tb", "launch", "job.yaml", "--multirun", "SEED=range(100)"]
+    words += ["SLURM.USE_SLURM=true", "SLURM.ADDITIONAL_PARAMETERS.hold=true"]
+    slurm = Slurm()
+    try:
+        slurm.start()
+        first, again = (duration(seconds_of(partial(slurm.run, *words, cwd=scratch))) for _ in range(2))
+        assert len(slurm.run("squeue", "-hr").stdout.splitlines()) == 100
+    finally:
+        slurm.stop()
+    assert len(list(scratch.glob("out/submitit/code/*"))) == 1
+    yield "`launch` of 100 jobs from 2,000 files, on SLURM", first, f"again: {again}", first, "under 5 s"
+
+
+def readers(scratch, steps=25_000):
+    """Time the commands against `read_dataframe`, which does little beside decoding."""
+    ours, torchs = (timed(scratch, kind, partial(_fill, steps))[2] for kind in ("writer", "torch"))
+    many = _copies([timed(scratch, "torch", partial(_fill, 500))[2]], scratch / "many", 100)
+    for name, log in (("our log", ours), ("torch's log", torchs), ("100 short logs of torch's", many)):
+        vissl_tb.read_dataframe(log)
+        frame = median(seconds_of(partial(vissl_tb.read_dataframe, log)) for _ in range(3))
+        for words, target in ((["runs"], "1x"), (["export", "-o", scratch / "table.csv"], "3x")):
+            took = median(_command(words[0], log, *words[1:]) for _ in range(3))
+            against = f"`read_dataframe`: {duration(frame)}"
+            yield f"`{words[0]}` of {name}", duration(took), against, f"{took / frame:.2g}x the time", target

@@ -177,6 +177,63 @@ def training_loop(scratch, pairs=1000, steps=4):
     yield work, ours, f"no logging: {duration(bare)}", f"{(added + behind) / bare:+.2%}", "+0.7%"
 
 
+def on_step(scratch, steps=1500):
+    """Time the call alone: after a real step, which empties the CPU's caches, and in a tight loop."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+    optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0.0), torch.randn(512, 256)
+    metrics, cold = dict.fromkeys(TAGS, 0.5), []
+
+    def tight(first):
+        for step in range(first, first + 1000):
+            hook.on_step(step, metrics, batch_size=32)
+
+    with vissl_tb.TensorboardHook(scratch, log_frequency=1) as hook:
+        hook.on_start(0, optimizer=optimizer, max_steps=10**6)
+        for step in range(steps):
+            metrics[TAGS[0]] = loss = model(inputs).square().mean()
+            loss.backward()
+            optimizer.step()
+            started = time.perf_counter()
+            hook.on_step(step, metrics, batch_size=32)
+            cold.append(time.perf_counter() - started)
+        warm = (
+            median(seconds_of(partial(tight, first)) for first in range(steps, steps + 31_000, 1000)) / 1000
+        )
+    for work, took in (("`on_step` after a real step", median(cold)), ("`on_step` in a tight loop", warm)):
+        yield work, duration(took), "", duration(took), ""
+
+
+def _writer_for_each_point(scratch, count):
+    def times_in(folder):
+        def log_one(step):
+            writer = SummaryWriter(str(scratch / folder))
+            writer.add_scalar("loss", 0.5, step)
+            writer.close()
+
+        return [seconds_of(partial(log_one, step)) for step in range(count)]
+
+    from vissl_tb.injection.patches import patch
+
+    stock = times_in("stock")
+    patch(torch.utils.tensorboard.writer)
+    with redirect_stderr(io.StringIO()):
+        ours = times_in("ours")
+    assert len(vissl_tb.read_scalars(scratch / "ours")["loss"]) == count
+    return median(ours[-count // 10 :]), median(ours[: count // 10]), median(stock)
+
+
+def writer_for_each_point(scratch, count=1000):
+    last, first, stock = Child(_writer_for_each_point, scratch, count).result()
+    work, result = "A writer for each of 1,000 points, under `run`", f"{last / stock:.2g}x the time"
+    yield (
+        work,
+        duration(last),
+        f"torch: {duration(stock)}; at first: {duration(first)}",
+        result,
+        "3x, and flat",
+    )
+
+
 def section(scratch, count=100_000):
     def work():
         for _ in range(count):

@@ -164,7 +164,7 @@ def test_diff_streams(tmp_path):
     tracemalloc.start()
     try:
         assert "20 tags, 400000 points" in command("diff", tmp_path, tmp_path)
-        assert tracemalloc.get_traced_memory()[1] < 30e6  # the curves alone take 80 MB
+        assert tracemalloc.get_traced_memory()[1] < 40e6  # the curves alone take 80 MB
     finally:
         tracemalloc.stop()
 

@@ -14,6 +14,7 @@ from support.commands import command
 from support.health import blamed
 from support.logs import csv_curve, curves, event_files
 from support.processes import DEMO_CONFIG, PROGRAMS, ROOT, wait_for
+from support.projects import MODEL, loss_by_experiment, make_project, unbroken_loss, write
 from support.slurm import Slurm, missing_programs
 
 pytestmark = pytest.mark.slow
@@ -225,3 +226,54 @@ def test_the_watcher_passes_over_a_preemption_and_tells_a_crash_loop_once(slurm,
     finally:
         for helper in helpers:
             helper.kill()
+
+
+def test_a_sweep_ends_on_pinned_code_after_preemptions_and_a_crash(slurm, tmp_path):
+    write(make_project(tmp_path), {"hold": "", "crash-0.2-1": ""})
+    sweep = [*VISSL_TB, "launch", "job.yaml", "--multirun", "LR=0.1,0.2,0.3", "SEED=0,1"]
+    sweep += ["SLURM.USE_SLURM=true", "SLURM.ARRAY_PARALLELISM=3"]
+
+    def launch():
+        return slurm.run(*sweep, cwd=tmp_path).stdout
+
+    def wait_until_idle():
+        wait_for(lambda: not slurm.run("squeue", "-h").stdout, seconds=300, interval=0.5)
+
+    assert len(set(re.findall(r"submitted as job (\d+)_\d", launch()))) == 1
+    write(tmp_path, {"model.py": "not Python"})
+    wait_for(lambda: len(list(tmp_path.glob("out/*/waiting"))) == 3, 200)
+    assert launch().count(": left (") == 6
+    slurm.preempt()
+    wait_for(lambda: "RUNNING" not in slurm.run("squeue", "-h", "-plow", "-o%T").stdout, interval=0.1)
+    (tmp_path / "hold").unlink()
+    wait_until_idle()
+    write(tmp_path, {"model.py": MODEL})
+    (tmp_path / "crash-0.2-1").unlink()
+    assert re.findall(r"(.*): submitted as", launch()) == ["out/LR=0.2,SEED=1"]
+    wait_until_idle()
+    assert launch().count("is finished") == 6
+    assert loss_by_experiment(tmp_path / "out") == {
+        f"LR={lr},SEED={seed}": pytest.approx(unbroken_loss(lr, seed))
+        for lr in (0.1, 0.2, 0.3)
+        for seed in (0, 1)
+    }
+    rows = slurm.run(*VISSL_TB, "runs", tmp_path / "out").stdout
+    assert (rows.count("LR="), rows.count("finished")) == (6, 6)
+    jobs = json.loads(command("runs", tmp_path / "out", "--json"))
+    assert sorted(len(job["attempts"]) for job in jobs) == [1, 1, 1, 1, 2, 2, 2]
+    groups = json.loads(command("runs", tmp_path / "out", "--across=SEED", "--metric=loss", "--json"))
+    assert [(it["metrics"]["loss"]["n"], it["metrics"]["loss"]["mean"]) for it in groups] == [
+        (2, pytest.approx(1.5 * unbroken_loss(lr, 0)[-1])) for lr in (0.1, 0.2, 0.3)
+    ]
+
+
+def test_a_command_is_requeued_at_the_time_limits_warning(slurm, tmp_path):
+    script = 'echo "$RANK" >> starts; [ "$SLURM_RESTART_COUNT" ] || sleep 300'
+    write(make_project(tmp_path), {"job.sh": script})
+    launch = [*VISSL_TB, "launch", "job.yaml", "SLURM.USE_SLURM=true", "DISTRIBUTED.NUM_NODES=2"]
+    job = slurm.run(*launch, "--", "bash", "job.sh", cwd=tmp_path).stdout.split()[2]
+    write(tmp_path, {"job.sh": "false"})
+    wait_for(lambda: (tmp_path / "starts").exists() and len((tmp_path / "starts").read_text().split()) == 2)
+    slurm.run("scancel", "--signal=USR2", job)
+    slurm.wait_for_state(job, "COMPLETED")
+    assert sorted((tmp_path / "starts").read_text().split()) == ["0", "0", "1", "1"]

@@ -156,7 +156,7 @@ def test_a_bad_url_is_refused_without_being_shown(jobs):
 
 def test_a_hung_or_damaged_log_is_told(tmp_path, jobs, look, monkeypatch, warned):
     monkeypatch.setattr(scan, "_HUNG_AFTER_SEC", 0.5)
-    for name in ("damaged", "hung", "other"):
+    for name in ("damaged", "other", "hung"):
         train(jobs, name, ending="raise")
     event_files(jobs / "tb_logs/damaged")[0].write_bytes(b"nonsense" * 10)
     (index := jobs / "tb_logs/hung/vissl_tb.index").unlink()

@@ -11,10 +11,16 @@ from pathlib import Path
 from vissl_tb.analysis.damage import warn_of_damage
 from vissl_tb.analysis.export import Selection
 from vissl_tb.analysis.folders import matches
-from vissl_tb.common.file_names import COPIED_EVENT_FILE, PROJECTOR_CONFIG_NAME, UNFINISHED_COPY_NAME
+from vissl_tb.common.file_names import (
+    COPIED_EVENT_FILE,
+    LAUNCHED_NAME,
+    PROJECTOR_CONFIG_NAME,
+    UNFINISHED_COPY_NAME,
+)
 from vissl_tb.common.reporting import InputError, logger
 from vissl_tb.log.layout import find_logs
 from vissl_tb.log.read.current_events import CurrentEvents
+from vissl_tb.log.submission import write_submission
 from vissl_tb.log.write.appender import publish
 from vissl_tb.log.write.projector import copy_embeddings, has_embeddings_in_a_checkpoint
 
@@ -74,6 +80,8 @@ def compact(selection: Selection, target: Path, thinning: Thinning, on_bytes: Ca
         except sqlite3.OperationalError as error:
             raise InputError(f"cannot sort in the temporary folder: {error}") from None
         copy_embeddings(segments[-1].run.log, target / name)
+        if (launch := segments[-1].run.launch) is not None:
+            write_submission(target / name, launch, LAUNCHED_NAME)
         written += 1
     marker.unlink(missing_ok=True)
     for config in selection.folder.rglob(PROJECTOR_CONFIG_NAME):

@@ -10,6 +10,7 @@ An experiment is the jobs that went on from one another, with their sub-runs. A 
 Only names and indexes are read.
 """
 
+import glob
 import os
 import re
 from collections import Counter, defaultdict
@@ -27,13 +28,14 @@ from vissl_tb.analysis.folders import (
     logs_under,
     run_name,
 )
-from vissl_tb.analysis.hparams import Hparams, hparams_in_path
+from vissl_tb.analysis.hparams import Hparams, hparams_in_path, parse_value
 from vissl_tb.analysis.jobs import Job, ask_scheduler
 from vissl_tb.analysis.roles import jobs_of
 from vissl_tb.analysis.runs import Role, Run, load_run
 from vissl_tb.analysis.segments import MetricValue, statistic_of, value_at
 from vissl_tb.common.file_names import LOGS_FOLDER
 from vissl_tb.common.reporting import InputError, logger
+from vissl_tb.common.secrets import masked_value
 from vissl_tb.common.text import natural_order, path_component
 from vissl_tb.log.format.entries import HPARAMS_PREFIX
 from vissl_tb.log.layout import find_logs
@@ -105,7 +107,11 @@ class Experiment:
 
     @cached_property
     def hparams(self) -> Hparams:
-        """Return the latest ones that any of its runs states."""
+        """Return the latest ones that any of its runs states, and those that it was launched with."""
+        overrides = self.job.main.launch.overrides if self.job.main.launch else {}
+        given = self._hparams_in_path | {
+            key: masked_value(key, parse_value(it)) for key, it in overrides.items()
+        }
         for job in reversed(self.jobs):
             runs = [run for run in job.runs if run.is_counted]
             ranked = [
@@ -115,8 +121,8 @@ class Experiment:
                 ),
             ]
             if stated := next((run.hparams for run in ranked if run.hparams), None):
-                return self._hparams_in_path | stated
-        return self._hparams_in_path
+                return given | stated
+        return given
 
     @cached_property
     def tags(self) -> dict[str, tuple[str, str]]:
@@ -259,6 +265,22 @@ def jobs_with_id(job_id: str, under: Path) -> list[Job]:
     return having[0]
 
 
+def jobs_in(log_of: Callable[[str], Path]) -> list[Job]:
+    """Return the jobs that log where `log_of(job id)` says, oldest first, each named by its folder."""
+    one, other = log_of("1").parts, log_of("2").parts
+    pattern = os.path.join(
+        *(glob.escape(part) if part == same else "*" for part, same in zip(one, other, strict=True))
+    )
+    checker, jobs = LivenessChecker(), []
+    for folder in (Path(it) for it in glob.glob(pattern) if os.path.isdir(it)):
+        runs = [
+            load_run(log, run_name(log, folder.parent), checker)
+            for log in find_logs(folder, belongs_to_a_job)
+        ]
+        jobs += [job for job in jobs_of(runs) if job.main.log == folder]
+    return sorted(jobs, key=lambda job: job.main.launch.submitted_at if job.main.launch else job.began)
+
+
 def assemble(runs: Sequence[Run], *, stitch: bool = False) -> list[Experiment]:
     """Arrange loaded runs into experiments, in the order of their names."""
     jobs = sorted(jobs_of(runs), key=lambda job: job.began)
@@ -308,7 +330,8 @@ def _linked(jobs: list[Job], *, stitch: bool) -> list[Experiment]:
     for job in (it for it in jobs if it not in helpers):
         named = [by_id[it.resumed_from] for it in job.main.overview.attempts[:1] if it.resumed_from in by_id]
         ended_last = sorted(experiments[-32:], key=lambda it: -it.job.last_seen)
-        earlier = next(
+        resubmitted = by_id.get(job.main.launch.follows) if job.main.launch else None
+        earlier = resubmitted or next(
             (it for it in [*named, *ended_last] if stitch or _goes_on(it.job, job, is_named=it in named)),
             None,
         )

@@ -5,12 +5,15 @@ Everything that comes from a log is escaped, so it cannot act on the terminal.
 
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from vissl_tb.analysis.advice import cause_of, headline_of, next_step
 from vissl_tb.analysis.hparams import parse_hparams
 from vissl_tb.analysis.jobs import Job
 from vissl_tb.cluster.slurm_records import FORGOTTEN
+from vissl_tb.common.file_names import SNAPSHOT_DIFF_NAME
+from vissl_tb.common.reporting import InputError
 from vissl_tb.common.secrets import masked
 from vissl_tb.common.text import duration, name_span, printable, utc
 from vissl_tb.log.format.notes import AlertNote
@@ -109,6 +112,8 @@ def _story(job: Job) -> Iterator[str]:
         yield f"It is a branch of {job.main.parent[0]}, from step {job.main.parent[1]}."
     if job.run is not job.main:
         yield f"Its latest training is in {job.run.name}."
+    if job.main.launch is not None and job.main.launch.snapshot:
+        yield f"Its code is in {job.main.launch.snapshot}."
     for story in attempt_stories(job):
         yield from ("", story.summary)
         yield from (f"  {name}: {text}" for name, text in story.facts)
@@ -144,8 +149,11 @@ def _changed_hparams(job: Job, attempt: AttemptInfo) -> str:
 
 def _facts_of(attempt: AttemptInfo) -> dict[str, str]:
     provenance = attempt.provenance
+    commit = provenance.commit + (", with uncommitted changes" if provenance.has_changes else "")
+    if commit and provenance.edited_at_startup:
+        commit += f", or an earlier one, as {provenance.edited_at_startup} changed during start-up"
     return {
-        "Commit": provenance.commit + (", with uncommitted changes" if provenance.has_changes else ""),
+        "Commit": commit,
         "Command": masked(provenance.command),
         "Stderr": provenance.stderr,
         "Ranks": str(attempt.world_size or ""),
@@ -164,3 +172,36 @@ def _describe_attempt(attempt: AttemptInfo, ending: str, lost: int) -> str:
         ended += f". Then its process ended with {attempt.exit_cause}"
     redone = f" {lost} of them were redone or abandoned." if lost else ""
     return f"({began}) ran {steps}, and {ended}.{redone}"
+
+
+def config_of(job: Job) -> str:
+    """Return the config that `launch` has resolved for a job, as YAML."""
+    if job.main.launch is None or not job.main.launch.config:
+        raise InputError(f"the config of {job.name} is not on record; only `launch` records one")
+    return job.main.launch.config
+
+
+def diff_of(job: Job) -> str:
+    """Return the patch that turns a job's commit into its snapshot."""
+    launch = job.main.launch
+    if launch is None or not launch.snapshot:
+        raise InputError(f"{job.name} has no snapshot; `launch` makes one unless SLURM.SNAPSHOT is false")
+    if not launch.commit:
+        raise InputError(
+            f"the code of {job.name} was in no git repository; all of it is in {launch.snapshot}"
+        )
+    path = Path(launch.snapshot, SNAPSHOT_DIFF_NAME)
+    if path.is_symlink():  # whoever can write the log has chosen the path
+        raise InputError(f"{path} is a link, which `launch` has not made")
+    return f"Commit {launch.commit}\n{path.read_bytes().decode(errors='replace')}"
+
+
+def packages_of(job: Job) -> str:
+    """Return the versions that a job's last attempt ran on, and in comments what earlier ones had besides."""
+    lists = [it.provenance.packages.split() for it in job.run.overview.attempts if it.provenance.packages]
+    if not lists:
+        raise InputError(f"{job.name} has not recorded its packages; a job does when it opens its log")
+    earlier = dict.fromkeys(it for packages in lists for it in packages if it not in lists[-1])
+    return "".join(
+        f"{line}\n" for line in [*lists[-1], *(f"# an earlier attempt had {it}" for it in earlier)]
+    )

@@ -93,7 +93,7 @@ class Job:
     @property
     def ids(self) -> set[str]:
         """Return the ids by which a scheduler or a person may know it."""
-        attempts, submission = self.main.overview.attempts, self.main.submission
+        attempts, submission = self.main.overview.attempts, self.main.launch
         own = {it for attempt in attempts for it in (attempt.job_id, attempt.array_task)}
         return {self.main.log.absolute().name, *own, submission.job_id if submission else ""} - {""}
 
@@ -120,11 +120,14 @@ class Job:
             )
         if cause or run.alerts_of(attempt, "failure"):
             return Process.RAISED
-        if not attempt.ended:
+        if self.main.outcome == "error":  # a command has failed, though not in the process that logged
+            return Process.RAISED
+        has_succeeded = self.main.outcome == "success"
+        if not (attempt.ended or has_succeeded):
             return Process.KILLED
         if attempt.is_early_stop or attempt.has_reached_max_steps(run.overview.end):
             return Process.COMPLETED
-        if attempt.at_exit:
+        if attempt.at_exit and not has_succeeded:
             return Process.EXITED
         return Process.RETURNED if attempt.max_steps is None else Process.FELL_SHORT
 

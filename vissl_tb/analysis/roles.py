@@ -51,6 +51,9 @@ def _trials(outer_of: dict[Run, Run | None]) -> set[Run]:
     searches = defaultdict(list)
     for run, outer in outer_of.items():
         is_spare = run.log.name.startswith((ARCHIVE_PREFIX, ASIDE_PREFIX))
+        # A hook's log is one training, whatever its writer's `add_hparams` is given.
+        is_of_a_hook = outer is not None and any(it.tells_saves for it in outer.overview.attempts[:1])
+        is_spare |= is_of_a_hook and any(it.is_sub_run for it in run.overview.attempts[:1])
         if outer is not None and run.overview.hparams_json and not (is_spare or run.parent):
             searches[outer, run.overview.attempts[0].process].append(run)
     for (outer, process), runs in searches.items():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vissl_tb.analysis.damage import warn_of_damage
 from vissl_tb.analysis.hparams import Hparams, hparams_of
-from vissl_tb.common.file_names import COPIED_EVENT_FILE
+from vissl_tb.common.file_names import COPIED_EVENT_FILE, LAUNCHED_NAME
 from vissl_tb.log.folder_records import FolderRecords
 from vissl_tb.log.format.notes import AlertNote, masked_alert
 from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
@@ -50,7 +50,25 @@ class Run:
     liveness: Liveness = Liveness.DEAD
     living: list[AttemptInfo] = field(default_factory=list)  # the attempts whose process is alive
     submission: Submission | None = None  # only while the job has not opened its log
-    outcome: str = ""  # then "success" or "error" if submitit has a result, or "begun" if it has only output
+
+    @cached_property
+    def launch(self) -> Submission | None:
+        """Return what `launch` has recorded of the job, if that has started it."""
+        return self.submission or read_submission(self.log, LAUNCHED_NAME)
+
+    @cached_property
+    def outcome(self) -> str:
+        """Return "success" or "error" once submitit has the result of a launched job."""
+        with suppress(OSError, ValueError):
+            if self.launch is not None and os.path.isfile(self.launch.result):
+                with open(self.launch.result, "rb") as file:  # a pickle, which is not ours to load
+                    is_current = os.fstat(file.fileno()).st_mtime > self._last_start
+                    return "" if not is_current else "success" if b"success" in file.read(32) else "error"
+        return ""
+
+    @property
+    def _last_start(self) -> float:
+        return self.deciding.started if self.deciding and self.submission is None else 0.0
 
     @property
     def is_counted(self) -> bool:
@@ -151,7 +169,7 @@ def load_run(log: Path, name: str, checker: LivenessChecker, indexes: dict[Path,
             run.liveness = liveness if run.liveness is not Liveness.ALIVE else run.liveness
     submission = None if run.living else read_submission(log)
     if submission and all(it.started < submission.submitted_at for it in index.overview.attempts):
-        run.submission, run.outcome = submission, _outcome_of(submission)
+        run.submission = submission
     return run
 
 
@@ -165,11 +183,3 @@ def _open_attempts(attempts: Sequence[AttemptInfo], deciding: AttemptInfo | None
     ]
     chosen = {id(it): it for it in (deciding, *siblings, attempts[-1])}
     return [attempt for attempt in chosen.values() if not (attempt.ended or attempt.foreign)]
-
-
-def _outcome_of(submission: Submission) -> str:
-    with suppress(OSError, ValueError):
-        if os.path.isfile(submission.result):
-            with open(submission.result, "rb") as file:  # a pickle, which is not ours to load
-                return "success" if b"success" in file.read(32) else "error"
-    return "begun" if os.path.exists(submission.stderr) else ""

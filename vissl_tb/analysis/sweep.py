@@ -132,7 +132,8 @@ class Query:
         differing = (
             differing_keys((it.hparams for it in experiments), ignoring_names=True) if self.across else []
         )
-        keys = [*self.group_by, *(key for key in differing if key not in (*self.across, *self.group_by))]
+        ignored = [key for key in differing if any(_is_alias(key, it, experiments) for it in self.across)]
+        keys = [*self.group_by, *(key for key in differing if key not in (*ignored, *self.group_by))]
         by_text: dict[tuple[str, ...], Group] = {}
         for experiment in experiments:
             values = {key: experiment.hparams.get(key) for key in keys}
@@ -218,3 +219,10 @@ def _order(value: Any) -> tuple[int, Any]:
     if isinstance(value, str):
         return _TEXT, natural_order(value)
     return (_MISSING, 0) if value is None or math.isnan(value) else (_NUMBER, value)
+
+
+def _is_alias(key: str, other: str, experiments: Sequence[Experiment]) -> bool:
+    """Return whether two keys are one hyperparameter, as the override `TRAIN.SEED` and a script's `seed`."""
+    pairs = [(it.hparams[key], it.hparams.get(other)) for it in experiments if key in it.hparams]
+    have_one_name = len({re.split(r"[./]", name)[-1].lower() for name in (key, other)}) == 1
+    return have_one_name and all(hparam_text(one) == hparam_text(two) for one, two in pairs)

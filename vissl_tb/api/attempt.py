@@ -21,8 +21,8 @@ from vissl_tb.api.lone_task import LoneTask, may_be_a_lone_task
 from vissl_tb.api.script_folders import ScriptFolder
 from vissl_tb.cluster import slurm
 from vissl_tb.cluster.guard import latest_signal
-from vissl_tb.cluster.jobs import explain_job, restart_of_this_job, scheduler_job
-from vissl_tb.cluster.log_paths import log_directory, parent_of_branch
+from vissl_tb.cluster.jobs import restart_of_this_job, scheduler_job
+from vissl_tb.cluster.log_paths import parent_of_branch
 from vissl_tb.cluster.ranks import Ranks, detect_ranks, own_rank
 from vissl_tb.cluster.signals import defer_sigterm, signal_behind
 from vissl_tb.common.records import (
@@ -219,7 +219,7 @@ class Attempt:
         if target.start_step is not None:
             check = StartStepCheck(target.start_step, target.covered, options.log_frequency, self.reporter)
             observers = [check, *observers]
-        observers = [Provenance(self._submitted_in(target)), *observers]
+        observers = [Provenance(), *observers]
         folder = target.script_folder
         log = EventLog(
             folder.log if folder else target.directory, settings, observers, self.reporter, locator
@@ -230,16 +230,6 @@ class Attempt:
             _attempts[os.getpid(), target.directory] = self
         log.request_flush(FlushLevel.WRITTEN, _OPEN_WAIT_SEC).wait()
         return log
-
-    def _submitted_in(self, target: LogTarget) -> Path:
-        """Return the folder in which `launch` has expected this job to log."""
-        options = self.options
-        if options.follow_checkpoint:
-            with suppress(InputError):
-                return log_directory(
-                    options, explain_job(os.environ, options.job_id, options.job_resolver)[0].id
-                )
-        return target.directory
 
     def _start_note(self, target: LogTarget, max_steps: int | None) -> StartNote:
         options, note = self.options, this_process()

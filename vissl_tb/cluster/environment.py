@@ -66,3 +66,5 @@ def _apply(changes: Mapping[str, str | None]) -> None:
 # `launch` and its ranks tell the log what they know of the job.
 LAUNCH_COMMAND_VARIABLE = "VISSL_TB_LAUNCH_COMMAND"
 STDERR_VARIABLE = "VISSL_TB_STDERR"
+SUBMITTED_IN_VARIABLE = "VISSL_TB_SUBMITTED_IN"  # the folder that has the job's `Submission`
+COMMIT_VARIABLE = "VISSL_TB_COMMIT"  # of the snapshot, with a `+` if that has other changes

@@ -1,4 +1,4 @@
-"""What `launch` runs on each rank: it joins the process group, and then calls the user's function.
+"""What `launch` runs on each rank: the user's function, in a process group, or the user's command.
 
 Queued jobs have pickled `Task` and `EntryPoint`, so their names, fields and this module's path must stay.
 """
@@ -7,11 +7,13 @@ import importlib
 import os
 import signal
 import socket
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial, reduce
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -28,6 +30,8 @@ from vissl_tb.cluster.preemption import (
 from vissl_tb.cluster.process_group import gloo_of
 from vissl_tb.cluster.signals import set_up_launched_rank, signal_behind
 from vissl_tb.common.file_names import REQUEUE_COUNT_NAME
+from vissl_tb.injection import boot_variables, swap_variables
+from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE, pin_imports, pinned
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below the range that the kernel hands out
 
@@ -56,6 +60,9 @@ class Task:
     port: int
     max_requeues: int
     visible_devices: str | None
+    variables: Mapping[str, str] | None = None
+    command: Sequence[str] = ()  # runs in place of `call`, with `checkpoint_dir` as for `vissl-tb run`
+    checkpoint_dir: str = ""
 
     def __call__(self) -> Any:
         env = submitit.JobEnvironment()
@@ -71,6 +78,13 @@ class Task:
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
             if self.visible_devices is not None:
                 os.environ["CUDA_VISIBLE_DEVICES"] = self.visible_devices
+        os.environ.update(self.variables or {})
+        if SNAPSHOT_VARIABLE in os.environ:
+            os.environ.update(boot_variables())  # for the processes that the job starts
+            pin_imports()
+        self._export_ranks(env)
+        if self.command:
+            return self._run_command(env)
         sys.path[:0] = [entry for entry in self.search_path if entry not in sys.path]
         self._join_process_group(env)
         function, cfg = cloudpickle.loads(self.call)
@@ -85,7 +99,36 @@ class Task:
         _leave_process_group()
         return result
 
-    def _join_process_group(self, env: submitit.JobEnvironment) -> None:
+    def _run_command(self, env: submitit.JobEnvironment) -> None:
+        """Run the command as a child, and end as it does. It sets up its own process group."""
+        gpu_count = len([it for it in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if it])
+        _, local_rank = choose_devices(
+            self.backend, gpu_count, env.local_rank, env.num_tasks // env.num_nodes
+        )
+        os.environ.update(swap_variables(Path(self.checkpoint_dir)), LOCAL_RANK=str(local_rank))
+        words = map(_with_pinned_file, self.command) if SNAPSHOT_VARIABLE in os.environ else self.command
+        child, received = subprocess.Popen(list(words)), set()
+
+        def outlive(number: int, frame: FrameType | None) -> None:
+            received.add(number)
+            if under_local_executor():  # SLURM signals every process of a job itself
+                child.send_signal(number)
+
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, outlive)
+        code = child.wait()
+        code = 128 - code if code < 0 else code  # as a shell gives it
+        if code == 128 + signal.SIGUSR2 and received == {
+            signal.SIGUSR2
+        }:  # the time limit's warning killed it
+            _requeue_unguarded(os.getpid(), signal.SIGUSR2, None)
+        if code and (received or code > 128):
+            raise SystemExit(code)
+        if code:
+            raise RuntimeError(f"{self.command[0]} exited with code {code}")
+
+    def _export_ranks(self, env: submitit.JobEnvironment) -> None:
+        """Set the variables that torchrun would."""
         host = "127.0.0.1" if env.num_nodes == 1 else env.hostnames[0]
         port = self.port or _FIRST_PORT + int(env.raw_job_id) % _PORTS
         per_node = env.num_tasks // env.num_nodes
@@ -104,9 +147,15 @@ class Task:
         if on_loopback and sys.platform == "linux":
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
+    def _join_process_group(self, env: submitit.JobEnvironment) -> None:
         import torch
         import torch.distributed as dist
 
+        host, port, per_node = (
+            os.environ["MASTER_ADDR"],
+            int(os.environ["MASTER_PORT"]),
+            env.num_tasks // env.num_nodes,
+        )
         backend, local_rank = choose_devices(
             self.backend, torch.cuda.device_count(), env.local_rank, per_node
         )
@@ -115,6 +164,13 @@ class Task:
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
         store = meet_at(host, port, env.global_rank, env.num_tasks, dist.default_pg_timeout)
         dist.init_process_group(backend, store=store, rank=env.global_rank, world_size=env.num_tasks)
+
+
+def _with_pinned_file(word: str) -> str:
+    """Point an argument that names a source file, such as `--config=a.yaml`, at the snapshot."""
+    option, equals, path = word.rpartition("=")
+    copy = pinned(path) if path else path
+    return option + equals + copy if os.path.isfile(copy) else word
 
 
 def _leave_process_group() -> None:

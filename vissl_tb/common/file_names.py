@@ -19,6 +19,7 @@ INDEX_NAME = "vissl_tb.index"
 OWNER_NAME = "vissl_tb.owner"
 HEARTBEAT_NAME = "vissl_tb.pulse"
 SUBMITTED_NAME = "vissl_tb.submitted"  # from `launch` until the job opens its log
+LAUNCHED_NAME = "vissl_tb.launched"  # the same file from then on
 FOLDER_RECORDS = "vissl_tb.folders"  # under `vissl-tb run`: which of the script's folders each run came from
 CLOCK_PREFIX = ".clock-"  # of a file that exists for an instant, to read the file server's clock
 
@@ -49,6 +50,8 @@ SORTED_VIEW = re.compile(r"(?P<prefix>.*)\.sorted-(?P<parts>\d{9})-(?P<revision>
 LAST_CHECKPOINT_NAME = "last_checkpoint"
 BRANCHES_FOLDER = "branches"
 SUBMITIT_FOLDER = "submitit"
+SNAPSHOTS_FOLDER = "code"  # in submitit's
+SNAPSHOT_DIFF_NAME = ".vissl_tb.diff"
 REQUEUE_COUNT_NAME = "{}_requeues"
 FILE_STORE_NAME = ".{}.vissl_tb"  # beside the file of a process group's `FileStore`
 TABLE_PART = ".{table}.{token}.part"  # one rank's rows of a `SampleTable`

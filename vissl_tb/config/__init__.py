@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable
 from functools import reduce
 from operator import getitem
@@ -42,6 +43,14 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     Raises:
         ConfigError: If the file cannot be read, or a key is misspelt or has a bad value.
     """
+    tree = read_config(path, overrides)
+    values = {at: filled_in(reduce(getitem, at, tree), tree, at) for at in INTERPOLATED}
+    _merge(tree, _nested(values))
+    return CfgNode(tree)
+
+
+def read_config(path: str | os.PathLike[str], overrides: Iterable[str]) -> dict[Any, Any]:
+    """Return a config as plain values, with each `${KEY}` as it was written."""
     tree = _nested({key_path: copy.deepcopy(key.default) for key_path, key in KEYS.items()})
     given = _load(Path(path), [], [])
     _merge(tree, copy.deepcopy(given))
@@ -50,9 +59,7 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
         _merge(tree, change)
         _merge(given, copy.deepcopy(change))
     warn_if_never_turned_on(given, str(path))
-    values = {at: filled_in(reduce(getitem, at, tree), tree, at) for at in INTERPOLATED}
-    _merge(tree, _nested(values))
-    return CfgNode(tree)
+    return tree
 
 
 def _load(path: Path, chain: list[str], loaded: list[Path]) -> dict[Any, Any]:
@@ -96,7 +103,10 @@ def _override(override: str, tree: dict[Any, Any], file: str) -> dict[Any, Any]:
         right = by_last_name.get(path[-1].upper()) or nearest(name, known)
         raise ConfigError(f"{origin}: no such key; did you mean {right}?")
     # The shell has done the quoting, so that `COMMENT=run #2: lr` is text and not YAML.
-    is_text = path in KEYS and isinstance(KEYS[path].default, str) and not source.startswith(("'", '"'))
+    is_text = path in KEYS and isinstance(KEYS[path].default, str)
+    if name in known and isinstance(reduce(getitem, path, tree), str) and re.search(r":\s|\s#", source):
+        is_text = path in KEYS or not source.startswith(("{", "["))
+    is_text = is_text and not source.startswith(("'", '"'))
     document = Document("" if is_text else source, origin, path)
     return _checked(_nested({path: source if is_text else document.value}), document)
 

@@ -96,21 +96,21 @@ def warn_if_never_turned_on(tree: Mapping[Any, Any], origin: str) -> None:
 
 def unrooted(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
     """Lift what is under `config` to the top. If it has only lower-case keys, it is the user's, and stays."""
-    root = _child(tree, ROOT)
+    root = child_of(tree, ROOT)
     if not isinstance(root, Mapping) or not any(str(key).isupper() for key in root):
         return tree
-    return {key: _child(part, key) for part in (tree, root) for key in part if part is root or key != ROOT}
+    return {key: child_of(part, key) for part in (tree, root) for key in part if part is root or key != ROOT}
 
 
 def key_paths(tree: Mapping[Any, Any], parent: KeyPath = ()) -> Iterator[KeyPath]:
     """Yield the path of every key and section in a tree."""
     for key in tree:
         yield (*parent, key)
-        if isinstance(child := _child(tree, key), Mapping) and len(parent) < DEEPEST:
+        if isinstance(child := child_of(tree, key), Mapping) and len(parent) < DEEPEST:
             yield from key_paths(child, (*parent, key))
 
 
-def _child(tree: Mapping[Any, Any], key: Any) -> Any:
+def child_of(tree: Mapping[Any, Any], key: Any) -> Any:
     try:
         return tree.get(key)
     except Exception:  # an OmegaConf value that cannot be resolved yet, and that may not be ours

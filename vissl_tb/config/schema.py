@@ -45,7 +45,7 @@ def _sbatch_options(value: Any) -> dict[str, str | bool]:
         if not re.fullmatch(r"[A-Za-z][\w-]*", str(option)):
             raise ValueError("a mapping of sbatch options, named without their leading dashes")
         if option == "array":
-            raise ValueError("free of `array`, as a launch is one job (use an sbatch script for arrays)")
+            raise ValueError("free of `array`, as `launch --multirun` makes the array")
         options[option] = setting if isinstance(setting, bool) else name(setting)
     return options
 
@@ -81,6 +81,8 @@ KEYS = {
         PORT_ID=Key(0, whole(0, 65535)),
         SIGNAL_DELAY_SEC=Key(120, whole(1, 65535)),
         MAX_REQUEUES=Key(20, whole(0)),
+        ARRAY_PARALLELISM=Key(256, whole(1)),
+        SNAPSHOT=Key(True, flag),
         SETUP=Key([], _shell_lines),
         ADDITIONAL_PARAMETERS=Key({}, _sbatch_options),
     ),

@@ -13,7 +13,8 @@ from vissl_tb.cluster.task import EntryPoint
 from vissl_tb.common.reporting import InputError
 from vissl_tb.config import load_config
 from vissl_tb.drill.injected_signal import InjectedSignal
-from vissl_tb.launching.foreground import run_locally
+from vissl_tb.launching.follow import follow_local, start_locally
+from vissl_tb.launching.submit import JobSpec
 from vissl_tb.log.layout import find_logs
 from vissl_tb.log.read.index import load_index
 
@@ -43,7 +44,7 @@ class DemoJob:
         folder = self.folder.resolve()
         injected = InjectedSignal(self.warned_at, signal.SIGUSR2, str(folder), str(folder / "interrupted"))
         with changed_environment(injected.as_environment()):
-            return run_locally(EntryPoint(self.cfg.ENTRYPOINT), self.cfg, lambda job: report)[1]
+            return follow_local(start_locally(JobSpec(self.cfg, EntryPoint(self.cfg.ENTRYPOINT))), report)
 
 
 def _new_folder() -> Path:

@@ -15,7 +15,8 @@ import psutil
 from vissl_tb.common.reporting import InputError
 from vissl_tb.config import load_config
 from vissl_tb.injection import swap_variables
-from vissl_tb.launching.foreground import entry_point, run_locally
+from vissl_tb.launching.follow import follow_local, start_locally
+from vissl_tb.launching.submit import JobSpec, entry_point
 
 _ON_A_LAPTOP = (
     "SLURM.USE_SLURM=false",
@@ -54,7 +55,7 @@ class ConfiguredJob:
     def attempt(self, folder: Path) -> str | None:
         cfg = self._cfg.clone()
         cfg.CHECKPOINT.DIR = str(folder)
-        return run_locally(self._function, cfg, grace_sec=5)[1]
+        return follow_local(start_locally(JobSpec(cfg, self._function)), grace_sec=5)
 
 
 class Command:

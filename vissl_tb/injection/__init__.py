@@ -1,4 +1,4 @@
-"""Gets our code into a program that does not import it, for `vissl-tb run` and `vissl-tb drill`.
+"""Gets our code into a program that does not import it, for `vissl-tb run`, `launch` and `drill`.
 
 The program gets `boot/` on its `PYTHONPATH`, so Python runs the `sitecustomize.py` there in each of its
 processes. Variables tell that file what to do.

@@ -1,5 +1,6 @@
 """Waits for a launched job, and finds out how it really ended."""
 
+import os
 import pickle
 import signal
 import time
@@ -11,15 +12,30 @@ import psutil
 import submitit
 from submitit.core.utils import JobPaths
 
+from vissl_tb.cluster.environment import changed_environment
+from vissl_tb.cluster.signals import ignoring_ctrl_c, treat_term_as_ctrl_c
 from vissl_tb.cluster.slurm import squeue
 from vissl_tb.cluster.slurm_records import ENDED
+from vissl_tb.launching.snapshot import Snapshot
+from vissl_tb.launching.submit import JobSpec, executor_for, submit
 
 _POLL_SEC = 0.1
 _INTERRUPT_GRACE_SEC = 3
 _SQUEUE_PATIENCE_SEC = 600
 
 
-def follow_local(job: "submitit.Job[Any]", on_poll: Callable[[], None], grace_sec: float = 10) -> str | None:
+def start_locally(spec: JobSpec, snapshot: Snapshot | None = None) -> "submitit.Job[Any]":
+    """Start a job on this machine, for a command that will wait for it with `follow_local`."""
+    treat_term_as_ctrl_c()
+    quiet = {"SUBMITIT_LOG_LEVEL": os.environ.get("SUBMITIT_LOG_LEVEL", "CRITICAL")}
+    # Inherited by submitit's controller, which would answer Ctrl-C with a traceback.
+    with ignoring_ctrl_c(), changed_environment(quiet):
+        return submit([spec], executor_for(spec.settings), snapshot)[0]
+
+
+def follow_local(
+    job: "submitit.Job[Any]", on_poll: Callable[[], None] = lambda: None, grace_sec: float = 10
+) -> str | None:
     """Wait for a local job, and return why it failed, or None. None of its processes is left afterwards.
 
     submitit lets the other ranks run on when one has failed. Here they are killed after `grace_sec`.
@@ -51,12 +67,12 @@ def follow_local(job: "submitit.Job[Any]", on_poll: Callable[[], None], grace_se
     return _failure(job, down_at)
 
 
-def follow_slurm(job: "submitit.Job[Any]", on_state: Callable[[str], None]) -> str | None:
+def follow_slurm(job: "submitit.Job[Any]", cluster: str, on_state: Callable[[str], None]) -> str | None:
     """Wait for a SLURM job, and return why it failed, or None. This needs no accounting database."""
     started = answered = time.monotonic()
     previous = ""
     while True:
-        state = _slurm_state(job.job_id)
+        state = _slurm_state(job.job_id, cluster)
         if state is not None:
             answered = time.monotonic()
             # A job may pass through an end state on its way back into the queue.
@@ -73,10 +89,12 @@ def follow_slurm(job: "submitit.Job[Any]", on_state: Callable[[str], None]) -> s
     return f"SLURM reports it as {state}"
 
 
-def _slurm_state(job_id: str) -> str | None:
+def _slurm_state(job_id: str, cluster: str) -> str | None:
     """Return the job's state: "" if SLURM has forgotten the job, and None if SLURM does not answer."""
-    done = squeue("--states=all", f"--jobs={job_id}", "--format=%T", timeout=60)
-    return done.stdout.strip() if done.returncode == 0 or "Invalid job id" in done.stderr else None
+    elsewhere = [f"--clusters={cluster}"] if cluster else []  # then a line names the cluster first
+    done = squeue("--states=all", "--array", f"--jobs={job_id}", *elsewhere, "--format=%T", timeout=60)
+    states = [line.strip() for line in done.stdout.splitlines() if not line.startswith("CLUSTER")]
+    return "".join(states[:1]) if done.returncode == 0 or "Invalid job id" in done.stderr else None
 
 
 def _result(job: "submitit.Job[Any]", rank: int) -> tuple[str | None, str]:

@@ -1,4 +1,4 @@
-"""Python runs this file at the start of every process under `vissl-tb run` or `vissl-tb drill`.
+"""Python runs this file at the start of every process under `vissl-tb run`, `launch` or `drill`.
 
 It waits until the process imports a writer's module, and then lets `../patches.py` patch it. Every process
 pays for this file, so it is small and imports nothing that Python has not loaded already.
@@ -21,14 +21,16 @@ if os.environ.get("VISSL_TB_RUN"):
     _names += ["tensorboard.summary.writer.event_file_writer"]
 if os.environ.get("VISSL_TB_INJECTED_SIGNAL"):
     _names += ["vissl_tb.api.hook", "vissl_tb.api.writer", "vissl_tb.api.event_file_writer"]
-_loaded: "dict[str, Any]" = {"__name__": "patches"}
+_loaded: "dict[str, dict[str, Any]]" = {}
 
 
-def _patches() -> "dict[str, Any]":
-    if "patch" not in _loaded:
-        with open(os.path.join(os.path.dirname(_FOLDER), "patches.py"), "rb") as file:
-            exec(compile(file.read(), file.name, "exec"), _loaded)
-    return _loaded
+def _load(name: str) -> "dict[str, Any]":
+    """Run a file of the folder above, once, and return its names."""
+    if name not in _loaded:
+        _loaded[name] = {"__name__": name}
+        with open(os.path.join(os.path.dirname(_FOLDER), f"{name}.py"), "rb") as file:
+            exec(compile(file.read(), file.name, "exec"), _loaded[name])
+    return _loaded[name]
 
 
 class _PatchAfterImport:
@@ -39,14 +41,17 @@ class _PatchAfterImport:
             is_other = type(finder).__name__ != type(self).__name__ and hasattr(finder, "find_spec")
             spec = finder.find_spec(name, path, target) if is_other else None
             if spec is not None:
-                spec.loader = _patches()["PatchingLoader"](spec.loader)
+                spec.loader = _load("patches")["PatchingLoader"](spec.loader)
                 return spec
         return None
 
 
+if os.environ.get("VISSL_TB_SNAPSHOT"):
+    _load("pinning")["pin_main_script"]()
+    _load("pinning")["pin_imports"]()
 sys.meta_path.insert(0, _PatchAfterImport())
 for _name in sys.modules.keys() & _names:  # a `.pth` file has imported it
-    _patches()["patch"](sys.modules[_name])
+    _load("patches")["patch"](sys.modules[_name])
 
 # Python imports only the first file of this name, so run the site's own, if there is one.
 _folders = [os.path.abspath(folder) for folder in sys.path]

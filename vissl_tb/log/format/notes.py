@@ -128,6 +128,12 @@ class ProvenanceNote:
     commit: str = ""
     has_changes: bool = False  # tracked files differ from the commit
     ends_at: float | None = None  # the job's time limit
+    edited_at_startup: str = (
+        ""  # a source file that changed after the process began, so the commit may be off
+    )
+    # These two are empty if they are as an earlier attempt has recorded them.
+    packages: str = ""  # Python's version and the packages', as in "Python==3.12.1 torch==2.8.0"
+    sources: dict[str, str] = field(default_factory=dict)  # a hash of each imported file, with no snapshot
 
 
 @dataclass

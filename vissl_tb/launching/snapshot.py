@@ -1,0 +1,163 @@
+"""Copies a project's source files, so that each attempt of a job runs the code that was there at `launch`.
+
+All else in the project is linked, so code that looks beside itself still finds its data.
+"""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from vissl_tb.common.file_names import (
+    LAST_CHECKPOINT_NAME,
+    LOGS_FOLDER,
+    SNAPSHOT_DIFF_NAME,
+    SUBMITIT_FOLDER,
+    is_event_file,
+)
+from vissl_tb.common.git import commit_of, git
+from vissl_tb.common.reporting import InputError
+
+SOURCE_SUFFIXES = (
+    *(".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"),
+    *(".yaml", ".yml", ".toml", ".cfg", ".ini", ".gin"),
+)
+MOST_FILES, MOST_BYTES = 20_000, 100 << 20
+# A folder is taken for data once this many of its entries have shown no source file. One folder inside
+# it counts for a tenth of that at most, so that code beside a data set is found.
+_ENTRIES_OF_DATA = 5000
+_NEVER_SOURCE = {LOGS_FOLDER, SUBMITIT_FOLDER, "node_modules", "site-packages", "wandb"}
+_MARKS_OF_NO_SOURCE = {LOGS_FOLDER, LAST_CHECKPOINT_NAME, "pyvenv.cfg", "conda-meta"}
+
+
+class Snapshot(NamedTuple):
+    project: Path
+    folder: Path
+    commit: str
+    has_changes: bool
+
+
+def project_of(code: Path | None) -> Path:
+    """Return the folder to copy, given the one from which the job's code is imported, if that is known."""
+    here = Path.cwd()
+    start = here if code is None or "site-packages" in code.parts else code.resolve()
+    top = git(start, "rev-parse", "--show-toplevel").removesuffix(b"\n")
+    if top and not git(start, "check-ignore", "."):
+        return Path(os.fsdecode(top))
+    return here if start.is_relative_to(here) else start
+
+
+def take_snapshot(project: Path, store: Path) -> Snapshot:
+    """Copy the project into a folder of `store`, unless the same code is there already."""
+    is_repository = (project / ".git").exists()
+    ignored = _git_files(project, "--ignored", "--directory") if is_repository else []
+    scan = _Scan(project, {*(os.path.normpath(name) for name in ignored), os.path.relpath(store, project)})
+    contents = {name: (project / name).read_bytes() for name in sorted(scan.sources)}
+    commit = commit_of(project) if is_repository else ""
+    digest = hashlib.sha256(os.fsencode(f"{project}\0{commit}"))
+    for name, content in contents.items():
+        digest.update(os.fsencode(f"\0{name}\0{len(content)}\0") + content)
+    folder = store.resolve() / digest.hexdigest()[:16]
+    if not folder.is_dir():
+        store.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=store))  # only its owner can read it
+        try:
+            for name, content in contents.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(content)
+                shutil.copymode(project / name, draft / name)
+            (draft / SNAPSHOT_DIFF_NAME).write_bytes(_diff(project, contents) if commit else b"")
+            with suppress(OSError):  # another launch was faster; any other trouble shows below
+                draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    for name in scan.others:
+        with suppress(FileExistsError):
+            (folder / name).symlink_to(project / name)
+    return Snapshot(project, folder, commit, (folder / SNAPSHOT_DIFF_NAME).stat().st_size > 0)
+
+
+class _Scan:
+    """Finds the project's `sources`, with their sizes, and the `others` beside them, all by relative path."""
+
+    def __init__(self, project: Path, skipped: Collection[str]) -> None:
+        self._project, self._skipped, self._size = project, skipped, 0
+        self.sources: dict[str, int] = {}
+        self.others: list[str] = []
+        self._visit("")
+
+    def _visit(self, folder: str) -> int:
+        """Scan a folder, and return how many entries that took."""
+        sources_before, others, folders, seen = len(self.sources), [], [], 0
+        with suppress(PermissionError), os.scandir(self._project / folder) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+            names, seen = {entry.name for entry in entries}, len(entries)
+            is_output = names & _MARKS_OF_NO_SOURCE or any(map(is_event_file, names))
+            if folder and is_output and not any(name.endswith(".py") for name in names):
+                return seen
+            for entry in (it for it in entries if it.name not in ("__pycache__", SNAPSHOT_DIFF_NAME)):
+                name = os.path.join(folder, entry.name)
+                if name in self._skipped or entry.name.startswith(".") or entry.name in _NEVER_SOURCE:
+                    others.append(name)
+                elif entry.is_dir(follow_symlinks=False):
+                    folders.append(name)
+                elif name.endswith(SOURCE_SUFFIXES) and entry.is_file():
+                    self._add(name, entry.stat().st_size)
+                else:
+                    others.append(name)
+        for name in folders:
+            count = len(self.sources)
+            if folder and count == sources_before and seen > _ENTRIES_OF_DATA:
+                return seen
+            seen += min(self._visit(name), _ENTRIES_OF_DATA // 10)
+            others += [name] if len(self.sources) == count else []
+        if len(self.sources) > sources_before or not folder:
+            self.others += others
+        return seen
+
+    def _add(self, name: str, size: int) -> None:
+        self.sources[name], self._size = size, self._size + size
+        if len(self.sources) > MOST_FILES or self._size > MOST_BYTES:
+            is_many, parts = len(self.sources) > MOST_FILES, Counter[str]()
+            for source, its_size in self.sources.items():
+                parts[os.path.join(*Path(source).parts[:2]) if not is_many else Path(source).parts[0]] += (
+                    1 if is_many else its_size
+                )
+            limit = f"{MOST_FILES:,} source files" if is_many else f"{MOST_BYTES >> 20} MB of source files"
+            raise InputError(
+                f"{self._project} has more than {limit}, which is too much for a snapshot. Most is in "
+                f"{', '.join(part for part, _ in parts.most_common(3))}. Move that away, let git ignore it, "
+                "or set SLURM.SNAPSHOT=false."
+            )
+
+
+def _git_files(project: Path, *options: str) -> list[str]:
+    """List files that git does not track."""
+    listed = git(project, "ls-files", "-z", "--others", "--exclude-standard", *options)
+    return [os.fsdecode(name) for name in listed.split(b"\0") if name]
+
+
+def _diff(project: Path, sources: Collection[str]) -> bytes:
+    """Return a patch that turns the commit's source files into the project's, untracked ones included."""
+    patterns = ["--", *(f"*{suffix}" for suffix in SOURCE_SUFFIXES)]
+    untracked = [os.fsencode(name) for name in _git_files(project, *patterns) if name in sources]
+    with tempfile.TemporaryDirectory() as folder:
+        index = os.path.join(folder, "index")  # a copy, so the user's stays as it is
+        with suppress(OSError):
+            shutil.copy2(
+                project / os.fsdecode(git(project, "rev-parse", "--git-path", "index").strip()), index
+            )
+        adding = [
+            "--literal-pathspecs",
+            "add",
+            "--intent-to-add",
+            "--pathspec-from-file=-",
+            "--pathspec-file-nul",
+        ]
+        git(project, *adding, given=b"\0".join(untracked), GIT_INDEX_FILE=index)
+        return git(project, "diff-index", "--patch", "HEAD", *patterns, GIT_INDEX_FILE=index)
