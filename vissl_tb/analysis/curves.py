@@ -5,14 +5,14 @@ import os
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.analysis.damage import changes_of
+from vissl_tb.analysis.damage import changes_of, warn_of_damage
 from vissl_tb.analysis.experiments import Experiment
 from vissl_tb.analysis.segments import Segment, segments_of
 from vissl_tb.common.reporting import logger
@@ -20,6 +20,7 @@ from vissl_tb.log.format.bulk_decoder import BulkDecoder
 from vissl_tb.log.format.entries import Column, Points, ScalarColumns
 from vissl_tb.log.layout import event_files, find_logs
 from vissl_tb.log.read.columns import columns_of
+from vissl_tb.log.read.index import Index, read_new_records
 from vissl_tb.log.read.records import BEGINNING, Position
 from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.timeline import Change, Timeline
@@ -67,17 +68,28 @@ class CurveReader:
     def __init__(
         self, log: Path, wanted: Callable[[str], bool] = lambda tag: True, *, joins_scalars: bool = True
     ) -> None:
-        self.abandoned: defaultdict[str, list[Column]] = defaultdict(
-            list
-        )  # the stretches that rewinds have cut
+        self.abandoned = defaultdict[str, list[Column]](list)  # the stretches that rewinds have cut
         self._log, self._wanted, self._position = log, wanted, BEGINNING
         self._timeline = Timeline(decoder=BulkDecoder(joins_scalars=joins_scalars))
         self._curves: dict[str, _Curve] = {}
 
     def read(self, redone: Rewind | None = None) -> dict[str, Column]:
         """Return each tag's surviving points by step, without what a later job has `redone`."""
+        self._take(changes_of(self._log, self._timeline, self._position))
+        self._cut(redone or Rewind())
+        return {tag: curve.sorted() for tag, curve in self._curves.items() if curve.steps}
+
+    def read_with_index(self) -> Index:
+        """Begin by making the log's index from the same pass, since another writer's log has none."""
+        changes: list[Change] = []
+        index = read_new_records(self._log, Index(), warn_of_damage, changes)
+        self._take(changes)
+        self._timeline = index.overview.timeline()
+        return index
+
+    def _take(self, changes: Iterable[Change]) -> None:
         curves = self._curves
-        for change in column_changes(self._log, self._timeline, self._position):
+        for change in as_columns(changes):
             if isinstance(change, ScalarColumns):
                 for tag in filter(self._wanted, change.by_tag):
                     curves.setdefault(tag, _Curve()).extend(change.by_tag[tag])
@@ -85,8 +97,6 @@ class CurveReader:
                 self._cut(change)
             elif isinstance(change, Position):
                 self._position = change
-        self._cut(redone or Rewind())
-        return {tag: curve.sorted() for tag, curve in curves.items() if curve.steps}
 
     def _cut(self, rewind: Rewind) -> None:
         for tag in rewind.affected(self._curves):
@@ -116,10 +126,10 @@ class CurveReaders:
         return {tag: curve.sorted() for tag, curve in curves.items()}
 
 
-def column_changes(log: Path, timeline: Timeline, start: Position = BEGINNING) -> Iterator[Change]:
+def as_columns(changes: Iterable[Change]) -> Iterator[Change]:
     """Yield a log's changes, with all scalars as `ScalarColumns`, and no other points."""
     events: list[Points] = []
-    for change in changes_of(log, timeline, start):
+    for change in changes:
         if type(change) is Points:
             if change.scalar:
                 events.append(change)

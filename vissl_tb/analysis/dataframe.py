@@ -14,6 +14,8 @@ from vissl_tb.analysis.folders import check_patterns, matches
 from vissl_tb.analysis.runs import Role, Run
 from vissl_tb.analysis.segments import Segment, segments_of
 from vissl_tb.common.extras import import_extra
+from vissl_tb.log.layout import find_logs
+from vissl_tb.log.read.index import is_long_and_foreign
 
 if TYPE_CHECKING:
     import pandas
@@ -50,11 +52,12 @@ def read_dataframe(
 
     curves: list[tuple[Experiment, Run, str]] = []
     arrays: dict[str, list[np.ndarray]] = {"step": [], "wall_time": [], "value": []}
-    for experiment in experiments_under(folder, asks_slurm=False):
+    readers = {log: CurveReader(log, is_wanted) for log in find_logs(folder) if is_long_and_foreign(log)}
+    indexes = {log: reader.read_with_index() for log, reader in readers.items()}
+    for experiment in experiments_under(folder, asks_slurm=False, indexes=indexes):
         for run, redone in _segments(experiment, everything):
-            for tag, column in sorted(
-                CurveReader(run.log, is_wanted, joins_scalars=False).read(redone).items()
-            ):
+            reader = readers.pop(run.log, None) or CurveReader(run.log, is_wanted, joins_scalars=False)
+            for tag, column in sorted(reader.read(redone).items()):
                 curves.append((experiment, run, tag))
                 arrays["step"].append(np.array(column.steps, np.int64))
                 arrays["wall_time"].append(np.array(column.wall_times, np.float64))

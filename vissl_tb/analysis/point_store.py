@@ -11,7 +11,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.analysis.curves import column_changes
+from vissl_tb.analysis.curves import as_columns
+from vissl_tb.analysis.damage import changes_of
 from vissl_tb.common.reporting import InputError
 from vissl_tb.log.format.bulk_decoder import BulkDecoder
 from vissl_tb.log.format.entries import Column, ScalarColumns
@@ -54,7 +55,7 @@ class PointStore:
         """Add a log's surviving points to a run, or all of one attempt's. Return how many attempts it has."""
         own: defaultdict[str, list[_Chunk]] = defaultdict(list)
         at, current, is_copied = Position(), 0, False
-        for change in column_changes(log, Timeline(decoder=BulkDecoder())):
+        for change in as_columns(changes_of(log, Timeline(decoder=BulkDecoder()))):
             if isinstance(change, ScalarColumns) and (
                 attempt is None or (attempt == current and not is_copied)
             ):
@@ -86,7 +87,7 @@ class PointStore:
         count = 0
         for tag, chunk in sorted(self._chunks[run], key=lambda it: it[1].lowest):
             if count > _BATCH_POINTS:  # no later chunk has a step below this one's lowest
-                points = np.concatenate(waiting)
+                points = np.concatenate(waiting, dtype=POINT)
                 is_complete = points["step"] < chunk.lowest
                 yield _sorted(points[is_complete])
                 waiting, count = [points[~is_complete]], 0

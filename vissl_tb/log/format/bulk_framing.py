@@ -59,10 +59,16 @@ def _find_payloads(data: bytes) -> tuple[Indices, Indices]:
     lengths = at_every_offset(data, "<i8")[headers]
     fits = (lengths > 0) & (lengths <= len(data) - headers - HEADER_BYTES - FOOTER_BYTES)
     headers, lengths = headers[fits], lengths[fits]
-    distinct, which = np.unique(lengths, return_inverse=True)
+    distinct, which = _distinct(lengths)
     right = np.array([header_of(length) for length in distinct.tolist()], f"V{HEADER_BYTES}")
     is_header = at_every_offset(data, "<u4")[headers + 8] == right.view("<u4")[2::3][which]
     return headers[is_header] + HEADER_BYTES, lengths[is_header]
+
+
+def _distinct(lengths: Indices) -> tuple[Indices, Indices]:
+    """Return the different lengths, and each one's place among them. `return_inverse` is far slower."""
+    distinct = np.unique(lengths)
+    return distinct, np.searchsorted(distinct, lengths)
 
 
 def _have_right_checksums(data: memoryview, starts: Indices, lengths: Indices) -> bool:
@@ -75,7 +81,7 @@ def _have_right_checksums(data: memoryview, starts: Indices, lengths: Indices) -
     words = at_every_offset(whole, "<u4")
     rotated = words[footers] - np.uint32(MASK_DELTA)
     unmasked = (rotated << 15) | (rotated >> 17)
-    distinct, which = np.unique(lengths, return_inverse=True)
+    distinct, which = _distinct(lengths)
     of_zeros = np.array([crc32c(bytes(length)) for length in distinct.tolist()], np.uint32)
     words[footers] = unmasked ^ of_zeros[which]
     at_every_offset(whole, f"V{HEADER_BYTES}")[starts - HEADER_BYTES] = bytes(HEADER_BYTES)  # checked already

@@ -21,6 +21,7 @@ from vissl_tb.log.format.notes import FORMAT_VERSION
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Damage, Position
+from vissl_tb.log.read.timeline import Change
 
 _LARGEST_INDEX = 64 << 20
 _FINGERPRINT_BYTES = 64
@@ -84,19 +85,24 @@ def needs_long_scan(directory: Path) -> bool:
 
 
 def read_new_records(
-    directory: Path, index: Index, on_damage: Callable[[Damage], None] = lambda _: None
+    directory: Path,
+    index: Index,
+    on_damage: Callable[[Damage], None] = lambda _: None,
+    kept: list[Change] | None = None,
 ) -> Index:
-    """Add to `index` the records that it does not cover yet, and return it."""
+    """Add to `index` the records that it does not cover yet, and return it. `kept` gets their changes."""
     ends: dict[str, int] = {}
     tails: dict[str, int] = {}
     damaged = {extent.name for extent in index.extents if not extent.is_undamaged}
     timeline = index.overview.timeline()
-    if _is_long_and_foreign(directory, index):
+    if not index.extents and is_long_and_foreign(directory):
         from vissl_tb.log.format.bulk_decoder import BulkDecoder  # NumPy is slow to import
 
         timeline.decoder = BulkDecoder()
     for change in timeline.read(directory, index.end):
         index.overview.apply(change)
+        if kept is not None:
+            kept.append(change)
         if isinstance(change, Position):
             ends[change.file] = change.offset
         elif isinstance(change, Damage):
@@ -110,12 +116,12 @@ def read_new_records(
     return index
 
 
-def _is_long_and_foreign(directory: Path, index: Index) -> bool:
+def is_long_and_foreign(directory: Path) -> bool:
     """Return whether to read in bulk, which loses the clock.
 
     Each writer of ours leaves a file beside its log.
     """
-    if index.extents or any((directory / name).exists() for name in (HEARTBEAT_NAME, OWNER_NAME, INDEX_NAME)):
+    if any((directory / name).exists() for name in (HEARTBEAT_NAME, OWNER_NAME, INDEX_NAME)):
         return False
     size = sum(path.stat().st_size for path in event_files(directory))
     return size > (_BULK_BYTES if "numpy" in sys.modules else 8 * _BULK_BYTES)
