@@ -142,10 +142,12 @@ def training_loop(scratch, pairs=1000, steps=4):
     All of the writer thread's CPU time is added to the logged steps, as if none of it overlapped them.
     """
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    # The hook watches only one of them, so that this cost counts too.
+    watched, unwatched = (torch.optim.SGD(model.parameters(), lr=0.0) for _ in range(2))
     metrics = dict.fromkeys(TAGS, 0.5)
 
     def train(first_step, hook):
+        optimizer = watched if hook else unwatched
         started = time.perf_counter()
         for step in range(first_step, first_step + steps):
             optimizer.zero_grad()
@@ -162,7 +164,7 @@ def training_loop(scratch, pairs=1000, steps=4):
     samples, batch_size, rounds = torch.randn(20_000, 256), 256.0, []
     before = other_threads()
     with vissl_tb.TensorboardHook(scratch, log_frequency=1) as hook:
-        hook.on_start(0, optimizer=optimizer, max_steps=pairs * steps)
+        hook.on_start(0, optimizer=watched, max_steps=pairs * steps)
         for pair in range(pairs):
             inputs = samples[: int(batch_size)]
             rounds.append(

@@ -61,7 +61,7 @@ class EventFileWriter:
             self._target = replace(self._target, start_step=None, infers_start=True)
             assert attempt.log is not None
             if not self._sub_run:
-                self.known_tags, self.put_scalar = attempt.known_tags, attempt.log.put_scalar
+                self.known_tags, self.put_scalar = attempt.known_tags, attempt.log.put_quickly
         return attempt
 
     def get_logdir(self) -> str:

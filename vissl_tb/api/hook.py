@@ -16,6 +16,7 @@ from torch.utils.tensorboard import SummaryWriter
 from vissl_tb.api.attempt import Attempt, LogTarget
 from vissl_tb.api.ending_error import error_in_flight
 from vissl_tb.api.hook_state import HookState
+from vissl_tb.api.short_path import ShortPath
 from vissl_tb.api.training_parts import TrainingParts
 from vissl_tb.api.writer import LogWriter, null_writer, put_hparams, writer_for
 from vissl_tb.cluster.jobs import explain_job
@@ -28,6 +29,7 @@ from vissl_tb.common.records import (
     RankScalars,
     Reduction,
     Scalars,
+    Tags,
 )
 from vissl_tb.common.reporting import InputError
 from vissl_tb.config.checking import options_of
@@ -95,6 +97,7 @@ class TensorboardHook:
     """
 
     _parts: TrainingParts | None = None  # set along with `_attempt`
+    _short_path: ShortPath | None = None
     _sends_step_values = True  # from `on_step`; an adapter may learn them only later in the step
     _is_users_loop = True  # and not a framework's, whose adapter knows the order of its calls
     _counts_from_one = False  # as some frameworks do
@@ -104,7 +107,6 @@ class TensorboardHook:
         self._options = Options.of(checkpoint_dir=checkpoint_dir, **options)
         self._loaded = HookState()
         self._job_id: str | None = None
-        self._last_logged = -1
         self._early_hparams: dict[str, Hparam] = {}
         self._early_hparam_metrics: list[str] = []
         self._attempt: Attempt | None = None
@@ -229,6 +231,13 @@ class TensorboardHook:
             amounts = {"batch_size": batch_size, "tokens": tokens, "flops": flops}
             run_uncompiled(TensorboardHook.on_step, self, step, metrics, **amounts)
             return
+        short_path = self._short_path
+        if (
+            short_path is not None
+            and tokens is flops is None
+            and short_path.on_step(step, metrics, batch_size)
+        ):
+            return
         parts, step, now = self._started_parts(), read_step(step), time.time()
         if gpu.is_built and refuses_capture(parts.attempt.reporter):
             return
@@ -244,6 +253,7 @@ class TensorboardHook:
         if is_new:
             steps.begin(step)
         step_values = parts.step_values if self._sends_step_values else None
+        tags: Tags = ()
         if metrics is not None:
             tags, values = read_metrics(metrics)
             weight = UNIT_WEIGHT if batch_size is None else read_weight(images)
@@ -254,12 +264,16 @@ class TensorboardHook:
                     step_values.put_metrics(step, now, tags, values, weight)
         if step_values is not None:
             step_values.put_amounts(step, now, images, tokens)
-        if steps.is_written and step > self._last_logged:
-            self._last_logged = step
+        if steps.is_written and step > parts.last_logged:
+            parts.last_logged = step
         parts.probes.on_step(Step(step, now, images, tokens, flops, steps.is_written and is_new, {}, is_new))
         if parts.exchange is not None:
             parts.exchange.stepped(step, parts.probes.last_complete_step(step))
         status.stepped(step, now)
+        if self._short_path is not None and gpu.is_built and parts.probes.uses_gpu():
+            self._short_path = None
+        if self._short_path is not None:
+            self._short_path.expect_steps_like(tags if tokens is flops is None else (), batch_size)
 
     def section(self, name: str) -> AbstractContextManager[None]:
         """Time a part of the step, as in `with hook.section("data"):`, and compare the ranks' times.
@@ -299,12 +313,14 @@ class TensorboardHook:
         if is_compiling():
             run_uncompiled(TensorboardHook.log, self, step, metrics, weight=weight, reduce=reduce)
             return
+        short_path, is_unit = self._short_path, type(weight) is float and weight == 1.0
+        if short_path is not None and is_unit and reduce == "mean" and short_path.log(step, metrics):
+            return
         parts, step = self._started_parts(), read_step(step)
         if reduce is not None and reduce not in _REDUCTIONS:
             raise ValueError(f"reduce must be one of {', '.join(_REDUCTIONS)} or None; it is {reduce!r}")
         if gpu.is_built and refuses_capture(parts.attempt.reporter):
             return
-        is_unit = type(weight) is float and weight == 1.0
         weight = UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
         tags, values = read_metrics(metrics)
         parts.status.note_work()
@@ -331,8 +347,10 @@ class TensorboardHook:
             parts.attempt.put(Scalars(step, time.time(), tags, values, on_repeat="write"))
         if parts.exchange is not None and is_in_order:
             parts.exchange.logged(step)
-        if tags and step > self._last_logged:
-            self._last_logged = step
+        if tags and step > parts.last_logged:
+            parts.last_logged = step
+        if short_path is not None:
+            short_path.log_tags = tags
 
     @never_compiled
     def log_hparams(self, mapping: Any, metrics: Iterable[str] = ()) -> None:
@@ -401,16 +419,7 @@ class TensorboardHook:
             if self._parts.status.step is not None:
                 self._parts.saved_step = self._parts.status.step
         self.flush()
-        if self._job_id is None:
-            return self._loaded.to_dict()
-        state = HookState(
-            self._job_id, self._last_logged if self._last_logged >= 0 else None, branch=self._options.branch
-        )
-        if self._parts is not None:
-            state = state._replace(
-                clock=self._parts.steps.step, written_tags=list(self._parts.steps.written_tags)
-            )
-        return state.to_dict()
+        return self._state().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the state from a checkpoint. Call this before `on_start`.
@@ -446,7 +455,14 @@ class TensorboardHook:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the hook as an unstarted one, since threads and locks stay with this process."""
-        return {**vars(self), "_attempt": None, "_parts": None, "_writer": None}
+        started = {"_attempt": None, "_parts": None, "_short_path": None, "_writer": None}
+        return {**vars(self), **started, "_loaded": self._state()}
+
+    def _state(self) -> HookState:
+        if (parts := self._parts) is None:
+            return self._loaded
+        last_step, steps = parts.last_logged if parts.last_logged >= 0 else None, parts.steps
+        return HookState(self._job_id, last_step, steps.step, list(steps.written_tags), self._options.branch)
 
     def _start(self, setup: TrainingSetup, *, infers_start: bool = False) -> None:
         if self._attempt is not None:
@@ -454,10 +470,6 @@ class TensorboardHook:
         self._job_id = self._find_job_id()
         # The last step of this log that the loaded checkpoint covers.
         covered = self._loaded.last_step if self._loaded.job_id == self._job_id else None
-        if covered is None or (setup.start_step is not None and setup.start_step <= covered):
-            self._last_logged = -1
-        else:
-            self._last_logged = covered
         target = LogTarget(
             self.log_dir,
             setup.start_step,
@@ -476,6 +488,10 @@ class TensorboardHook:
                 target = replace(target, parent=os.path.relpath(saved_in, target.directory))
             target = replace(target, checkpoints_log=saved_in)
         self._parts = TrainingParts(self._options, target, setup, self._loaded)
+        if covered is not None and (setup.start_step is None or setup.start_step > covered):
+            self._parts.last_logged = covered
+        is_alone = self._parts.attempt.log is not None and self._parts.exchange is None
+        self._short_path = ShortPath(self._parts) if is_alone and self._parts.step_values is None else None
         if self._is_users_loop:
             self._parts.probes.watch_optimizer()
         self._attempt = attempt = self._parts.attempt

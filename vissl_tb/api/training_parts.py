@@ -64,6 +64,7 @@ class TrainingParts:
             exchange=self.exchange,
         )
         self.probes = ProbeRunner(context)
+        self.last_logged = -1  # the highest step
         self.saved_step = -1  # the last `on_step` before the last `state_dict`
         self._had_group = options.standalone or process_group() is not None
         self._pid = os.getpid()

@@ -4,6 +4,7 @@ import functools
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -35,7 +36,7 @@ from vissl_tb.device.fast_paths import UnreadableTensor, warn_of_skipping
 from vissl_tb.device.histograms import count_values
 from vissl_tb.device.hparams import read_hparams
 from vissl_tb.device.transfer import copy_to_host, is_flattened_shard, whole_tensor
-from vissl_tb.device.values import read_metrics, read_tag
+from vissl_tb.device.values import read_metrics, read_number, read_tag
 from vissl_tb.log.format.summaries import hparams_summaries
 
 _STEP_LIMIT = 1 << 63
@@ -168,7 +169,7 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
     def attach(self, attempt: Attempt) -> None:
         """Write to this attempt's log from now on."""
         assert attempt.log is not None
-        self._attempt, self._put_scalar, self._reporter = attempt, attempt.log.put_scalar, attempt.reporter
+        self._attempt, self._put_scalar, self._reporter = attempt, attempt.log.put_quickly, attempt.reporter
         self._known_tags = attempt.known_tags
         self._get_file_writer()
         if attempt.directory != self._target.directory:
@@ -206,6 +207,9 @@ class LogWriter(SummaryWriter, LoadsOldPickles):
             run_uncompiled(LogWriter.add_scalar, self, tag, scalar_value, global_step, walltime)
             return
         # The common call skips all conversions, which makes it several times faster.
+        if type(scalar_value) is torch.Tensor and scalar_value.is_cpu:
+            with suppress(TypeError, UnreadableTensor, ValueError):  # the general path tells of these
+                scalar_value = read_number("", scalar_value)
         if (
             type(scalar_value) is float
             and type(global_step) is int

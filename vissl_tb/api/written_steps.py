@@ -21,14 +21,14 @@ class WrittenSteps:
         max_steps: int | None,
         loaded: HookState,
     ) -> None:
-        self._frequency, self._last_step = frequency, -1 if max_steps is None else max_steps - 1
+        self.frequency, self.last_step = frequency, -1 if max_steps is None else max_steps - 1
         # Steps may jump, so only the checkpoint can tell which one came before the start.
         is_resumed = loaded.clock is not None and loaded.clock < (start_step or 0)
         self.step = loaded.clock if is_resumed and loaded.clock is not None else (start_step or 0) - 1
         self.is_written = False
         self.written_tags: Tags = tuple(loaded.written_tags) if is_resumed else ()  # at the last written step
-        self._has_tags, self._tags_step = False, -1
-        self._unwritten: list[_Call] = []
+        self._has_tags, self.tags_step = False, -1
+        self.unwritten: list[_Call] = []
 
     def connect(self, sink: Sink, status: TrainingStatus) -> None:
         self._sink, self._status = sink, status
@@ -37,19 +37,19 @@ class WrittenSteps:
         """Return whether a step is written, given the one before it."""
         if (previous, step) == (-1, 1):  # steps count from 1, which is no jump
             previous = 0
-        return step // self._frequency != previous // self._frequency or step == self._last_step
+        return step // self.frequency != previous // self.frequency or step == self.last_step
 
     def begin(self, step: int) -> None:
         self.is_written, self.step = self.writes(self.step, step), step
-        self._unwritten.clear()
+        self.unwritten.clear()
 
     def put(
         self, step: int, now: float, tags: Tags, values: Sequence[float], weight: Sequence[float]
     ) -> None:
         if self.is_written:
-            is_first_call = self._tags_step != step
+            is_first_call = self.tags_step != step
             self.written_tags = tags if is_first_call else tuple(dict.fromkeys(self.written_tags + tags))
-            self._tags_step, self._has_tags = step, True
+            self.tags_step, self._has_tags = step, True
             self._status.first_logged = self._status.first_logged or (step, tags)
             self._sink.put(RankScalars(step, now, tags, values, weight))
             return
@@ -57,13 +57,13 @@ class WrittenSteps:
         if tags is not self.written_tags:
             call = self._put_rare_tags(step, now, tags, values, weight)
         if call is not None:
-            self._unwritten.append(call)
-        if len(self._unwritten) > _MOST_KEPT_CALLS:
+            self.unwritten.append(call)
+        if len(self.unwritten) > _MOST_KEPT_CALLS:
             self.put_last_step()
 
     def put_last_step(self) -> None:
         """Write what the latest step has given, if that is not written yet."""
-        calls, self._unwritten, self.is_written = self._unwritten, [], True
+        calls, self.unwritten, self.is_written = self.unwritten, [], True
         for call in calls:
             self._sink.put(RankScalars(*call))
 

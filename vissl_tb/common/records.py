@@ -109,7 +109,7 @@ class Scalars(Record):
 
     @property
     def size(self) -> int:
-        return 250 + 32 * len(self.values)
+        return scalars_size(len(self.values))
 
     def poll(self) -> bool:
         if type(self.values) is type(self.weight) is tuple:
@@ -160,6 +160,20 @@ class RankScalars(Scalars):
     reduction: Reduction = Reduction.MEAN
     rule: CompletionRule = CompletionRule.STEP
     before: RankProgress = RankProgress()  # noqa: RUF009  # the exchange sets it to the rank's progress so far
+
+
+class PackedStep(list[Any], Record):
+    """The positional fields of a `RankScalars` with floats. Making a list takes no Python call."""
+
+    __slots__ = ()
+
+    @property
+    def size(self) -> int:
+        return scalars_size(len(self[2]))
+
+
+def scalars_size(count: int) -> int:
+    return 250 + 32 * count
 
 
 @dataclass(slots=True)

@@ -118,11 +118,11 @@ class Worker(ABC):
             self.wake()
         return True
 
-    def put_scalar(self, scalar: Scalar) -> None:
-        """Queue one `add_scalar`. This is `put` for the bare tuple, which is faster."""
+    def put_quickly(self, record: Record | Scalar, size: int = SCALAR_BYTES) -> None:
+        """Do what `put` does with fewer calls, for one `add_scalar` or a light record of a known size."""
         if self._offered - self._taken <= self._easy_backlog or self._admits():
-            self._offered += SCALAR_BYTES
-            self._inbox.append(scalar)
+            self._offered += size
+            self._inbox.append(record)
             if self._is_asleep:
                 self.wake()
 

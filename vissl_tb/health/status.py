@@ -41,7 +41,7 @@ class TrainingStatus:
         self.saving_since: float | None = None
         self.section_sec: Callable[[], dict[str, float]] = dict  # returns each section's time so far
         self._finite_tags: Cache[Tags, None] = Cache(_ROOM_FOR_TAG_SETS)  # their latest values were finite
-        self._latest_finite_tags: Tags = ()
+        self.latest_finite_tags: Tags = ()
         self._stepped_at = 0.0
         self._step_sec = 0.0
 
@@ -74,10 +74,10 @@ class TrainingStatus:
         """Queue these metrics for the monitor if they may not be finite, or are the first finite ones."""
         if not math.isfinite(sum(values)):  # those on their way are NaN until they arrive
             self._finite_tags.clear()
-            self._latest_finite_tags = ()
+            self.latest_finite_tags = ()
             self.unchecked.append(UncheckedMetrics(step, tags, values, weight))
-        elif tags is not self._latest_finite_tags:
-            self._latest_finite_tags = tags
+        elif tags is not self.latest_finite_tags:
+            self.latest_finite_tags = tags
             if tags not in self._finite_tags:
                 self._finite_tags.keep(tags, None, size_of_tags(tags))
                 self.unchecked.append(UncheckedMetrics(step, tags, values, weight))

@@ -24,7 +24,7 @@ class LearningRates(Probe):
 
     def on_step(self, step: Step) -> None:
         for index, rate in enumerate(step.rates or rates_of(self._optimizer)):
-            tag = f"{LEARNING_RATE_TAG}_{index}" if index else LEARNING_RATE_TAG
+            tag = rate_tag(index)
             if type(rate) is float:
                 step.scalars[tag] = rate
             elif rate is not None:
@@ -32,10 +32,19 @@ class LearningRates(Probe):
                 self.context.local_sink.put(Scalars(step.number, step.wall_time, (tag,), values))
 
 
+def rate_tag(group: int) -> str:
+    return f"{LEARNING_RATE_TAG}_{group}" if group else LEARNING_RATE_TAG
+
+
 def rates_of(optimizer: Any) -> list[Any]:
     """Return each group's rate. A tensor is copied, since a schedule changes it in place."""
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    return [rate.detach().clone() if isinstance(rate, torch.Tensor) else rate for rate in rates]
+    rates = []
+    for group in optimizer.param_groups:  # a comprehension would be one more call at every step
+        rate = group.get("lr")
+        rates.append(
+            rate if type(rate) is float or not isinstance(rate, torch.Tensor) else rate.detach().clone()
+        )
+    return rates
 
 
 def has_plain_gradients(optimizer: Any) -> bool:

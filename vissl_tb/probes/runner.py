@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from vissl_tb.common.records import Scalars
+from vissl_tb.common.records import Scalars, Tags
 from vissl_tb.device.cuda import gpu
 from vissl_tb.probes.activations import Activations
 from vissl_tb.probes.histograms import ParameterHistograms
@@ -17,6 +17,7 @@ from vissl_tb.probes.speed import Speed
 
 PROBES: tuple[type[Probe], ...] = (Speed, LearningRates, Memory, Norms, ParameterHistograms, Activations)
 _POLL_SEC = 0.001
+_NEVER = 1 << 63
 
 
 class ProbeRunner:
@@ -26,14 +27,27 @@ class ProbeRunner:
         self._reporter, self._clock, self._local_sink = context.reporter, context.clock, context.local_sink
         self._context = context
         self._sections: Sections | None = None
-        self._backward: Backward | None = None
+        self.backward: Backward | None = None
         self._watch: OptimizerWatch | None = None
-        self._rates: list[Any] | None = None
+        self.rates: list[Any] | None = None
         self._probes: list[Probe] = []
+        self._stepping: list[Probe] = []
         for kind in PROBES:
             with self._reporter.warn_on_error(f"the probe {kind.__name__}"):
                 self._probes.append(kind(context))
+        self.speed = next(probe for probe in self._probes if isinstance(probe, Speed))
         self._sort()
+
+    def prepare_short_path(self, *, has_images: bool) -> Tags:
+        """Set `idle_until`, and return the tags of `Speed.on_short_step`, or none if that cannot be used."""
+        step = self._context.status.step or 0
+        periods = [it.every for it in self._stepping if not (it is self.speed or it.follows_written_steps)]
+        self.idle_until = min([_NEVER, *(step - step % every + every for every in periods)])
+        is_settled = self._watch is None or self._watch.is_settled
+        return self.speed.short_step_tags(has_images=has_images) if is_settled else ()
+
+    def uses_gpu(self) -> bool:
+        return self._clock.device is not None
 
     def section(self, name: str) -> Section:
         if self._sections is None:  # until then, steps pay nothing for it
@@ -43,6 +57,8 @@ class ProbeRunner:
         return self._sections.named(name)
 
     def _sort(self) -> None:
+        self.idle_until = 0  # before this step, only the speed and the learning rates are due
+        self._gradient_periods = [it.every for it in self._probes if it.every > 0 and it.measures_gradients]
         self._stepping = [probe for probe in self._probes if probe.every > 0]
         self._late = [
             probe for probe in self._probes if type(probe).first_pending_step is not Probe.first_pending_step
@@ -54,30 +70,31 @@ class ProbeRunner:
             self._watch = OptimizerWatch(optimizer, self._before_optimizer_step)
 
     def on_backward(self, backward: Backward) -> None:
-        self._backward = backward
+        self.backward = backward
         for probe in self._stepping:
             if not probe.follows_written_steps and backward.number % probe.every == 0:
                 with self._reporter.warn_on_error(_name_of(probe)):
                     probe.on_backward(backward)
         if backward.has_learning_rates and self._context.training.optimizer is not None:
-            self._rates = rates_of(self._context.training.optimizer)
+            self.rates = rates_of(self._context.training.optimizer)
 
     def _before_optimizer_step(self, optimizer: Any) -> None:
-        self._rates = rates_of(optimizer)
+        self.rates = rates_of(optimizer)
         status = self._context.status
         step = (self._context.training.start_step or 0) if status.step is None else status.step + 1
-        is_due = any(it.measures_gradients and step % it.every == 0 for it in self._stepping)
         # Only `on_step` can tell a step that jumps. A fused optimizer unscales the gradients by itself.
-        if is_due and self._backward is None and status.step_size == 1 and has_plain_gradients(optimizer):
-            self.on_backward(Backward(step))
+        for every in self._gradient_periods:
+            is_due = step % every == 0 and self.backward is None and status.step_size == 1
+            if is_due and has_plain_gradients(optimizer):
+                self.on_backward(Backward(step))
 
     def on_step(self, step: Step) -> None:
         if self._watch is not None and not self._watch.is_settled:
             self._watch.on_step()
-        if self._backward is not None:
-            backward, self._backward = self._backward, None
+        if self.backward is not None:
+            backward, self.backward = self.backward, None
             step.backward = backward if backward.number == step.number else None
-        step.rates, self._rates = self._rates, None
+        step.rates, self.rates = self.rates, None
         for probe in self._stepping:
             if probe.follows_written_steps:
                 is_due = step.is_written
@@ -119,11 +136,11 @@ class ProbeRunner:
         for probe in self._probes:
             with self._reporter.warn_on_error(_name_of(probe)):
                 probe.close()
-        self._probes, self._stepping, self._late = [], [], []
+        self._probes, self._stepping, self._late, self.idle_until = [], [], [], 0
         self._context, self._sections = replace(self._context, training=TrainingSetup(None)), None
         if self._watch is not None:
             self._watch.close()
-        self._backward = self._watch = self._rates = None
+        self.backward = self._watch = self.rates = None
         self._clock.close()
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from vissl_tb.common.records import CompletionRule, RankScalars, Reduction, Scalars
+from vissl_tb.common.records import CompletionRule, RankScalars, Reduction, Scalars, Tags
 from vissl_tb.device.cuda import gpu
 from vissl_tb.device.values import Number, read_values
 from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
@@ -65,6 +65,26 @@ class Speed(Probe):
         if self._ended:
             self.emit_ready()
 
+    def short_step_tags(self, *, has_images: bool) -> Tags:
+        """Return the tags of `on_short_step`, or none if the open interval has other amounts."""
+        interval = self._open
+        has_fitting_images = interval.images is None or (has_images and type(interval.images) is float)
+        is_plain = has_fitting_images and interval.tokens is interval.flops is None
+        return self._primary_tags(has_images) if is_plain and type(interval.begin) is float else ()
+
+    def on_short_step(self, step: int, images: float | None, is_written: bool) -> tuple[Any, ...]:
+        """Do what `on_step` does for a new step on the CPU, but return the values."""
+        interval = self._open
+        interval.steps += 1
+        if images is not None:
+            interval.images = images + (interval.images or 0.0)
+        if not is_written:
+            return ()
+        end = time.perf_counter()
+        values = self._primary_values(interval, step, end - interval.begin or 1e-9)
+        interval.begin, interval.steps, interval.images = end, 0, None
+        return values
+
     def first_pending_step(self, step: int) -> int | None:
         return self._ended[0].last.number if self._ended and self._ended[0].last else None
 
@@ -86,13 +106,14 @@ class Speed(Probe):
     def _put(self, interval: _Interval, step: Step, seconds: float, *, is_current: bool) -> None:
         """Put an interval's tags. `is_current` says that `step` is the call that is running now."""
         if self.context.is_primary:
+            tags = self._primary_tags(interval.images is not None)
+            values = self._primary_values(interval, step.number, seconds)
             if is_current and (interval.images is None or type(interval.images) is float):
-                self._add_primary_tags(step.scalars, interval, step, seconds)
+                step.scalars.update(zip(tags, values, strict=True))
             else:
-                own: dict[str, Number] = {}
-                self._add_primary_tags(own, interval, step, seconds)
-                values = read_values(tags := tuple(own), tuple(own.values()))
-                self.context.local_sink.put(Scalars(step.number, step.wall_time, tags, values))
+                self.context.local_sink.put(
+                    Scalars(step.number, step.wall_time, tags, read_values(tags, values))
+                )
         if interval.tokens is not None:
             self._put_for_merge(step, {"Speed/tokens_per_sec": interval.tokens / seconds}, Reduction.SUM)
         if interval.flops is not None:
@@ -101,20 +122,26 @@ class Speed(Probe):
                 step, {**rates, "Speed/MFU": tflops / self._peak} if self._peak else rates, Reduction.MEAN
             )
 
-    def _add_primary_tags(
-        self, into: dict[str, Any], interval: _Interval, step: Step, seconds: float
-    ) -> None:
-        """Add the tags that rank 0 writes by itself: the step's time, its throughput and the ETA."""
-        passed = 0 if self._timed_until is None else step.number - self._timed_until
+    def _primary_tags(self, has_images: bool) -> Tags:
+        """Return the tags that rank 0 writes by itself: the step's time, its throughput and the ETA."""
+        throughput, eta = (
+            ("Speed/img_per_sec_per_gpu",) * has_images,
+            ("Speed/ETA_hours",) * (self._max_steps is not None),
+        )
+        return ("Speed/Batch_processing_time_ms", *throughput, *eta)
+
+    def _primary_values(self, interval: _Interval, step: int, seconds: float) -> tuple[Any, ...]:
+        passed = 0 if self._timed_until is None else step - self._timed_until
         self._timed_steps += passed if passed > interval.steps else interval.steps
         self._timed_seconds += seconds
-        self._timed_until = step.number
-        into["Speed/Batch_processing_time_ms"] = 1000 * seconds / interval.steps
+        self._timed_until = step
+        values: tuple[Any, ...] = (1000 * seconds / interval.steps,)
         if interval.images is not None:
-            into["Speed/img_per_sec_per_gpu"] = interval.images / seconds
+            values += (interval.images / seconds,)
         if (max_steps := self._max_steps) is not None:
-            left = max_steps - step.number - 1 if max_steps > step.number else 0
-            into["Speed/ETA_hours"] = left * self._timed_seconds / self._timed_steps / 3600
+            left = max_steps - step - 1 if max_steps > step else 0
+            values += (left * self._timed_seconds / self._timed_steps / 3600,)
+        return values
 
     def _put_for_merge(self, step: Step, rates: dict[str, Number], reduction: Reduction) -> None:
         values = read_values(tags := tuple(rates), tuple(rates.values()))

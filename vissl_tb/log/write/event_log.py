@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from vissl_tb.common.records import Record, Scalar
+from vissl_tb.common.records import PackedStep, RankScalars, Record, Scalar
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.log.format.notes import NoteBody, StopNote
@@ -95,6 +95,7 @@ class EventLog(StorageWorker):
         return [run.directory / run.file.written.file for run in runs]
 
     def _absorb(self, records: list[Record | Scalar]) -> None:
+        records = [RankScalars(*it) if type(it) is PackedStep else it for it in records]
         while self._notes:
             records.append(NoteRecord(self._notes.popleft()))
         if self._opened is not None:

@@ -14,7 +14,7 @@ from vissl_tb.common.file_names import ASIDE_PREFIX
 from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.decoder import Decoder
-from vissl_tb.log.format.entries import ALERTS_TAG, TIMED_PREFIXES, Points
+from vissl_tb.log.format.entries import ALERTS_TAG, TIMED_PREFIXES, Points, new_points
 from vissl_tb.log.format.events import framed, hparams_note, note_event
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import (
@@ -343,7 +343,10 @@ class RunWriter:
 
     def _on_own_clock(self, points: Points) -> Points:
         """Drop the points' clock unless it says something."""
-        return points if self._has_clock and points.clock != points.step else points._replace(clock=None)
+        step, wall_time, tags, values, scalar, clock = points
+        if self._has_clock and clock != step:
+            return points
+        return new_points(step, wall_time, tags, values) if scalar else points._replace(clock=None)
 
     def _replace_hparams(self, hparams: HparamsNote) -> None:
         """Record a training's further or changed hyperparameters, once any archive has the old ones."""
