@@ -21,7 +21,7 @@ from vissl_tb.common.worker import wake_all_workers
 from vissl_tb.config.options import Options
 from vissl_tb.injection import CHECKPOINT_DIR_VARIABLE
 from vissl_tb.log.folder_records import FolderRecord, FolderRecords
-from vissl_tb.log.format.notes import StartNote
+from vissl_tb.log.format.notes import Process, StartNote
 from vissl_tb.log.layout import event_files, safe_names
 from vissl_tb.log.read.resume import NewSteps
 from vissl_tb.log.write.continued_runs import Candidate, continued_run, load_candidate
@@ -33,6 +33,7 @@ class ScriptFolder:
     def __init__(self, path: Path, log: Path) -> None:
         self.path, self.log = path, log
         self.continues: Path | None = None  # the folder whose run it has taken over
+        self._predecessors: set[Process] = set()  # that have written that run
         self._run: Path | None = None
         self._linked: list[Path] = []
         with suppress(OSError):  # the log's thread tries again, and reports it
@@ -53,7 +54,7 @@ class ScriptFolder:
             if found is False:
                 self._run = self._new_run()
             else:
-                self._take_over(found.record)
+                self._take_over(found)
         return self._run
 
     def link(self, directory: Path, files: list[Path]) -> None:
@@ -88,7 +89,9 @@ class ScriptFolder:
             _candidates[record] = load_candidate(self.log, record, own)
         in_use = {folder._run for folder in list(_folders.values())}
         found = (_candidates[record] for record in newest.values() if self.log / record.run not in in_use)
-        return [candidate for candidate in found if candidate is not None]
+        # A script that has gone on with its second fold does not go on with any run of its first.
+        resumed = {process for folder in list(_folders.values()) for process in folder._predecessors}
+        return [it for it in found if it is not None and (not resumed or resumed & it.processes)]
 
     def _run_of_a_sibling(self) -> Candidate | None:
         """Return the run of `old/valid` for `new/valid`, if `new/train` has gone on with `old/train`."""
@@ -101,10 +104,11 @@ class ScriptFolder:
                     return found[0]
         return None
 
-    def _take_over(self, old: FolderRecord) -> None:
-        _candidates[old] = None
+    def _take_over(self, candidate: Candidate) -> None:
+        _candidates[old := candidate.record] = None
         if _records_of(self.log).claim(FolderRecord(old.run, str(self.path), old.generation + 1)):
             self._run, self.continues = self.log / old.run, Path(old.folder)
+            self._predecessors = candidate.processes
             wake_all_workers()  # its siblings may be waiting
 
     def _new_run(self) -> Path:

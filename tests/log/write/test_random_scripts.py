@@ -10,3 +10,10 @@ from random_scripts import check
 def test_each_surviving_point_can_be_seen(tmp_path, first):
     are_exact = [check(tmp_path / str(seed), seed) for seed in range(first, first + 10)]
     assert any(are_exact)
+
+
+@pytest.mark.parametrize(
+    "seed", [262, 408], ids=["a later fold's new folder", "siblings that start over one after the other"]
+)
+def test_scripts_that_need_a_rule_of_their_own(tmp_path, seed):
+    check(tmp_path / "script", seed)  # it asserts that no point is lost

@@ -1,18 +1,21 @@
 """Finds the run that a script's new folder goes on with, such as `version_1` after `version_0`."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import NamedTuple
 
 from vissl_tb.log.folder_records import FolderRecord
-from vissl_tb.log.format.notes import StartNote
+from vissl_tb.log.format.notes import Process, StartNote
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.liveness import Liveness, LivenessChecker, is_alive
 from vissl_tb.log.read.resume import PATIENCE_POINTS, AtPoints, NewSteps, plan_resume
+
+_WORD = re.compile(r"\d+|[^\W\d_]+")
 
 
 class Candidate(NamedTuple):
@@ -24,6 +27,10 @@ class Candidate(NamedTuple):
     @property
     def was_closed(self) -> bool:
         return self.histories[""].attempts[-1].closed_cleanly
+
+    @property
+    def processes(self) -> set[Process]:
+        return {attempt.process for attempt in self.histories[""].attempts}
 
 
 def load_candidate(log: Path, record: FolderRecord, own: StartNote) -> Candidate | None:
@@ -53,9 +60,7 @@ def continued_run(
     )
     # Folds and trials that take turns begin at the same step, as a run that starts over does.
     may_start_over = not any(candidate.was_closed for candidate in candidates)
-    for candidate in sorted(
-        candidates, key=lambda it: (it.was_closed, _unlikeness(it.record.folder, folder))
-    ):
+    for candidate in sorted(candidates, key=lambda it: _rank(it, folder)):
         for history, steps in _shared_parts(candidate, new):
             has_patience = False
             if candidate.was_closed and all(it[0] <= history.tags[tag].lowest for tag, it in steps.items()):
@@ -87,6 +92,12 @@ def _leaves_a_gap(history: History, new: NewSteps) -> bool:
     return any(new[tag][0] > old.highest + 2 * old.usual_stride for tag, old in tags.items())
 
 
-def _unlikeness(old: str, new: Path) -> tuple[int, float]:
-    same_parts = sum(one == other for one, other in zip(Path(old).parts, new.parts, strict=False))
-    return -same_parts, -SequenceMatcher(None, old, os.fspath(new)).ratio()
+def _rank(candidate: Candidate, folder: Path) -> tuple[float, ...]:
+    """Sort the run whose path is most alike first, and of equals the one that the latest process left open.
+
+    A number counts as a whole, since `version_20` is no more like `version_2` than like `version_19`.
+    """
+    old, last = candidate.record.folder, candidate.histories[""].attempts[-1]
+    same_parts = sum(one == other for one, other in zip(Path(old).parts, folder.parts, strict=False))
+    likeness = SequenceMatcher(None, _WORD.findall(old), _WORD.findall(os.fspath(folder)), autojunk=False).ratio()
+    return -same_parts, -likeness, -(last.process_started_at or 0), candidate.was_closed

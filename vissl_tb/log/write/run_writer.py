@@ -67,7 +67,7 @@ class RunWriter:
         self.archive: Path | None = None  # where this attempt has kept the run that it found
         self.history_copies = 0
         self._decoder = Decoder()
-        self._has_clock = False
+        self._has_clock = self._has_siblings = False
         self.has_other_hparams = False  # this attempt has changed some
         self._new_hparams: HparamsNote | None = None
         self._blocked: tuple[Plan, Actions] | None = None  # a plan whose archive could not be made yet
@@ -249,7 +249,9 @@ class RunWriter:
             by_tag = {tag: step for tag, step in by_tag.items() if step != shared_step}
         if by_tag or archive or start_step is not None:
             self.file.add(rewinds.tag_rewinds(by_tag, overview, self._last_kept_points(by_tag)))
-            note = RewindNote(by_tag, start_step, archive, goes_on=bool(archive) and not plan.starts_over)
+            # A sibling's latest points would be taken for leftovers of the run that is started over.
+            goes_on = bool(archive) and (self._has_siblings or not plan.starts_over)
+            note = RewindNote(by_tag, start_step, archive, goes_on)
             self._add(make_note(note, shared_step, self.settings.began_at if plan.starts_over else None))
             self._repeats.note_rewind(overview, start_step)
         if by_tag or shared_step is not None:
@@ -288,6 +290,7 @@ class RunWriter:
                     theirs = now | (theirs or set())
         if theirs is None:
             return set()
+        self._has_siblings = True
         # If a sibling's file sorts before ours, our rewind would also hide what it has yet to write.
         own = plan.rewinds.keys() if self.settings.takes_over else logged_tags
         plan.replaceable |= plan.rewinds
