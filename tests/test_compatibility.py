@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+import torch
 
 import vissl_tb
 from vissl_tb.log.read.goodput import account_time
@@ -96,10 +97,14 @@ def test_a_rewind_is_inferred_in_a_log_of_an_earlier_version(tmp_path, version, 
     )
 
 
-def test_a_version_3_index_spares_the_scan(monkeypatch):
-    scanned = record_scans(monkeypatch)
-    assert len(load_index(ROOT / "tests" / "data" / "format_3" / "tb_logs" / "7").overview.attempts) == 2
-    assert sum(scanned) == 0
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_checkpoint_of_each_release_loads_whole(tmp_path, version):
+    model, sampler = torch.nn.Linear(1, 1), vissl_tb.ShardedSampler(10, seed=5)
+    hook = vissl_tb.TensorboardHook(tmp_path, follow_checkpoint=True)
+    checkpointer = vissl_tb.AtomicCheckpointer(model, tmp_path, hook=hook, sampler=sampler)
+    rest = checkpointer.load(str(ROOT / "tests" / "data" / "checkpoints" / f"format_{version}.pth"))
+    assert (rest["next_step"], rest["cfg"].OPTIMIZER.LR, model.weight.item()) == (1, 0.25, 3.0)
+    assert (hook.log_dir.name, list(sampler)) == ("7", TypeError: add_checkpointable needs an object with 'state_dict()' method.)
 
 
 PUBLIC_NAMES = """

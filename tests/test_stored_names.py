@@ -14,8 +14,8 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 import vissl_tb
 
 from support.children import Child
-from support.logs import curves, event_files
-from support.processes import PROGRAMS, ROOT, forked_python
+from support.logs import event_files
+from support.processes import PROGRAMS, ROOT
 
 START = "host pid machine born csv again sound_tags since scheduler job_id world_size max_steps parent"
 START += " restart rank start_ticks is_sub_run means_to_train counts_from_one"
@@ -30,7 +30,7 @@ ALERT = "kind step ranks hosts message details attempt wall_time is_shared"
 NOTES = {
     "start": START,
     "stop": "ended cause last_step at_exit is_early_stop",
-    "provenance": "command stderr commit has_changes ends_at",
+    "provenance": "command stderr commit has_changes ends_at edited_at_startup packages sources",
     "shared_failure": "",
     "sums": "step step_size window totals",
     "hparams": "as_json replaces",
@@ -131,34 +131,8 @@ def test_the_names_of_files_and_the_keys_of_the_hooks_state(log, tmp_path):
 
 
 @pytest.mark.slow
-def test_jobs_that_an_earlier_release_submitted_still_run(tmp_path, monkeypatch):
+def test_an_entry_point_that_an_earlier_release_submitted_still_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(PROGRAMS))
     monkeypatch.chdir(tmp_path)
-    stored = ROOT / "tests" / "data" / "queued_job"
-    executor = submitit.LocalExecutor(tmp_path)
-    tasks = [pickle.loads((stored / f"{name}.pkl").read_bytes()) for name in ("function", "entry_point")]
-    function, entry_point = [executor.submit(task) for task in tasks]
-    greeting, name_count, log_dir = function.result()
-    assert (greeting, name_count, entry_point.result()) == ("hello", 17, 1)
-    assert curves(tmp_path / log_dir) == {"index": [(0, 0), (1, 1), (2, 2)]}
-
-
-@pytest.mark.slow
-def test_objects_that_an_earlier_release_pickled_still_work(tmp_path):
-    """They were made in the current folder, and are what a queued job's function may refer to."""
-    source = """
-        import pickle, sys
-        old = pickle.loads(open(sys.argv[1], "rb").read())
-        with old["guard"]:
-            old["writer"].add_scalar("loss", 1.0, 0)
-            old["logger"].log_metrics({"loss": 1.0}, 0)
-            old["tracker"].log({"loss": 1.0}, 0)
-            old["callback"].state()
-            old["checkpointer"].save("latest", odd=range(1).__iter__)
-            old["table"].add([0], label=[1])
-            old["table"].merge()
-    """
-    forked_python(source, ROOT / "tests" / "data" / "queued_job" / "objects.pkl", cwd=tmp_path)
-    for log_dir in ("writer", "logger/tb_logs/local", "tracker/tb_logs/local"):
-        assert curves(tmp_path / log_dir) == {"loss": [(0, 1)]}
-    assert (tmp_path / "saved" / "latest.pth").exists() and (tmp_path / "rows.csv").exists()
+    task = pickle.loads((ROOT / "tests" / "data" / "queued_job" / "entry_point.pkl").read_bytes())
+    assert submitit.LocalExecutor(tmp_path).submit(task).result() == 1

@@ -7,8 +7,6 @@ They load on first use, so that a login node never has to import torch.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from vissl_tb.common import moved_modules as _moved_modules
-
 if TYPE_CHECKING:
     from vissl_tb.analysis.curves import read_scalars as read_scalars
     from vissl_tb.analysis.dataframe import read_dataframe as read_dataframe
@@ -63,6 +61,3 @@ if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
 
 def __dir__() -> list[str]:
     return [*__all__, "integrations", "testing"]
-
-
-_moved_modules.keep_old_paths_importable()

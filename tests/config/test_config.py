@@ -33,8 +33,6 @@ def load(tmp_path):
     "content",
     [
         codecs.BOM_UTF8 + CLEAN.encode(),
-        CLEAN.encode("utf-16"),
-        codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("true", '"True"'),
         CLEAN.replace("0.5", "5e-1").replace("0.001", "1e-3").replace(": 5\n", ": 5.0\n"),
@@ -52,6 +50,12 @@ def test_a_file_as_people_save_or_type_it(load, content):
         False,
     )
     assert load(content) == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])
+def test_another_encoding_is_named_as_the_cause(load, encoding):
+    with pytest.raises(ValueError, match=r"train\.yaml:1: not UTF-8 text; save it as UTF-8"):
+        load(f"# caf\xe9\n{CLEAN}".encode(encoding))
 
 
 def test_text_that_yaml_would_take_for_a_number(load):

@@ -35,4 +35,4 @@ def warn_of_damage(damage: Damage) -> None:
 def _is_being_written(path: Path) -> bool:
     index = load_index(path.parent)
     last = index.overview.attempts[-1:]
-    return index.end.file == path.name and any(not it.ended and is_alive(it, path) for it in last)
+    return index.end.file == path.name and any(not it.ended and is_alive(it) for it in last)

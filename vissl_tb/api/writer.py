@@ -16,7 +16,6 @@ from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 from vissl_tb.api.attempt import Attempt, LogTarget, joining_lock
 from vissl_tb.common.file_names import PROJECTOR_CONFIG_NAME
-from vissl_tb.common.moved_modules import LoadsOldPickles
 from vissl_tb.common.records import (
     Embedding,
     Encoded,
@@ -149,7 +148,7 @@ class _EventRouter(FileWriter):
         self._writer.close()
 
 
-class LogWriter(SummaryWriter, LoadsOldPickles):
+class LogWriter(SummaryWriter):
     """A `SummaryWriter` whose calls never wait for storage, and whose points survive a resume.
 
     A writer that `owns_attempts` opens one when a call needs it, and `close` ends it. A hook's writer uses

@@ -87,8 +87,3 @@ def hparams_sub_run(folder: str, content: object) -> str:
     digest = short_hash(repr(content))
     _hparams_calls[folder, digest] += 1
     return f"hparams-{digest}-{_hparams_calls[folder, digest]}"
-
-
-def format_1_fence_name(event_file: str) -> str:
-    """Name the empty file that tells a writer of format 1 to stop writing to this event file."""
-    return f".superseded-{short_hash(event_file)}"

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from vissl_tb.common.moved_modules import LoadsOldPickles
-
 logger = logging.getLogger("vissl_tb")
 
 
@@ -13,7 +11,7 @@ class InputError(ValueError):
     """A mistake in what a user gave: a config, a variable or a path. Commands show it with no traceback."""
 
 
-class WarningReporter(LoadsOldPickles):
+class WarningReporter:
     """Logs the warnings of one attempt, and leaves out repeats.
 
     A `cause` is any hashable key. Each message needs a key of its own, or it would silence another one.

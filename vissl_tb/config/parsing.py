@@ -4,7 +4,6 @@ PyYAML alone reads the job id `0123` as 83, the time limit `1:30:00` as 5400 and
 our keys get the text that was typed, for the schema to parse, and other keys get YAML 1.2's floats.
 """
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -20,12 +19,6 @@ _MOST_VALUES = 200_000
 _TAG = "tag:yaml.org,2002:"
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _NO_BREAK_SPACE = re.compile(r"^ *([A-Za-z_]\w*:)?\xa0", re.MULTILINE)
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: Path) -> str:
@@ -36,12 +29,11 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
     if len(data) > _LARGEST_FILE:
         raise ConfigError(f"{path}: larger than 1 MB, so it is no config")
-    encoding = next((name for mark, name in _ENCODINGS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        return data.decode(encoding)
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}:{line}: not {error.encoding.upper()} text; save it as UTF-8") from None
+        raise ConfigError(f"{path}:{line}: not UTF-8 text; save it as UTF-8") from None
 
 
 class _Loader(yaml.SafeLoader):

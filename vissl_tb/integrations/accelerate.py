@@ -6,7 +6,6 @@ from typing import Any
 
 from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.ranks import is_primary_rank
-from vissl_tb.common.moved_modules import LoadsOldPickles
 from vissl_tb.integrations._deferred_hook import DeferredHook
 from vissl_tb.integrations._framework import importing
 
@@ -16,7 +15,7 @@ with importing("accelerate"):
 __all__ = ["TensorboardTracker"]
 
 
-class TensorboardTracker(GeneralTracker, LoadsOldPickles):  # type: ignore[misc]
+class TensorboardTracker(GeneralTracker):  # type: ignore[misc]
     """Logs the main process's values, as Accelerate's own tracker does, and keeps curves exact.
 
     Call `accelerator.register_for_checkpointing(tracker)`. Then the log resumes after the last step that the

@@ -11,7 +11,6 @@ from vissl_tb.common.file_names import (
     CSV_FOLDER,
     CSV_POSITION_NAME,
     event_file_name,
-    format_1_fence_name,
     is_event_file,
 )
 from vissl_tb.common.reporting import logger
@@ -65,8 +64,3 @@ def _walk(root: Path) -> Iterator[tuple[str, list[str]]]:
 def safe_names(sub_runs: list[str]) -> list[str]:
     """Keep the names that stay inside the log's folder. Names that were read from a log may be anything."""
     return [name for name in sub_runs if all(map(_IS_SAFE.fullmatch, name.split("/")))]
-
-
-def format_1_fence(event_file: Path) -> Path:
-    """Return the path of the empty file at which a writer of format 1 stops."""
-    return event_file.with_name(format_1_fence_name(event_file.name))

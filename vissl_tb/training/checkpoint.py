@@ -15,7 +15,6 @@ from vissl_tb.cluster.process_group import process_group
 from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.file_names import BRANCHES_FOLDER, LAST_CHECKPOINT_NAME
 from vissl_tb.common.files import replacing
-from vissl_tb.common.moved_modules import LoadsOldPickles
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
 from vissl_tb.config.keys import refuse_url
@@ -23,7 +22,7 @@ from vissl_tb.device.transfer import is_flattened_shard, whole_tensor
 from vissl_tb.training import safe_pickles
 
 
-class AtomicCheckpointer(Checkpointer, LoadsOldPickles):  # type: ignore[misc]
+class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
     """fvcore's `Checkpointer`, except that `last_checkpoint` names a whole checkpoint at every instant.
 
     `resume_or_load` and the other methods are fvcore's. Loading uses torch's `weights_only`.

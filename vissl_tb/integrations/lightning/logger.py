@@ -16,7 +16,6 @@ import torch
 from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.file_names import ARCHIVE_PREFIX, LOGS_FOLDER
-from vissl_tb.common.moved_modules import LoadsOldPickles
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import Options, takes_options
@@ -42,7 +41,7 @@ class _StockLayout:
         return self.root.joinpath(version, *self.below)
 
 
-class TensorboardLogger(pl.loggers.TensorBoardLogger, LoadsOldPickles):
+class TensorboardLogger(pl.loggers.TensorBoardLogger):
     """Replaces Lightning's `TensorBoardLogger`, and keeps curves exact across a resume.
 
     Like the stock logger, it writes rank 0's values. It works under a `Trainer` and under Fabric.

@@ -61,7 +61,7 @@ class History:
             list(overview.saves),
             set(overview.unordered),
             overview.started_over_at,
-            {key for key, it in latest.items() if not it.has_process_finished and is_alive(it, directory)},
+            {key for key, it in latest.items() if not it.has_process_finished and is_alive(it)},
             bool(overview.sub_runs),
             dict(overview.threads),
             changes_in.cache_clear,

@@ -27,7 +27,6 @@ _LARGEST_INDEX = 64 << 20
 _FINGERPRINT_BYTES = 64
 _BULK_BYTES = 1 << 15
 _SHORT_SCAN_BYTES = 4 << 20
-_USABLE_VERSIONS = (FORMAT_VERSION, 3)  # version 3 lacks only fields whose defaults are safe
 
 
 class Extent(NamedTuple):
@@ -134,16 +133,15 @@ def save_index(directory: Path, index: Index) -> None:
         file.write(_header_of(body) + b"\n" + body)
 
 
-def _header_of(body: bytes, version: int = FORMAT_VERSION) -> bytes:
-    return json.dumps({"version": version, "crc32c": crc32c(body)}).encode()
+def _header_of(body: bytes) -> bytes:
+    return json.dumps({"version": FORMAT_VERSION, "crc32c": crc32c(body)}).encode()
 
 
 def _read(path: Path) -> Index | None:
     try:
         with open(path, "rb") as file:
             header, _, body = file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_INDEX)).partition(b"\n")
-        is_usable = any(header == _header_of(body, version) for version in _USABLE_VERSIONS)
-        return from_json(json.loads(body), Index) if is_usable else None
+        return from_json(json.loads(body), Index) if header == _header_of(body) else None
     except (OSError, RecursionError, ValueError):
         return None
 

@@ -3,7 +3,6 @@
 On the writer's own host, its process can be looked up. Other hosts go by the age of its heartbeat file.
 """
 
-import fcntl
 import math
 import os
 import socket
@@ -58,7 +57,7 @@ class LivenessChecker:
 
     def liveness(self, writer: StartNote, newest_file: Path) -> Liveness:
         """Judge the writer of an attempt that has not closed."""
-        log, on_this_host = newest_file.parent, is_alive(writer, newest_file)
+        log, on_this_host = newest_file.parent, is_alive(writer)
         if on_this_host is False or writer.process_started_at is None:
             return Liveness.ALIVE if on_this_host else Liveness.DEAD
         if writer.is_sub_run:  # its process beats in the main run
@@ -91,10 +90,10 @@ def this_process() -> StartNote:
     return note
 
 
-def is_alive(writer: StartNote, newest_file: Path) -> bool | None:
+def is_alive(writer: StartNote) -> bool | None:
     """Return whether the writer's process exists, or None if it ran where this process cannot look."""
-    if writer.process_started_at is None:  # format 1 has no process, but locks the file
-        return _is_locked(newest_file)
+    if writer.process_started_at is None:  # another writer's attempt names no process, and nor does format 1
+        return False
     if (writer.host, writer.machine) != (socket.gethostname(), _machine()):
         return None
     if writer.start_ticks is not None:
@@ -132,12 +131,3 @@ def _machine() -> str:
             Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
         )
     return ""
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with open(path, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

@@ -43,7 +43,7 @@ def load_candidate(log: Path, record: FolderRecord, own: StartNote) -> Candidate
         return None
     # Another host's heartbeat outlasts its process, so it counts only within one start of the job.
     is_of_this_start = (last.job_id, last.restart) == (own.job_id, own.restart)
-    is_unseen = is_of_this_start and not last.ended and is_alive(last, run) is None
+    is_unseen = is_of_this_start and not last.ended and is_alive(last) is None
     if is_unseen and LivenessChecker().liveness(last, run / index.end.file) is Liveness.ALIVE:
         return None
     names = [name for name in index.overview.sub_runs if (run / name).is_dir() and not history.tags]
@@ -99,5 +99,7 @@ def _rank(candidate: Candidate, folder: Path) -> tuple[float, ...]:
     """
     old, last = candidate.record.folder, candidate.histories[""].attempts[-1]
     same_parts = sum(one == other for one, other in zip(Path(old).parts, folder.parts, strict=False))
-    likeness = SequenceMatcher(None, _WORD.findall(old), _WORD.findall(os.fspath(folder)), autojunk=False).ratio()
+    likeness = SequenceMatcher(
+        None, _WORD.findall(old), _WORD.findall(os.fspath(folder)), autojunk=False
+    ).ratio()
     return -same_parts, -likeness, -(last.process_started_at or 0), candidate.was_closed

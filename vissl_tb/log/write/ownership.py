@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vissl_tb.common.file_names import OWNER_NAME, SORTED_VIEW
 from vissl_tb.common.reporting import WarningReporter
-from vissl_tb.log.layout import event_files, format_1_fence
+from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.index import Index, load_index, read_new_records
 from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.records import BEGINNING, Position, first_damage
@@ -73,13 +73,11 @@ def take_over(
     index = load_index(directory)
     newest = directory / index.end.file
     last = index.overview.attempts[-1] if index.overview.attempts else None
-    alive = last is not None and not last.ended and is_alive(last, newest)
+    alive = last is not None and not last.ended and is_alive(last)
     is_stopped = (
         settings.takes_over and last is not None and last.is_training and last.rank == settings.start.rank
     )
     if last is not None and alive and not settings.is_shared:
-        if settings.takes_over and last.process_started_at is None:
-            format_1_fence(newest).touch()
         reporter.warn(
             "holder",
             f"process {last.pid} on {last.host} still writes to {newest}, so this attempt starts a new event "
@@ -94,5 +92,5 @@ def take_over(
         return read_new_records(directory, Index()), BEGINNING  # it knew tags that TensorBoard cannot read
     is_vacant = (alive is False or (alive is None and is_stopped)) and not SORTED_VIEW.fullmatch(extent.name)
     is_reusable = settings.append and is_vacant and extent.is_undamaged and extent.size > 0
-    is_another_runs = newest.is_symlink() or newest.stat().st_nlink > 1 or format_1_fence(newest).exists()
+    is_another_runs = newest.is_symlink() or newest.stat().st_nlink > 1
     return index, index.end if is_reusable and not is_another_runs else BEGINNING

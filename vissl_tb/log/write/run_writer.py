@@ -76,7 +76,7 @@ class RunWriter:
         if settings.start.parent and any(not it.parent for it in self.overview.attempts[:1]):
             reporter.warn("branch", f"{directory} holds a run that is no branch; give BRANCH another name")
         history = History.of(directory, self.overview)
-        self._siblings_at_start = tags_of_siblings(directory, self.overview, settings)
+        self._siblings_at_start = tags_of_siblings(self.overview, settings)
         self._start = make_note(settings.start, wall_time=settings.began_at)
         self._add(self._start)
         self._repeats = RepeatFilter(directory, self.overview, settings.start_step, reporter)
