@@ -33,12 +33,12 @@ def start_a_sync(hook):
 def set_exchange_full(hook, is_full):
     """Make this rank's exchange refuse all values, or take them again."""
     worker.INBOX_BYTES = -1 if is_full else 10**6
-    hook._parts.exchange._easy_backlog = -1
+    hook._training.exchange._easy_backlog = -1
 
 
 def break_store_connection(hook):
     with suppress(RuntimeError):  # the store hangs up on a value of this size
-        hook._parts.exchange._channel._connection.set("key", bytes(9 << 20))
+        hook._training.exchange._channel._connection.set("key", bytes(9 << 20))
 
 
 def record_sleeps(writer, monkeypatch):

@@ -13,7 +13,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 from weakref import WeakValueDictionary
 
 from vissl_tb.api.ending_error import EndingErrorFinder, is_exiting
@@ -79,7 +78,7 @@ class LogTarget:
 
 @dataclass
 class Ending:
-    """Tells the parts of an attempt why it ends, and how long they may take."""
+    """Says why an attempt ends, and how long that may take."""
 
     error: BaseException | None
     signal: str | None
@@ -87,7 +86,7 @@ class Ending:
     patience_sec: float  # for devices and other ranks; it is short after an error
     at_exit: bool = False  # as in the `StopNote`
     is_early_stop: bool = False
-    last_step: int | None = None  # a part that knows it fills it in
+    last_step: int | None = None  # a hook's attempt fills it in
 
     @property
     def cause(self) -> str:
@@ -96,18 +95,9 @@ class Ending:
         return self.signal or ("" if self.error is None else type(self.error).__name__)
 
 
-class AttemptPart(Protocol):
-    """Something that an attempt must flush and close, such as the log or the merge across ranks."""
-
-    def flush(self, level: FlushLevel, deadline: float) -> None: ...
-
-    def close(self, ending: Ending) -> None: ...
-
-
 class Attempt:
-    """Opens the log on the primary rank, and flushes and closes all parts. It closes at exit at the latest.
+    """Opens the log on the primary rank, and flushes and closes it. It closes at exit at the latest.
 
-    Parts are flushed and closed from the last to the first, because later ones feed earlier ones.
     Only the thread that starts or closes the attempt writes its fields.
     """
 
@@ -130,7 +120,7 @@ class Attempt:
         self.on_call: Callable[[], None] = lambda: None  # a writer calls this on its slow path
         self._began, self._error_finder = time.monotonic(), EndingErrorFinder()
         self.ranks = Ranks() if options.standalone else detect_ranks()
-        self.parts: list[AttemptPart] = []
+        self.target = target
         self.log: EventLog | None = None  # only the primary rank has one
         self.local_sink: Sink = NullSink()  # takes values that need no merge across ranks
         locator: Locator | None = target.script_folder
@@ -138,7 +128,6 @@ class Attempt:
             locator, self.ranks = LoneTask(self.directory, self.ranks.rank), Ranks()
         if self.ranks.rank == 0:
             self.local_sink = self.log = self._open_log(target, max_steps, observers, sums, locator)
-            self.parts.append(_LogPart(self.log, alerts_of_errors=not target.is_told_of_saves))
         # Unlike `atexit`, this also runs when a child of `multiprocessing` ends.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
         if self.log is not None and os.getpid() not in _pids_that_tell_of_exit:
@@ -167,11 +156,18 @@ class Attempt:
         """Bring everything that was logged to `level`, waiting at most `timeout_sec` in all."""
         if not self.closed:
             deadline = time.monotonic() + self.options.timeout_sec
-            for part in reversed(self.parts):
-                part.flush(level, deadline)
+            self._before_flush(level, deadline)
+            if self.log is not None:
+                self.log.flush(level, max(0.0, deadline - time.monotonic()))
+
+    def _before_flush(self, level: FlushLevel, deadline: float) -> None:
+        """Wait for what is still on its way to the log."""
+
+    def _before_close(self, ending: Ending) -> None:
+        """End all that feeds the log."""
 
     def close(self, error: BaseException | None = None, *, at_exit: bool = False) -> None:
-        """End the attempt, because of `error` if one is given. Every part closes, even after a Ctrl-C."""
+        """End the attempt, because of `error` if one is given. The log closes even after a Ctrl-C."""
         if self.closed:
             return
         at_exit = at_exit or is_exiting()
@@ -183,13 +179,22 @@ class Attempt:
             ending = _ending_by(error, self._began, self.options.timeout_sec)
             ending.at_exit = at_exit and not self._error_finder.knows_exit_code
             ending.is_early_stop = self.is_early_stop
-            for part in self.parts:
-                finally_.callback(part.close, ending)
+            if self.log is not None:
+                finally_.callback(self._close_log, self.log, ending)
+            finally_.callback(self._before_close, ending)
             self.closed = True
             self.known_tags.clear()
             self._at_exit.cancel()
             if self.log is not None:
                 self.log.abandon_devices_in(ending.patience_sec / 2)
+
+    def _close_log(self, log: EventLog, ending: Ending) -> None:
+        ended = "signalled" if ending.signal else "closed"
+        stop = StopNote(ended, ending.cause, ending.last_step, ending.at_exit, ending.is_early_stop)
+        # Under a hook the health monitor raises this alert, since it can tell which rank was first.
+        if not self.target.is_told_of_saves and isinstance(ending.error, Exception) and not ending.signal:
+            log.put_note(own_failure_alert(ending.error, log.end))
+        log.close(stop, max(0.0, ending.deadline - time.monotonic()))
 
     def _open_log(
         self,
@@ -289,19 +294,3 @@ def open_attempt_in(directory: Path) -> Attempt | None:
     """
     attempt = _attempts.get((os.getpid(), directory))
     return None if attempt is None or attempt.closed else attempt
-
-
-@dataclass
-class _LogPart:
-    log: EventLog
-    alerts_of_errors: bool  # under a hook the health monitor does, since it can tell which rank was first
-
-    def flush(self, level: FlushLevel, deadline: float) -> None:
-        self.log.flush(level, max(0.0, deadline - time.monotonic()))
-
-    def close(self, ending: Ending) -> None:
-        ended = "signalled" if ending.signal else "closed"
-        stop = StopNote(ended, ending.cause, ending.last_step, ending.at_exit, ending.is_early_stop)
-        if self.alerts_of_errors and isinstance(ending.error, Exception) and not ending.signal:
-            self.log.put_note(own_failure_alert(ending.error, self.log.end))
-        self.log.close(stop, max(0.0, ending.deadline - time.monotonic()))

@@ -36,16 +36,16 @@ class FrameworkHook(TensorboardHook):
 
     def accumulate(self, step: int, metrics: Mapping[Any, Any], samples: Any, tokens: Any = None) -> None:
         """Give a step's values to `AGGREGATE` and `LOG_TOTALS` alone, after a `mark_step` for it."""
-        parts = self._started_parts()
-        if parts.step_values is None or refuses_capture(parts.attempt.reporter):
+        attempt = self._started()
+        if attempt.step_values is None or refuses_capture(attempt.reporter):
             return
         samples = None if samples is None else read_amount("batch_size", samples)
         tokens = None if tokens is None else read_amount("tokens", tokens)
         tags, values = read_metrics(metrics)
         weight = UNIT_WEIGHT if samples is None else read_weight(samples)
         if tags and weight is not None:
-            parts.step_values.put_metrics(step, time.time(), tags, values, weight, CompletionRule.LOG)
-        parts.step_values.put_amounts(step, time.time(), samples, tokens, CompletionRule.LOG)
+            attempt.step_values.put_metrics(step, time.time(), tags, values, weight, CompletionRule.LOG)
+        attempt.step_values.put_amounts(step, time.time(), samples, tokens, CompletionRule.LOG)
 
     def start_counting_from_one(self, steps_done: int, max_steps: int, **training: Any) -> None:
         """Call `on_start` for a framework whose steps run from 1 to `max_steps`."""
@@ -83,7 +83,7 @@ class FrameworkHook(TensorboardHook):
         if self._options.enabled:
             record = Scalars(read_step(step), time.time(), *read_metrics(metrics), on_repeat="write")
             record.sub_run, record.only_below_end = EVALUATION_SUB_RUN, True
-            self._started_parts().attempt.put(record)
+            self._started().put(record)
 
     def on_gradients(self, backward: Backward) -> None:
         """Call `on_backward`, together with what the adapter knows about the gradients."""
@@ -96,8 +96,8 @@ class FrameworkHook(TensorboardHook):
 
     def on_epoch_end(self, step: int) -> None:
         """Tell the probes that `step` was an epoch's last. Only a framework knows about epochs."""
-        if self._parts is not None:
-            self._parts.on_epoch_end(step)
+        if self._training is not None:
+            self._training.on_epoch_end(step)
 
     def side_writer(self, name: str, start_step: int) -> SummaryWriter:
         """Open a writer for a folder in the log that has its own step axis."""

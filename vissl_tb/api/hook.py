@@ -17,7 +17,7 @@ from vissl_tb.api.attempt import Attempt, LogTarget
 from vissl_tb.api.ending_error import error_in_flight
 from vissl_tb.api.hook_state import HookState
 from vissl_tb.api.short_path import ShortPath
-from vissl_tb.api.training_parts import TrainingParts
+from vissl_tb.api.training_parts import HookAttempt
 from vissl_tb.api.writer import LogWriter, null_writer, put_hparams, writer_for
 from vissl_tb.cluster.jobs import explain_job
 from vissl_tb.cluster.log_paths import log_directory
@@ -96,7 +96,7 @@ class TensorboardHook:
         ValueError: If an option has a bad value.
     """
 
-    _parts: TrainingParts | None = None  # set along with `_attempt`
+    _training: HookAttempt | None = None  # it is `_attempt`, unless that only records an early failure
     _short_path: ShortPath | None = None
     _sends_step_values = True  # from `on_step`; an adapter may learn them only later in the step
     _is_users_loop = True  # and not a framework's, whose adapter knows the order of its calls
@@ -238,21 +238,21 @@ class TensorboardHook:
             and short_path.on_step(step, metrics, batch_size)
         ):
             return
-        parts, step, now = self._started_parts(), read_step(step), time.time()
-        if gpu.is_built and refuses_capture(parts.attempt.reporter):
+        attempt, step, now = self._started(), read_step(step), time.time()
+        if gpu.is_built and refuses_capture(attempt.reporter):
             return
         images = None if batch_size is None else read_amount("batch_size", batch_size)
         tokens = None if tokens is None else read_amount("tokens", tokens)
         flops = None if flops is None else read_amount("flops", flops)
-        status, steps = parts.status, parts.steps
+        status, steps = attempt.status, attempt.steps
         if status.step is None:
-            parts = self._first_step(parts, step)
-            status, steps = parts.status, parts.steps
-        parts.attempt.clock = step
+            attempt = self._first_step(attempt, step)
+            status, steps = attempt.status, attempt.steps
+        attempt.clock = step
         is_new = step != status.step
         if is_new:
             steps.begin(step)
-        step_values = parts.step_values if self._sends_step_values else None
+        step_values = attempt.step_values if self._sends_step_values else None
         tags: Tags = ()
         if metrics is not None:
             tags, values = read_metrics(metrics)
@@ -264,13 +264,15 @@ class TensorboardHook:
                     step_values.put_metrics(step, now, tags, values, weight)
         if step_values is not None:
             step_values.put_amounts(step, now, images, tokens)
-        if steps.is_written and step > parts.last_logged:
-            parts.last_logged = step
-        parts.probes.on_step(Step(step, now, images, tokens, flops, steps.is_written and is_new, {}, is_new))
-        if parts.exchange is not None:
-            parts.exchange.stepped(step, parts.probes.last_complete_step(step))
+        if steps.is_written and step > attempt.last_logged:
+            attempt.last_logged = step
+        attempt.probes.on_step(
+            Step(step, now, images, tokens, flops, steps.is_written and is_new, {}, is_new)
+        )
+        if attempt.exchange is not None:
+            attempt.exchange.stepped(step, attempt.probes.last_complete_step(step))
         status.stepped(step, now)
-        if self._short_path is not None and gpu.is_built and parts.probes.uses_gpu():
+        if self._short_path is not None and gpu.is_built and attempt.probes.uses_gpu():
             self._short_path = None
         if self._short_path is not None:
             self._short_path.expect_steps_like(tags if tokens is flops is None else (), batch_size)
@@ -290,7 +292,7 @@ class TensorboardHook:
         """
         if not self._options.enabled or is_compiling():  # compiled code has no parts to time
             return nullcontext()
-        return self._started_parts().probes.section(name if type(name) is str else read_tag(name))
+        return self._started().probes.section(name if type(name) is str else read_tag(name))
 
     def log(
         self, step: int, metrics: Mapping[Any, Any], *, weight: Any = 1.0, reduce: str | None = "mean"
@@ -316,39 +318,39 @@ class TensorboardHook:
         short_path, is_unit = self._short_path, type(weight) is float and weight == 1.0
         if short_path is not None and is_unit and reduce == "mean" and short_path.log(step, metrics):
             return
-        parts, step = self._started_parts(), read_step(step)
+        attempt, step = self._started(), read_step(step)
         if reduce is not None and reduce not in _REDUCTIONS:
             raise ValueError(f"reduce must be one of {', '.join(_REDUCTIONS)} or None; it is {reduce!r}")
-        if gpu.is_built and refuses_capture(parts.attempt.reporter):
+        if gpu.is_built and refuses_capture(attempt.reporter):
             return
         weight = UNIT_WEIGHT if is_unit else read_weight(read_amount("weight", weight))
         tags, values = read_metrics(metrics)
-        parts.status.note_work()
+        attempt.status.note_work()
         if weight is None:
             return
-        if step <= parts.saved_step and self._is_users_loop and parts.attempt.log is not None:
-            parts.attempt.reporter.warn(
+        if step <= attempt.saved_step and self._is_users_loop and attempt.log is not None:
+            attempt.reporter.warn(
                 "saved step",
                 f"hook.log was called for step {step} after its checkpoint was saved. A resume will not redo "
                 "that step, so a kill could lose the point. Log before saving, or call hook.flush() now.",
             )
-        if reduce is not None or parts.attempt.log is not None:
-            parts.status.inspect(step, tags, values, weight)
+        if reduce is not None or attempt.log is not None:
+            attempt.status.inspect(step, tags, values, weight)
         # Another thread may log a step at any time, so rank 0 cannot go by how far training has come.
-        is_in_order = parts.exchange is None or threading.get_ident() == parts.status.thread_id
+        is_in_order = attempt.exchange is None or threading.get_ident() == attempt.status.thread_id
         if tags and reduce is not None:
             reduction, rule = _REDUCTIONS[reduce], CompletionRule.LOG if is_in_order else CompletionRule.GIVEN
             record = RankScalars(step, time.time(), tags, values, weight, reduction, rule)
-            record.clock = parts.attempt.clock
-            parts.merge_sink.put(record)
+            record.clock = attempt.clock
+            attempt.merge_sink.put(record)
         elif tags and self._is_users_loop:
-            parts.attempt.put(RankScalars(step, time.time(), tags, values, reduction=Reduction.LAST))
+            attempt.put(RankScalars(step, time.time(), tags, values, reduction=Reduction.LAST))
         elif tags:  # an adapter stands in for a logger that writes every value
-            parts.attempt.put(Scalars(step, time.time(), tags, values, on_repeat="write"))
-        if parts.exchange is not None and is_in_order:
-            parts.exchange.logged(step)
-        if tags and step > parts.last_logged:
-            parts.last_logged = step
+            attempt.put(Scalars(step, time.time(), tags, values, on_repeat="write"))
+        if attempt.exchange is not None and is_in_order:
+            attempt.exchange.logged(step)
+        if tags and step > attempt.last_logged:
+            attempt.last_logged = step
         if short_path is not None:
             short_path.log_tags = tags
 
@@ -391,7 +393,7 @@ class TensorboardHook:
         if not isinstance(message, str):
             raise TypeError(f"an alert's message must be a string, not a {type(message).__name__}")
         if self._options.enabled:
-            self._started_parts().alert(message)
+            self._started().alert(message)
 
     @never_compiled
     def flush(self) -> None:
@@ -413,11 +415,11 @@ class TensorboardHook:
         Raises:
             OSError: Only with `strict`, if storage has failed.
         """
-        if self._parts is not None:
-            self._parts.status.begin_saving()
-            self._parts.is_saving = True
-            if self._parts.status.step is not None:
-                self._parts.saved_step = self._parts.status.step
+        if self._training is not None:
+            self._training.status.begin_saving()
+            self._training.is_saving = True
+            if self._training.status.step is not None:
+                self._training.saved_step = self._training.status.step
         self.flush()
         return self._state().to_dict()
 
@@ -455,13 +457,13 @@ class TensorboardHook:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the hook as an unstarted one, since threads and locks stay with this process."""
-        started = {"_attempt": None, "_parts": None, "_short_path": None, "_writer": None}
+        started = {"_attempt": None, "_training": None, "_short_path": None, "_writer": None}
         return {**vars(self), **started, "_loaded": self._state()}
 
     def _state(self) -> HookState:
-        if (parts := self._parts) is None:
+        if (attempt := self._training) is None:
             return self._loaded
-        last_step, steps = parts.last_logged if parts.last_logged >= 0 else None, parts.steps
+        last_step, steps = attempt.last_logged if attempt.last_logged >= 0 else None, attempt.steps
         return HookState(self._job_id, last_step, steps.step, list(steps.written_tags), self._options.branch)
 
     def _start(self, setup: TrainingSetup, *, infers_start: bool = False) -> None:
@@ -487,14 +489,16 @@ class TensorboardHook:
                 )
                 target = replace(target, parent=os.path.relpath(saved_in, target.directory))
             target = replace(target, checkpoints_log=saved_in)
-        self._parts = TrainingParts(self._options, target, setup, self._loaded)
+        self._training = HookAttempt(self._options, target, setup, self._loaded)
         if covered is not None and (setup.start_step is None or setup.start_step > covered):
-            self._parts.last_logged = covered
-        is_alone = self._parts.attempt.log is not None and self._parts.exchange is None
-        self._short_path = ShortPath(self._parts) if is_alone and self._parts.step_values is None else None
+            self._training.last_logged = covered
+        is_alone = self._training.log is not None and self._training.exchange is None
+        self._short_path = (
+            ShortPath(self._training) if is_alone and self._training.step_values is None else None
+        )
         if self._is_users_loop:
-            self._parts.probes.watch_optimizer()
-        self._attempt = attempt = self._parts.attempt
+            self._training.probes.watch_optimizer()
+        self._attempt = attempt = self._training
         if attempt.log is None:
             self._writer = null_writer(attempt.directory)
         else:
@@ -510,21 +514,21 @@ class TensorboardHook:
         self._given_hparams = self._early_hparams, self._early_hparam_metrics
         self._early_hparams, self._early_hparam_metrics = {}, []
 
-    def _first_step(self, parts: TrainingParts, step: int) -> TrainingParts:
+    def _first_step(self, attempt: HookAttempt, step: int) -> HookAttempt:
         """Start the clock. If the process group was made after `on_start`, first start again, to join it."""
-        if parts.has_missed_group():
+        if attempt.has_missed_group():
             self._early_hparams, self._early_hparam_metrics = self._given_hparams
-            self._start(parts.setup, infers_start=parts.target.infers_start)
-            parts = self._started_parts()
-        parts.start_clock(step)
-        return parts
+            self._start(attempt.setup, infers_start=attempt.target.infers_start)
+            attempt = self._started()
+        attempt.start_clock(step)
+        return attempt
 
     def _on_backward(self, backward: Backward) -> None:
         if self._options.enabled:
-            parts = self._started_parts()
-            parts.status.note_call()
-            if not refuses_capture(parts.attempt.reporter):
-                parts.probes.on_backward(backward)
+            attempt = self._started()
+            attempt.status.note_call()
+            if not refuses_capture(attempt.reporter):
+                attempt.probes.on_backward(backward)
 
     def _find_job_id(self) -> str:
         followed = self._loaded.job_id if self._options.follow_checkpoint else None
@@ -533,14 +537,14 @@ class TensorboardHook:
     def _log_dir_of(self, job_id: str) -> Path:
         return log_directory(self._options, job_id)
 
-    def _started_parts(self) -> TrainingParts:
-        """Return the open attempt's parts. In strict mode, first raise a storage error if there was one."""
-        parts = self._parts
-        if parts is None or parts.attempt.closed:
-            raise RuntimeError(f"the hook is {'closed' if parts else 'not started'}; call on_start first")
-        if parts.attempt.reporter.pending_error is not None:
-            parts.attempt.reporter.raise_pending()
-        return parts
+    def _started(self) -> HookAttempt:
+        """Return the open attempt. In strict mode, first raise a storage error if there was one."""
+        attempt = self._training
+        if attempt is None or attempt.closed:
+            raise RuntimeError(f"the hook is {'closed' if attempt else 'not started'}; call on_start first")
+        if attempt.reporter.pending_error is not None:
+            attempt.reporter.raise_pending()
+        return attempt
 
     def _close(self, error: BaseException | None) -> None:
         if self._attempt is not None:

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-from vissl_tb.api.training_parts import TrainingParts
+from vissl_tb.api.training_parts import HookAttempt
 from vissl_tb.common.records import UNIT_WEIGHT, CompletionRule, PackedStep, RankScalars, Tags, scalars_size
 from vissl_tb.device.cuda import gpu
 from vissl_tb.device.fast_paths import UnreadableTensor
@@ -26,9 +26,9 @@ class ShortPath:
     It takes only flat dicts of numbers with the keys that the general path has last checked.
     """
 
-    def __init__(self, parts: TrainingParts) -> None:
-        assert parts.attempt.log is not None
-        self._parts, self._put = parts, parts.attempt.log.put_quickly
+    def __init__(self, attempt: HookAttempt) -> None:
+        assert attempt.log is not None
+        self._training, self._put = attempt, attempt.log.put_quickly
         self.log_tags: Tags = ()
         self._step_tags: Tags = ()
         self._all_tags: Tags = ()  # with the built-in ones, since one record holds them all
@@ -36,18 +36,18 @@ class ShortPath:
 
     def expect_steps_like(self, tags: Tags, batch_size: Any) -> None:
         """Note what the general path of `on_step` has just been given."""
-        probes, optimizer = self._parts.probes, self._parts.setup.optimizer
+        probes, optimizer = self._training.probes, self._training.setup.optimizer
         self._has_batch_size = batch_size is not None
         self._rate_count = 0 if optimizer is None else len(optimizer.param_groups)
         speed_tags = probes.prepare_short_path(has_images=self._has_batch_size)
         built_in = (*map(rate_tag, range(self._rate_count)), *speed_tags)
-        is_usual = speed_tags and tags == self._parts.steps.written_tags and set(tags).isdisjoint(built_in)
+        is_usual = speed_tags and tags == self._training.steps.written_tags and set(tags).isdisjoint(built_in)
         self._step_tags, self._all_tags = tags if is_usual else (), tags + built_in
         self._size = scalars_size(len(self._all_tags))
 
     def on_step(self, step: Any, metrics: Any, batch_size: Any) -> bool:
-        parts, tags = self._parts, self._step_tags
-        attempt, steps, status, probes = parts.attempt, parts.steps, parts.status, parts.probes
+        attempt, tags = self._training, self._step_tags
+        steps, status, probes = attempt.steps, attempt.status, attempt.probes
         if not (
             type(step) is int
             and steps.step < step < probes.idle_until
@@ -64,7 +64,7 @@ class ShortPath:
             and not (gpu.is_built and probes.uses_gpu())
         ):
             return False
-        rates = probes.rates or (rates_of(parts.setup.optimizer) if self._rate_count else ())
+        rates = probes.rates or (rates_of(attempt.setup.optimizer) if self._rate_count else ())
         values = _floats(metrics.values(), rates)
         if values is None or len(rates) != self._rate_count:
             return False
@@ -77,7 +77,7 @@ class ShortPath:
         if is_written:
             steps.unwritten, steps.tags_step = [], step
             status.first_logged = status.first_logged or (step, tags)
-            parts.last_logged = step if step > parts.last_logged else parts.last_logged
+            attempt.last_logged = step if step > attempt.last_logged else attempt.last_logged
             self._put(PackedStep((step, now, self._all_tags, values + speeds, weight)), self._size)
         else:
             steps.unwritten = [(step, now, tags, own, weight)]
@@ -87,18 +87,18 @@ class ShortPath:
         return True
 
     def log(self, step: Any, metrics: Any) -> bool:
-        parts, tags = self._parts, self.log_tags
-        attempt, status = parts.attempt, parts.status
+        attempt, tags = self._training, self.log_tags
+        status = attempt.status
         if not (
             type(step) is int
-            and parts.saved_step < step < _INT64_LIMIT
+            and attempt.saved_step < step < _INT64_LIMIT
             and type(metrics) is dict
             and tuple(metrics) == tags
             and tags
             and status.saving_since is None
             and attempt.reporter.pending_error is None
             and threading.get_ident() == status.thread_id
-            and not (attempt.closed or (gpu.is_built and parts.probes.uses_gpu()))
+            and not (attempt.closed or (gpu.is_built and attempt.probes.uses_gpu()))
             and (values := _floats(metrics.values(), ())) is not None
         ):
             return False
@@ -108,7 +108,7 @@ class ShortPath:
         record = RankScalars(step, time.time(), tags, values)
         record.rule, record.clock = CompletionRule.LOG, attempt.clock
         self._put(record, scalars_size(len(tags)))
-        parts.last_logged = step if step > parts.last_logged else parts.last_logged
+        attempt.last_logged = step if step > attempt.last_logged else attempt.last_logged
         return True
 
 

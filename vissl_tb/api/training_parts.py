@@ -36,29 +36,31 @@ _FRACTION_FOR_DEVICE = 0.4
 _FRACTION_FOR_RANKS = 0.9
 
 
-class TrainingParts:
-    """Starts a hook's attempt, and is the `AttemptPart` that holds all but its log."""
+class HookAttempt(Attempt):
+    """Starts a hook's attempt. Its probes, merge and monitor are flushed and closed before its log."""
+
+    _has_started = False
 
     def __init__(self, options: Options, target: LogTarget, setup: TrainingSetup, loaded: HookState) -> None:
-        self.target, self.setup = target, setup
+        self.setup = setup
         self.status = TrainingStatus()
         observers = [JobTags(), AlertText(), ResumeMismatchCheck(self.status)]
         self.steps = WrittenSteps(options.log_frequency, setup.start_step, setup.max_steps, loaded)
         sums = sum_settings(options, target, self.steps.writes)
-        self.attempt = attempt = Attempt(options, target, setup.max_steps, observers, sums)
-        attempt.clock = (setup.start_step or 0) - 1
+        super().__init__(options, target, setup.max_steps, observers, sums)
+        self.clock = (setup.start_step or 0) - 1
         self.is_saving = True  # the next sync is for a checkpoint. A program may use `flush` for its first.
-        self.exchange = open_exchange(options, attempt.ranks, setup.start_step, attempt.log, attempt.reporter)
-        self.merge_sink: Sink = self.exchange or attempt.local_sink  # takes this rank's part of a metric
+        self.exchange = open_exchange(options, self.ranks, setup.start_step, self.log, self.reporter)
+        self.merge_sink: Sink = self.exchange or self.local_sink  # takes this rank's part of a metric
         self.steps.connect(self.merge_sink, self.status)
         self.step_values = None if sums is None else StepValueSender(self.merge_sink, sums)
         context = ProbeContext(
             options,
             setup,
-            is_primary=attempt.log is not None,
-            local_sink=attempt.local_sink,
+            is_primary=self.log is not None,
+            local_sink=self.local_sink,
             merge_sink=self.merge_sink,
-            reporter=attempt.reporter,
+            reporter=self.reporter,
             clock=DeviceClock(setup.model, setup.optimizer),
             status=self.status,
             exchange=self.exchange,
@@ -69,22 +71,20 @@ class TrainingParts:
         self._had_group = options.standalone or process_group() is not None
         self._pid = os.getpid()
         self._monitor = self._start_monitor() if context.is_reporting else None
-        attempt.on_call = self.status.note_call
+        self.on_call = self.status.note_call
         if self._monitor is not None:
-            self._monitor.on_quiet = (
-                attempt.known_tags.clear
-            )  # so that `add_scalar` is seen as a sign of life
+            self._monitor.on_quiet = self.known_tags.clear  # so that `add_scalar` is seen as a sign of life
         if self.exchange is not None:
             self.exchange.start()
         if setup.start_step is not None:  # an evaluation says nothing about the training
             watch_training(partial(self.status.has_reached, setup.max_steps))
-        attempt.parts.append(self)
+        self._has_started = True
 
     def has_missed_group(self) -> bool:
         return not self._had_group and (group := process_group()) is not None and group.size() > 1
 
     def start_clock(self, step: int) -> None:
-        self.attempt.local_sink.put(NoteRecord(ClockNote(step)))
+        self.local_sink.put(NoteRecord(ClockNote(step)))
 
     def on_epoch_end(self, step: int) -> None:
         self.probes.on_epoch_end(step)
@@ -92,15 +92,13 @@ class TrainingParts:
 
     def alert(self, message: str) -> None:
         if self._monitor is None:
-            self.attempt.reporter.warn(
-                ("user", message), f"no process group takes this to rank 0: {message!r}"
-            )
+            self.reporter.warn(("user", message), f"no process group takes this to rank 0: {message!r}")
         elif os.getpid() == self._pid:
             self._monitor.alert(masked(message))
 
-    def flush(self, level: FlushLevel, deadline: float) -> None:
+    def _before_flush(self, level: FlushLevel, deadline: float) -> None:
         """Before a sync, wait for what is still on its way to the log: GPU timings, and other ranks."""
-        if level is not FlushLevel.SYNCED:
+        if level is not FlushLevel.SYNCED or not self._has_started:
             return
         self.status.note_call()
         self._wait_for_probes(deadline - time.monotonic())
@@ -108,9 +106,11 @@ class TrainingParts:
             self.exchange.flush(self._time_for_ranks(deadline))
         if self.is_saving:
             self.is_saving = False
-            self.attempt.local_sink.put(NoteRecord(SavedNote(self.status.step)))
+            self.local_sink.put(NoteRecord(SavedNote(self.status.step)))
 
-    def close(self, ending: Ending) -> None:
+    def _before_close(self, ending: Ending) -> None:
+        if not self._has_started:
+            return
         deadline = time.monotonic() + ending.patience_sec
         self.status.end_saving(time.time())
         ending.last_step = self.status.step
@@ -130,11 +130,11 @@ class TrainingParts:
             self._wait_for_probes(ending.patience_sec)
 
     def _start_monitor(self) -> HealthMonitor:
-        options, log, reporter = self.attempt.options, self.attempt.log, self.attempt.reporter
+        options, log, reporter = self.options, self.log, self.reporter
         if log is None:
             return HealthMonitor(self.status, None, self.exchange, options, reporter)
         collector = self.exchange if isinstance(self.exchange, Collector) else None
-        context = HealthContext(options, self.status, log, collector, self.attempt.ranks.rank, reporter)
+        context = HealthContext(options, self.status, log, collector, self.ranks.rank, reporter)
         monitor = HealthMonitor(self.status, context, collector, options, reporter)
         if collector is not None:
             collector.listen(monitor.receive, SlowRankCheck(context).on_section)
@@ -152,4 +152,4 @@ class TrainingParts:
 
     def _time_for_ranks(self, deadline: float) -> float:
         seconds = deadline - time.monotonic()
-        return seconds if self.attempt.log is None else _FRACTION_FOR_RANKS * seconds
+        return seconds if self.log is None else _FRACTION_FOR_RANKS * seconds
