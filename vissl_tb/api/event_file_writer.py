@@ -71,19 +71,28 @@ class EventFileWriter:
         if event.session_log.status == SessionLog.START:
             if not self._sub_run:
                 self._target = replace(self._target, start_step=max(0, event.step), infers_start=False)
-        elif event.HasField("file_version"):
-            pass  # our files begin with their own
-        elif (value := _lone_scalar(event)) is None:
-            # A copy, since callers may reuse the event, and tensorboardX has message classes of its own.
-            self.attempt().put(Encoded(Event.FromString(event.SerializeToString()), self._sub_run))
-        else:
+        elif not event.HasField("file_version"):  # our files begin with their own
+            self._put(event)
+
+    def _put(self, event: Any) -> None:
+        """Queue an event. Its plain scalars are split off, so that they are treated like all others."""
+        attempt, values = self.attempt(), event.summary.value
+        scalars = {it.tag: it.simple_value for it in values if it.HasField("simple_value")}
+        if len(values) == 1 and values[0].HasField("metadata"):  # it may be for another dashboard
+            scalars = {}
+        if scalars:
             record = Scalars(
-                event.step, event.wall_time, (value.tag,), (value.simple_value,), on_repeat="write"
+                event.step, event.wall_time, tuple(scalars), tuple(scalars.values()), on_repeat="write"
             )
             record.sub_run, record.keeps_wall_time = self._sub_run, abs(time.time() - event.wall_time) > 1
-            self.attempt().put(record)
-            if not self._sub_run:
-                self.known_tags.add(value.tag)
+            attempt.put(record)
+            self.known_tags.update(() if self._sub_run else scalars)
+        if not scalars or len(values) > len(scalars):
+            # A copy, since callers may reuse the event, and tensorboardX has message classes of its own.
+            rest = Event.FromString(event.SerializeToString())
+            for place in reversed([at for at, value in enumerate(values) if value.tag in scalars]):
+                del rest.summary.value[place]
+            attempt.put(Encoded(rest, self._sub_run))
 
     def flush(self) -> None:
         if self._attempt is not None:
@@ -108,14 +117,6 @@ class EventFileWriter:
         self.flush()
         assert log is not None
         return str(log.event_file)
-
-
-def _lone_scalar(event: Any) -> Any:
-    """Return the event's value if it is one plain scalar, and otherwise None."""
-    values = event.summary.value
-    if len(values) == 1 and values[0].HasField("simple_value") and not values[0].HasField("metadata"):
-        return values[0]
-    return None
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 from vissl_tb.api.attempt import Attempt, LogTarget, joining_lock
+from vissl_tb.api.event_file_writer import EventFileWriter
 from vissl_tb.common.file_names import PROJECTOR_CONFIG_NAME
 from vissl_tb.common.records import (
     Embedding,
@@ -94,52 +95,19 @@ def _encoded_hparams(
     ]
 
 
-class _EventRouter(FileWriter):
-    """Takes the place of torch's `FileWriter`, to which the inherited `add_*` methods send their events."""
+class _BorrowedEventFileWriter(EventFileWriter):
+    """Lies below the `add_*` methods that a `LogWriter` inherits, and uses that writer's attempt."""
+
+    add_event = EventFileWriter._put  # `purge_step` is that writer's business
 
     def __init__(self, writer: "LogWriter") -> None:
-        self._writer = writer
+        self._writer, self._sub_run, self.known_tags = writer, "", set()
+
+    def attempt(self) -> Attempt:
+        return self._writer._sink()
 
     def get_logdir(self) -> str:
         return str(self._writer.log_dir)
-
-    @property
-    def event_writer(self) -> "_EventRouter":
-        """Stand in for the layer below too, which some frameworks reach into."""
-        return self
-
-    @property
-    def _file_name(self) -> str:
-        """Return the event file's path, which some frameworks read in order to upload it."""
-        attempt = self._writer._sink()
-        self._writer.flush()
-        assert attempt.log is not None
-        return str(attempt.log.event_file)
-
-    def add_event(self, event: Event, step: Any = None, walltime: float | None = None) -> None:
-        """Queue a copy of the event. Its scalars are split off, so that they are treated like all others."""
-        sink = self._writer._sink()
-        kept = Event()
-        kept.CopyFrom(event)
-        kept.wall_time = _time_of(walltime)
-        kept.step = event.step if step is None else _step_of(step)
-        scalars = {v.tag: v.simple_value for v in kept.summary.value if v.HasField("simple_value")}
-        if scalars:
-            sink.put(
-                Scalars(
-                    kept.step,
-                    kept.wall_time,
-                    tuple(scalars),
-                    tuple(scalars.values()),
-                    on_repeat="write",
-                    keeps_wall_time=True,
-                )
-            )
-            others = [value for value in event.summary.value if value.tag not in scalars]
-            kept.ClearField("summary")
-            kept.summary.value.extend(others)
-        if not scalars or kept.summary.value:
-            sink.put(Encoded(kept))
 
     def flush(self) -> None:
         self._writer.flush()
@@ -162,7 +130,8 @@ class LogWriter(SummaryWriter):
         self._attempt: Attempt | None = None
         self._reporter = WarningReporter()
         self._known_tags: set[str] = set()
-        self._router = _EventRouter(self)
+        self._below: Any = FileWriter.__new__(FileWriter)  # its constructor would make an event file
+        self._below.event_writer = _BorrowedEventFileWriter(self)
         super().__init__(str(target.directory))
 
     def attach(self, attempt: Attempt) -> None:
@@ -385,9 +354,8 @@ class LogWriter(SummaryWriter):
             self._reporter.raise_pending()
 
     def _get_file_writer(self) -> FileWriter:
-        self.file_writer = self._router  # type: ignore[assignment]
-        self.all_writers = {self.log_dir: self._router}  # type: ignore[assignment]
-        return self._router
+        self.file_writer, self.all_writers = self._below, {self.log_dir: self._below}  # type: ignore[assignment]
+        return cast(FileWriter, self._below)
 
     def _sink(self) -> Attempt:
         """Return the attempt that takes the records, first opening one if that is this writer's job."""
