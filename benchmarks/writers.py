@@ -89,7 +89,7 @@ def _under_run(scratch, steps):
             for tag in TAGS:
                 writer.add_scalar(tag, step + 0.5, step)
 
-    from vissl_tb.injection.patches import patch  # not at the top, since `--against` revisions lack it
+    from vissl_tb.patches import patch  # not at the top, since `--against` revisions lack it
 
     torch.set_num_threads(1)
     stock = [timed(scratch, "torch", one_by_one) for _ in range(3)]
@@ -214,7 +214,7 @@ def _writer_for_each_point(scratch, count):
 
         return [seconds_of(partial(log_one, step)) for step in range(count)]
 
-    from vissl_tb.injection.patches import patch
+    from vissl_tb.patches import patch
 
     stock = times_in("stock")
     patch(torch.utils.tensorboard.writer)

@@ -20,7 +20,7 @@ import torch.utils.tensorboard
 
 import vissl_tb
 from vissl_tb.injection import swap_variables
-from vissl_tb.injection.patches import patch
+from vissl_tb.patches import patch
 
 from support.children import Child, die
 from support.logs import curves

@@ -23,7 +23,7 @@ from torch.utils.tensorboard import SummaryWriter
 import vissl_tb
 from vissl_tb.common.files import replacing
 from vissl_tb.injection import swap_variables
-from vissl_tb.injection.patches import patch
+from vissl_tb.patches import patch
 
 from support.boards import boards
 from support.children import Child, die, on_ranks

@@ -2,6 +2,7 @@
 
 When                              Signals                 What happens
 In a rank that `launch` started   USR2                    The job requeues itself, unless it has a guard
+In a rank that runs a command     TERM, INT, USR1, USR2   They are noted, and the rank waits for the command
 Inside a `PreemptionGuard`        TERM, USR1, USR2, ...   They are noted, and `should_stop` reports them
 In workers started under either   The same                They are ignored, but for a TERM from the parent
 In a Lightning fit with no guard  Its requeue signal      It is put off until the step's end
@@ -81,6 +82,19 @@ def set_up_launched_rank(on_time_limit_warning: Handler) -> None:
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # it was inherited as ignored
     _lasting_filters.append(ChildSignalFilter([signal.SIGTERM]))  # for workers forked before any guard
+
+
+def outlive_child(pass_on: Callable[[int], None]) -> set[int]:
+    """Survive the signals that are meant for a launched command. Return a set that gets their numbers."""
+    received: set[int] = set()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        received.add(number)
+        pass_on(number)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, note)
+    return received
 
 
 def signal_behind(error: BaseException | None) -> str | None:

@@ -28,7 +28,7 @@ from vissl_tb.cluster.preemption import (
     under_local_executor,
 )
 from vissl_tb.cluster.process_group import gloo_of
-from vissl_tb.cluster.signals import set_up_launched_rank, signal_behind
+from vissl_tb.cluster.signals import outlive_child, set_up_launched_rank, signal_behind
 from vissl_tb.common.file_names import REQUEUE_COUNT_NAME
 from vissl_tb.injection import boot_variables, swap_variables
 from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE, pin_imports, pinned
@@ -107,15 +107,9 @@ class Task:
         )
         os.environ.update(swap_variables(Path(self.checkpoint_dir)), LOCAL_RANK=str(local_rank))
         words = map(_with_pinned_file, self.command) if SNAPSHOT_VARIABLE in os.environ else self.command
-        child, received = subprocess.Popen(list(words)), set()
-
-        def outlive(number: int, frame: FrameType | None) -> None:
-            received.add(number)
-            if under_local_executor():  # SLURM signals every process of a job itself
-                child.send_signal(number)
-
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(number, outlive)
+        child = subprocess.Popen(list(words))
+        # SLURM signals every process of a job itself.
+        received = outlive_child(child.send_signal if under_local_executor() else lambda number: None)
         code = child.wait()
         code = 128 - code if code < 0 else code  # as a shell gives it
         if code == 128 + signal.SIGUSR2 and received == {

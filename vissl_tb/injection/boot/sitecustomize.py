@@ -1,6 +1,6 @@
 """Python runs this file at the start of every process under `vissl-tb run`, `launch` or `drill`.
 
-It waits until the process imports a writer's module, and then lets `../patches.py` patch it. Every process
+It waits until the process imports a writer's module, and then lets `patches.py` patch it. Every process
 pays for this file, so it is small and imports nothing that Python has not loaded already.
 """
 
@@ -25,10 +25,10 @@ _loaded: "dict[str, dict[str, Any]]" = {}
 
 
 def _load(name: str) -> "dict[str, Any]":
-    """Run a file of the folder above, once, and return its names."""
+    """Run a file of the package by its path, once, and return its names."""
     if name not in _loaded:
         _loaded[name] = {"__name__": name}
-        with open(os.path.join(os.path.dirname(_FOLDER), f"{name}.py"), "rb") as file:
+        with open(os.path.join(_FOLDER, "..", "..", f"{name}.py"), "rb") as file:
             exec(compile(file.read(), file.name, "exec"), _loaded[name])
     return _loaded[name]
 
@@ -47,8 +47,8 @@ class _PatchAfterImport:
 
 
 if os.environ.get("VISSL_TB_SNAPSHOT"):
-    _load("pinning")["pin_main_script"]()
-    _load("pinning")["pin_imports"]()
+    _load("injection/pinning")["pin_main_script"]()
+    _load("injection/pinning")["pin_imports"]()
 sys.meta_path.insert(0, _PatchAfterImport())
 for _name in sys.modules.keys() & _names:  # a `.pth` file has imported it
     _load("patches")["patch"](sys.modules[_name])

@@ -1,6 +1,6 @@
 """Replaces the layer below torch's and tensorboardX's `SummaryWriter`, so that those classes stay their own.
 
-`boot/sitecustomize.py` runs this file by its path. It imports nothing of ours until a writer is made, since
+`sitecustomize.py` runs this file by its path. It imports nothing of ours until a writer is made, since
 the process may never log, or may run in an environment that lacks this package.
 """
 
