@@ -435,14 +435,18 @@ def _read_tail(
 
     Points for which `side_of` has no answer are abandoned if an abandoned one of the training comes first.
     """
-    tail, trainers = _Tail(), set[Process]()
+    tail, trainers, threads = _Tail(), set[Process](), set(map(history.threads.get, leads))
     undecided: defaultdict[Process, list[OldPoints]] = defaultdict(list)
     kept: list[OldPoints] = []
     for old in history.tail():
         if old.points.tags[0].startswith(TIMED_PREFIXES) and old.clock is not None:
             continue  # they are on the clock, but written at any time
+        if history.threads and threads.isdisjoint(map(history.threads.get, old.points.tags)):
+            continue  # its place among this thread's points, and its time, say nothing
         side, process = side_of(old), old.attempt.process
-        if side is not None or (old.attempt.start_step or 0) > (step or 0):
+        # A start that was inferred from other tags than the leads is that of another script.
+        named_step = None if old.attempt.means_to_train else old.attempt.start_step
+        if side is not None or (named_step or 0) > (step or 0):
             trainers.add(process)
         if side is None:
             if not kept:
