@@ -20,7 +20,7 @@ from vissl_tb.common.files import replacing, state_folder
 from vissl_tb.common.typed_json import from_json, to_json
 
 REFRESH_SEC = 60  # between two questions about a job, for a command that looks again and again
-_TIMEOUT_SEC = 5
+_QUERY_TIMEOUT_SEC = 5
 _MOST_JOBS = 5000  # one argument may have 128 kB
 _MOST_KEPT = 50_000
 _CLOCK_SKEW_SEC = 600
@@ -255,7 +255,7 @@ def _own_records(records: list[SlurmRecord], query: JobQuery) -> list[SlurmRecor
 
 def _from_squeue(options: list[str]) -> dict[str, tuple[SlurmRecord, float]] | None:
     """Return each job's record and the time of its submission, under its ids, or None with no answer."""
-    done = squeue("--states=all", "--array", *options, "--format=%A|%T|%S|%r|%V|%e|%i", timeout=_TIMEOUT_SEC)
+    done = squeue("--states=all", "--array", *options, "--format=%A|%T|%S|%r|%V|%e|%i", timeout=_QUERY_TIMEOUT_SEC)
     if done.returncode and "Invalid job id" not in done.stderr:
         return None
     found = {}
@@ -274,7 +274,7 @@ def _from_sacct(options: list[str], since: float) -> dict[str, list[SlurmRecord]
     fields = "--format=JobIDRaw,State,ExitCode,Start,End,UID,JobID"
     env = {name: value for name, value in os.environ.items() if not name.startswith("SACCT_")}
     command = ["sacct", "--noheader", "--parsable2", "--duplicates", start, *options, fields]
-    done = run_command(command, {**env, "SLURM_TIME_FORMAT": "%s"}, _TIMEOUT_SEC)
+    done = run_command(command, {**env, "SLURM_TIME_FORMAT": "%s"}, _QUERY_TIMEOUT_SEC)
     if done.returncode and not re.search("disabled|No such file", done.stderr):
         return None
     records: dict[str, list[SlurmRecord]] = {}
@@ -303,7 +303,7 @@ def _own_cluster() -> str:
     ):
         if name := re.search(r"^\s*ClusterName=(\S+)", file.read(), re.IGNORECASE | re.MULTILINE):
             return name[1].lower()
-    shown = run_command(["scontrol", "show", "config"], dict(os.environ), _TIMEOUT_SEC).stdout
+    shown = run_command(["scontrol", "show", "config"], dict(os.environ), _QUERY_TIMEOUT_SEC).stdout
     return name[1] if (name := re.search(r"^ClusterName\s*=\s*(\S+)", shown, re.MULTILINE)) else ""
 
 

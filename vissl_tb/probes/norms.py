@@ -47,15 +47,15 @@ class Norms(ModelProbe):
             return
         if not self.is_alone:
             values = MappedValues(_norms_of(shards, scale), partial(pack_norms, [it.part for it in shards]))
-            tags = tuple(map(_tag_of, shards))
+            tags = tuple(map(_norm_tag, shards))
             self.context.merge_sink.put(
                 ShardStats(step, time.time(), tags, values, reduction=Reduction.NORMS)
             )
             return
         whole = [shard for shard in shards if shard.is_whole]
         norms = _norms_of(whole, scale)  # first, so that the device works while the tags are made
-        tags = tuple(map(_tag_of, whole))
-        incomplete = total_tags(_tag_of(shard) for shard in shards if not shard.is_whole)
+        tags = tuple(map(_norm_tag, whole))
+        incomplete = total_tags(_norm_tag(shard) for shard in shards if not shard.is_whole)
         totals = tuple(tag for tag in total_tags(tags) if tag not in incomplete)
         values = MappedValues(norms, partial(with_totals, tags, totals), len(tags + totals))
         self.context.local_sink.put(Scalars(step, time.time(), tags + totals, values))
@@ -82,5 +82,5 @@ def _norms_of(shards: list[Shard], scale: torch.Tensor | None) -> Sequence[float
     return PendingTensors([math.nan] * len(shards), norms)
 
 
-def _tag_of(shard: Shard) -> str:
+def _norm_tag(shard: Shard) -> str:
     return ("Gradient_norms/" if shard.is_gradient else "Parameter_norms/") + shard.name

@@ -10,7 +10,7 @@ from vissl_tb.log.read.attempt_info import numbers_of
 
 # The log knows how much of each kind an attempt had, but not when. So they are drawn in this order.
 _ORDER = ("startup", "useful", "checkpoint", "redone", "stalled")
-_MOST_ATTEMPTS, _MOST_MARKS = 40, 20
+_MOST_ON_A_BAR, _MOST_MARKS = 40, 20
 
 
 class Segment(NamedTuple):
@@ -41,7 +41,7 @@ def timeline_of(job: Job) -> JobTimeline | None:
     """Return the timeline of a job's latest attempts, or None if its log does not tell."""
     attempts = job.run.overview.attempts
     rows = list(zip(numbers_of(attempts), attempts, job.run.time_account.by_attempt, strict=True))[
-        -_MOST_ATTEMPTS:
+        -_MOST_ON_A_BAR:
     ]
     rows = [row for row in rows if 0 < row[2].allocated < math.inf]
     if not rows or job.run.time_account.goodput is None:

@@ -19,7 +19,7 @@ from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
 from vissl_tb.config.keys import refuse_url
 from vissl_tb.device.transfer import is_flattened_shard, whole_tensor
-from vissl_tb.training import safe_pickles
+from vissl_tb.training.safe_pickles import _load_safely, _save_safely
 
 
 class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
@@ -101,7 +101,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
         path.parent.mkdir(parents=True, exist_ok=True)
         self.logger.info("Saving checkpoint to %s", path)
         with replacing(path) as file:
-            safe_pickles.save({"model": self.model.state_dict(), **states, **kwargs}, file)
+            _save_safely({"model": self.model.state_dict(), **states, **kwargs}, file)
         if resume_point:
             self.tag_last_checkpoint(path.name)
             self._warn_of_missing_keys(name, kwargs.keys())
@@ -113,7 +113,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
             file.write(os.fsencode(last_filename_basename))
 
     def _load_file(self, f: str) -> Any:
-        state = safe_pickles.load(f)
+        state = _load_safely(f)
         if Path(f).parent == Path(self.save_dir):  # and not pretrained weights from elsewhere
             self._resume_keys = frozenset(state) - {"model", *self.checkpointables}
         return state
@@ -131,7 +131,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
         """Warn now if a resume would refuse the file. It is memory-mapped, so no tensor is read."""
         try:
             with suppress(OSError, RuntimeError):  # some mounts map no file
-                safe_pickles.load(str(path), mmap=True)
+                _load_safely(str(path), mmap=True)
         except pickle.UnpicklingError as error:
             culprit = re.search(r"GLOBAL \S+|Can only.*", str(error))
             self._reporter.warn(

@@ -36,11 +36,11 @@ class _Pickler(pickle.Pickler):
         return (CfgNode, (dict(value),)) if type(value) is CfgNode else NotImplemented
 
 
-def save(state: Any, file: BinaryIO) -> None:
+def _save_safely(state: Any, file: BinaryIO) -> None:
     torch.save(state, file, pickle_module=SimpleNamespace(Pickler=_Pickler, __name__="pickle"))
 
 
-def load(path: str, *, mmap: bool = False) -> Any:
+def _load_safely(path: str, *, mmap: bool = False) -> Any:
     # From 2.6 it is the default, which leaves users torch's variable for turning it off.
     options: dict[str, Any] = {"weights_only": True} if torch.__version__ < "2.6" else {}
     with _allowing_plain_data():
