@@ -3,7 +3,7 @@ from queue import Empty, SimpleQueue
 
 import pytest
 
-from vissl_tb.common.queues import get_within
+from vissl_tb.common.worker import get_within
 
 from support.processes import wait_for
 

@@ -255,7 +255,9 @@ def _own_records(records: list[SlurmRecord], query: JobQuery) -> list[SlurmRecor
 
 def _from_squeue(options: list[str]) -> dict[str, tuple[SlurmRecord, float]] | None:
     """Return each job's record and the time of its submission, under its ids, or None with no answer."""
-    done = squeue("--states=all", "--array", *options, "--format=%A|%T|%S|%r|%V|%e|%i", timeout=_QUERY_TIMEOUT_SEC)
+    done = squeue(
+        "--states=all", "--array", *options, "--format=%A|%T|%S|%r|%V|%e|%i", timeout=_QUERY_TIMEOUT_SEC
+    )
     if done.returncode and "Invalid job id" not in done.stderr:
         return None
     found = {}

@@ -18,15 +18,27 @@ from enum import IntEnum
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from vissl_tb.common.queues import get_within
 from vissl_tb.common.records import SCALAR_BYTES, Record, Scalar
 from vissl_tb.common.reporting import WarningReporter
 
+Item = TypeVar("Item")
 INBOX_BYTES = 48 << 20
 _BUSY_BYTES = 4 << 20  # with a longer backlog, callers pause to let the thread run
 _STALLED_AFTER_SEC = 1.0
 _DEVICE_POLL_SEC = 0.002
 _T = TypeVar("_T")
+
+
+def get_within(queue: SimpleQueue[Item], seconds: float) -> Item:
+    """Return the next item, or raise `Empty` after `seconds`. Only one thread may take from the queue.
+
+    CPython's own `get(timeout=...)` can wait forever. If it finds the queue's inner lock free, it works out
+    the remaining time again, and takes a negative result for no limit. So we call `get_nowait` first: on an
+    empty queue it leaves that lock held, and the timed wait then keeps the timeout that we gave it.
+    """
+    with suppress(Empty):
+        return queue.get_nowait()
+    return queue.get(timeout=seconds)
 
 
 class FlushLevel(IntEnum):

@@ -10,9 +10,9 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from vissl_tb.common.queues import get_within
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.typed_json import from_json, to_json
+from vissl_tb.common.worker import get_within
 from vissl_tb.config.options import Options
 from vissl_tb.health.activity import ActivityTracker
 from vissl_tb.health.checks.failure import FailureCheck, failure_report
