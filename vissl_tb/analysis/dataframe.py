@@ -13,7 +13,7 @@ from vissl_tb.analysis.experiments import Experiment, experiments_under
 from vissl_tb.analysis.folders import check_patterns, matches
 from vissl_tb.analysis.runs import Role, Run
 from vissl_tb.analysis.segments import Segment, segments_of
-from vissl_tb.common.extras import import_extra
+from vissl_tb.common.reporting import import_extra
 from vissl_tb.log.layout import find_logs
 from vissl_tb.log.read.index import is_long_and_foreign
 

@@ -18,8 +18,7 @@ from vissl_tb.analysis.folders import check_patterns, matches
 from vissl_tb.analysis.point_store import Batch, PointStore, point_store
 from vissl_tb.analysis.segments import Segment, segments_of
 from vissl_tb.analysis.sweep import Group, Query
-from vissl_tb.common.extras import import_extra
-from vissl_tb.common.reporting import InputError
+from vissl_tb.common.reporting import InputError, import_extra
 from vissl_tb.common.text import csv_cell, natural_order, what_there_is
 
 _MOST_CELLS = 1 << 20  # in one block of a wide table

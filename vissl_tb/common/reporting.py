@@ -1,8 +1,10 @@
-"""Tells the user about trouble: one warning for each cause, and an exception only in strict mode."""
+"""Tells the user about trouble: one warning for each cause, an error in strict mode, or a missing extra."""
 
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
 
 logger = logging.getLogger("vissl_tb")
 
@@ -55,3 +57,15 @@ class WarningReporter:
         error, self.pending_error = self.pending_error, None
         if error is not None:
             raise error
+
+
+class MissingExtraError(InputError, ImportError):
+    """An optional library is not installed."""
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        message = f"{needed_by} needs {module} ({error}). Install it with: pip install 'vissl-tb[{extra}]'"
+        raise MissingExtraError(message) from None

@@ -5,7 +5,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from vissl_tb.analysis.charts import Chart, Charts
-from vissl_tb.common.extras import import_extra
+from vissl_tb.common.reporting import import_extra
 from vissl_tb.common.text import printable
 
 FORMATS = ("pdf", "png", "svg")

@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 from vissl_tb.analysis.charts import Chart, Charts
-from vissl_tb.common.extras import import_extra
+from vissl_tb.common.reporting import import_extra
 from vissl_tb.common.text import printable
 
 _COLOURS = (

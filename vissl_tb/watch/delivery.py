@@ -14,8 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from vissl_tb.common.extras import import_extra
-from vissl_tb.common.reporting import InputError
+from vissl_tb.common.reporting import InputError, import_extra
 from vissl_tb.common.secrets import MASK, masked
 from vissl_tb.common.text import printable, short_hash
 from vissl_tb.common.worker import in_background
