@@ -20,7 +20,7 @@ from vissl_tb.common.file_names import (
     SUBMITIT_FOLDER,
     is_event_file,
 )
-from vissl_tb.common.git import commit_of, git
+from vissl_tb.common.processes import commit_of, git
 from vissl_tb.common.reporting import InputError
 
 SOURCE_SUFFIXES = (

@@ -21,8 +21,7 @@ from vissl_tb.cluster.environment import (
     STDERR_VARIABLE,
     SUBMITTED_IN_VARIABLE,
 )
-from vissl_tb.common.git import commit_of, git
-from vissl_tb.common.processes import process_status
+from vissl_tb.common.processes import commit_of, git, process_status
 from vissl_tb.common.records import Record
 from vissl_tb.common.secrets import masked_command
 from vissl_tb.common.worker import in_background
