@@ -15,8 +15,7 @@ from vissl_tb.api.script_folders import is_redirecting, script_folder
 from vissl_tb.api.writer import LogWriter
 from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.reporting import InputError, logger
-from vissl_tb.config.keys import refuse_url
-from vissl_tb.config.options import Options
+from vissl_tb.config.options import Options, refuse_url
 from vissl_tb.device.values import read_step
 
 

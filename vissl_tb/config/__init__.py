@@ -21,7 +21,7 @@ from vissl_tb.config.checking import (
     unrooted,
     warn_if_never_turned_on,
 )
-from vissl_tb.config.keys import KeyPath
+from vissl_tb.config.options import KeyPath
 from vissl_tb.config.parsing import Document, read_text
 from vissl_tb.config.schema import KEYS, SBATCH_OPTIONS, ConfigError, dotted
 

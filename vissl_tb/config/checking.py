@@ -7,8 +7,7 @@ from typing import Any
 
 from vissl_tb.common.reporting import logger
 from vissl_tb.common.text import folder_name, nearest
-from vissl_tb.config.keys import Key, KeyPath
-from vissl_tb.config.options import HOOK_KEYS, KEY_OF, TENSORBOARD_SETUP, Options
+from vissl_tb.config.options import HOOK_KEYS, KEY_OF, TENSORBOARD_SETUP, Key, KeyPath, Options
 from vissl_tb.config.schema import CLOSED_SECTIONS, KEYS, SLURM, ConfigError, dotted
 
 ROOT = "config"  # VISSL's files keep everything under this key

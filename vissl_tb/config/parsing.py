@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from vissl_tb.config.checking import DEEPEST, ROOT
-from vissl_tb.config.keys import KeyPath
+from vissl_tb.config.options import KeyPath
 from vissl_tb.config.schema import CLOSED_SECTIONS, KEYS, SBATCH_OPTIONS, ConfigError, dotted
 
 _LARGEST_FILE = 1 << 20

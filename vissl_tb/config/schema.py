@@ -5,8 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vissl_tb.common.reporting import InputError
-from vissl_tb.config.keys import Key, KeyPath, flag, folder_or_default, name, number, or_auto, text, whole
-from vissl_tb.config.options import HOOK_KEYS, TENSORBOARD_SETUP
+from vissl_tb.config.options import (
+    HOOK_KEYS,
+    TENSORBOARD_SETUP,
+    Key,
+    KeyPath,
+    flag,
+    folder_or_default,
+    name,
+    number,
+    or_auto,
+    text,
+    whole,
+)
 
 SLURM = ("SLURM",)
 CLOSED_SECTIONS = (TENSORBOARD_SETUP, SLURM)  # no key but ours may be in these

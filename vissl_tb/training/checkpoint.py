@@ -17,7 +17,7 @@ from vissl_tb.common.file_names import BRANCHES_FOLDER, LAST_CHECKPOINT_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
-from vissl_tb.config.keys import refuse_url
+from vissl_tb.config.options import refuse_url
 from vissl_tb.device.transfer import is_flattened_shard, whole_tensor
 from vissl_tb.training.safe_pickles import _load_safely, _save_safely
 

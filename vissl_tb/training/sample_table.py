@@ -20,7 +20,7 @@ from vissl_tb.cluster.ranks import detect_ranks, is_primary_rank
 from vissl_tb.common.file_names import TABLE_PART
 from vissl_tb.common.files import replacing
 from vissl_tb.common.text import csv_cell
-from vissl_tb.config.keys import refuse_url
+from vissl_tb.config.options import refuse_url
 from vissl_tb.training.row_spool import Row, RowSpool, read_run
 
 
