@@ -32,8 +32,8 @@ from vissl_tb.common.records import (
     Tags,
 )
 from vissl_tb.common.reporting import InputError
-from vissl_tb.config.checking import options_of
 from vissl_tb.config.options import Options, takes_options
+from vissl_tb.config.schema import options_of
 from vissl_tb.device.compiling import is_compiling, never_compiled, run_uncompiled
 from vissl_tb.device.cuda import gpu, refuses_capture
 from vissl_tb.device.hparams import read_hparams

@@ -9,7 +9,7 @@ from vissl_tb.cluster.log_paths import log_directory
 from vissl_tb.cluster.ranks import explain_ranks
 from vissl_tb.common.reporting import InputError
 from vissl_tb.config import load_config
-from vissl_tb.config.checking import options_of
+from vissl_tb.config.schema import options_of
 
 
 @click.command()

@@ -12,18 +12,21 @@ from typing import Any
 from fvcore.common.config import BASE_KEY, CfgNode
 
 from vissl_tb.common.text import nearest
-from vissl_tb.config.checking import (
+from vissl_tb.config.options import KeyPath
+from vissl_tb.config.parsing import Document, read_text
+from vissl_tb.config.schema import (
     INTERPOLATED,
+    KEYS,
     ROOT,
+    SBATCH_OPTIONS,
+    ConfigError,
     checked_values,
+    dotted,
     filled_in,
     key_paths,
     unrooted,
     warn_if_never_turned_on,
 )
-from vissl_tb.config.options import KeyPath
-from vissl_tb.config.parsing import Document, read_text
-from vissl_tb.config.schema import KEYS, SBATCH_OPTIONS, ConfigError, dotted
 
 __all__ = ["ConfigError", "load_config"]
 

@@ -10,9 +10,8 @@ from typing import Any
 
 import yaml
 
-from vissl_tb.config.checking import DEEPEST, ROOT
 from vissl_tb.config.options import KeyPath
-from vissl_tb.config.schema import CLOSED_SECTIONS, KEYS, SBATCH_OPTIONS, ConfigError, dotted
+from vissl_tb.config.schema import CLOSED_SECTIONS, DEEPEST, KEYS, ROOT, SBATCH_OPTIONS, ConfigError, dotted
 
 _LARGEST_FILE = 1 << 20
 _MOST_VALUES = 200_000

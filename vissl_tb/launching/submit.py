@@ -36,9 +36,8 @@ from vissl_tb.common.file_names import SNAPSHOTS_FOLDER, SUBMITIT_FOLDER
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.secrets import masked_command, masked_value
 from vissl_tb.common.text import short_hash
-from vissl_tb.config.checking import child_of, options_of, settings_of
 from vissl_tb.config.options import Options, absolute
-from vissl_tb.config.schema import ConfigError
+from vissl_tb.config.schema import ConfigError, child_of, options_of, settings_of
 from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE
 from vissl_tb.launching.snapshot import Snapshot, project_of, take_snapshot
 from vissl_tb.log.submission import Submission, write_submission

@@ -22,9 +22,8 @@ from vissl_tb.common.reporting import InputError
 from vissl_tb.common.secrets import masked_value
 from vissl_tb.common.text import folder_name, nearest, short_hash
 from vissl_tb.config import load_config, read_config
-from vissl_tb.config.checking import ROOT, key_paths
 from vissl_tb.config.options import absolute
-from vissl_tb.config.schema import KEYS, dotted
+from vissl_tb.config.schema import KEYS, ROOT, dotted, key_paths
 from vissl_tb.launching.submit import JobSpec, entry_point
 
 MOST_JOBS = 1000  # SLURM's default limit for an array
