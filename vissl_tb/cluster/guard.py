@@ -10,8 +10,8 @@ from typing import ClassVar
 
 from vissl_tb.cluster.agreement import SignalAgreement, open_agreement
 from vissl_tb.cluster.jobs import detect_preemption
-from vissl_tb.cluster.preemption import Preemption
 from vissl_tb.cluster.ranks import is_primary_rank
+from vissl_tb.cluster.schedulers import Preemption
 from vissl_tb.cluster.signals import (
     ChildSignalFilter,
     SavedHandlers,

@@ -11,8 +11,14 @@ from typing import Any, overload
 from fvcore.common.registry import Registry
 
 from vissl_tb.cluster.environment import Env, WatchedEnv
-from vissl_tb.cluster.preemption import LOCAL_EXECUTOR, Preemption, under_local_executor
-from vissl_tb.cluster.schedulers import SCHEDULERS, Job, Scheduler
+from vissl_tb.cluster.schedulers import (
+    LOCAL_EXECUTOR,
+    SCHEDULERS,
+    Job,
+    Preemption,
+    Scheduler,
+    under_local_executor,
+)
 from vissl_tb.common.reporting import InputError, logger
 from vissl_tb.common.text import nearest
 

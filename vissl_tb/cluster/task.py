@@ -22,12 +22,12 @@ import submitit
 
 from vissl_tb.cluster.environment import STDERR_VARIABLE
 from vissl_tb.cluster.jobs import detect_preemption
-from vissl_tb.cluster.preemption import (
+from vissl_tb.cluster.process_group import gloo_of
+from vissl_tb.cluster.schedulers import (
     MAX_REQUEUES_VARIABLE,
     REQUEUE_COUNT_FILE_VARIABLE,
     under_local_executor,
 )
-from vissl_tb.cluster.process_group import gloo_of
 from vissl_tb.cluster.signals import outlive_child, set_up_launched_rank, signal_behind
 from vissl_tb.common.file_names import REQUEUE_COUNT_NAME
 from vissl_tb.injection import boot_variables, swap_variables
