@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vissl_tb.api.attempt import LogTarget
-from vissl_tb.cluster.log_paths import parent_of_branch
+from vissl_tb.cluster.jobs import parent_of_branch
 from vissl_tb.common.records import AMOUNT_TAGS, CompletionRule, Reduction, Sink, StepValues, Tags
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import Number, read_values
