@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import vissl_tb
 from vissl_tb import TensorboardHook, gather_and_merge
-from vissl_tb.cluster.process_group import group_store
+from vissl_tb.cluster.ranks import group_store
 from vissl_tb.merge import merger
 
 from support import children

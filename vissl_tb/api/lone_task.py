@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from vissl_tb.cluster.process_group import process_group
+from vissl_tb.cluster.ranks import process_group
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.resume import NewSteps

@@ -11,7 +11,7 @@ from vissl_tb.api.hook_state import HookState
 from vissl_tb.api.step_values import StepValueSender, sum_settings
 from vissl_tb.api.written_steps import WrittenSteps
 from vissl_tb.cluster.guard import watch_training
-from vissl_tb.cluster.process_group import process_group
+from vissl_tb.cluster.ranks import process_group
 from vissl_tb.common.records import Sink
 from vissl_tb.common.secrets import masked
 from vissl_tb.common.worker import FlushLevel

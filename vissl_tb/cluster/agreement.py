@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from vissl_tb.cluster.file_store import store_for_frequent_use
-from vissl_tb.cluster.process_group import gloo_of, group_store, process_group
+from vissl_tb.cluster.ranks import gloo_of, group_store, process_group
 
 _LATEST_PREFIX_KEY = "vissl_tb/guard"
 _POLL_SEC = 0.02

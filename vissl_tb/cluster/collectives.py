@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from vissl_tb.cluster.process_group import process_group
+from vissl_tb.cluster.ranks import process_group
 
 _ERRORS: tuple[type[Exception], ...] = (TypeError, ValueError, FileNotFoundError, OSError, RuntimeError)
 

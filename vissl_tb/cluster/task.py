@@ -22,7 +22,7 @@ import submitit
 
 from vissl_tb.cluster.environment import STDERR_VARIABLE
 from vissl_tb.cluster.jobs import detect_preemption
-from vissl_tb.cluster.process_group import gloo_of
+from vissl_tb.cluster.ranks import gloo_of
 from vissl_tb.cluster.schedulers import (
     MAX_REQUEUES_VARIABLE,
     REQUEUE_COUNT_FILE_VARIABLE,

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from vissl_tb.cluster.process_group import collective_timeout_sec
+from vissl_tb.cluster.ranks import collective_timeout_sec
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import name_ranks, printable
 from vissl_tb.config.options import Options

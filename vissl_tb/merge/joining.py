@@ -2,8 +2,7 @@
 
 from weakref import WeakValueDictionary
 
-from vissl_tb.cluster.process_group import group_store, process_group
-from vissl_tb.cluster.ranks import Ranks
+from vissl_tb.cluster.ranks import Ranks, group_store, process_group
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import short_hash
 from vissl_tb.config.options import Options

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from fvcore.common.checkpoint import Checkpointer
 
-from vissl_tb.cluster.process_group import process_group
-from vissl_tb.cluster.ranks import is_primary_rank
+from vissl_tb.cluster.ranks import is_primary_rank, process_group
 from vissl_tb.common.file_names import BRANCHES_FOLDER, LAST_CHECKPOINT_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.reporting import WarningReporter

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 
 from vissl_tb.cluster.collectives import gather_results
-from vissl_tb.cluster.process_group import process_group
-from vissl_tb.cluster.ranks import detect_ranks, is_primary_rank
+from vissl_tb.cluster.ranks import detect_ranks, is_primary_rank, process_group
 from vissl_tb.common.file_names import TABLE_PART
 from vissl_tb.common.files import replacing
 from vissl_tb.common.text import csv_cell
