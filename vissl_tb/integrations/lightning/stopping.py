@@ -4,8 +4,14 @@ import math
 import sys
 from typing import Any
 
-from vissl_tb.cluster.agreement import SignalAgreement, open_agreement
-from vissl_tb.cluster.guard import PreemptionGuard, entered_guard, fewest_over_ranks, reclaim_signals
+from vissl_tb.cluster.guard import (
+    PreemptionGuard,
+    SignalAgreement,
+    entered_guard,
+    fewest_over_ranks,
+    open_agreement,
+    reclaim_signals,
+)
 from vissl_tb.cluster.signals import install_handler
 from vissl_tb.integrations.lightning import internals
 
