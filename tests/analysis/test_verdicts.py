@@ -6,7 +6,7 @@ import pytest
 
 from vissl_tb.analysis.advice import _BY_STATE
 from vissl_tb.analysis.verdicts import Process, verdict_of
-from vissl_tb.cluster.slurm_records import FORGOTTEN, NO_ANSWER, SlurmRecord, Standing
+from vissl_tb.cluster.slurm import FORGOTTEN, NO_ANSWER, SlurmRecord, Standing
 
 from support.processes import ROOT
 

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from vissl_tb.analysis.jobs import Job
-from vissl_tb.cluster.slurm_records import FORGOTTEN
+from vissl_tb.cluster.slurm import FORGOTTEN
 from vissl_tb.log.format.notes import AlertNote
 
 _VERBS = {

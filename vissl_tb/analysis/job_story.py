@@ -11,7 +11,7 @@ from typing import NamedTuple
 from vissl_tb.analysis.advice import cause_of, headline_of, next_step
 from vissl_tb.analysis.hparams import parse_hparams
 from vissl_tb.analysis.jobs import Job
-from vissl_tb.cluster.slurm_records import FORGOTTEN
+from vissl_tb.cluster.slurm import FORGOTTEN
 from vissl_tb.common.file_names import SNAPSHOT_DIFF_NAME
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.secrets import masked

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from vissl_tb.analysis.runs import Role, Run
 from vissl_tb.analysis.verdicts import Process, Verdict, asks_the_scheduler, verdict_of
-from vissl_tb.cluster.slurm_records import JobQuery, SlurmRecord, Standing, records_of
+from vissl_tb.cluster.slurm import JobQuery, SlurmRecord, Standing, records_of
 from vissl_tb.common.file_names import SUBMITTED_NAME
 from vissl_tb.common.metric_names import DIVERGED_AFTER_POINTS, is_loss
 from vissl_tb.common.processes import process_status

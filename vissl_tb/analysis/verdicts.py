@@ -8,7 +8,7 @@ state.
 from enum import Enum, auto
 from typing import NamedTuple
 
-from vissl_tb.cluster.slurm_records import Standing
+from vissl_tb.cluster.slurm import Standing
 
 
 class Process(Enum):

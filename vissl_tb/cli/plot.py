@@ -23,7 +23,7 @@ from vissl_tb.cli.common import (
     x_option,
 )
 from vissl_tb.cluster.signals import treat_term_as_ctrl_c
-from vissl_tb.cluster.slurm_records import REFRESH_SEC
+from vissl_tb.cluster.slurm import REFRESH_SEC
 from vissl_tb.common.files import replacing
 from vissl_tb.common.metric_names import is_built_in, is_loss
 from vissl_tb.common.reporting import InputError, import_extra

@@ -25,7 +25,7 @@ from vissl_tb.analysis.tables import (
     run_rows,
 )
 from vissl_tb.cli.common import folders_argument, progress_bar, query_options
-from vissl_tb.cluster.slurm_records import REFRESH_SEC
+from vissl_tb.cluster.slurm import REFRESH_SEC
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.text import natural_order
 

@@ -14,8 +14,7 @@ from submitit.core.utils import JobPaths
 
 from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.cluster.signals import ignoring_ctrl_c, treat_term_as_ctrl_c
-from vissl_tb.cluster.slurm import squeue
-from vissl_tb.cluster.slurm_records import ENDED
+from vissl_tb.cluster.slurm import ENDED, squeue
 from vissl_tb.launching.snapshot import Snapshot
 from vissl_tb.launching.submit import JobSpec, executor_for, submit
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from vissl_tb.analysis.experiments import jobs_in
 from vissl_tb.analysis.jobs import Job, ask_scheduler
-from vissl_tb.cluster.slurm_records import NO_ANSWER, is_final
+from vissl_tb.cluster.slurm import NO_ANSWER, is_final
 from vissl_tb.common.file_names import SUBMITIT_FOLDER
 from vissl_tb.common.files import state_folder
 from vissl_tb.common.reporting import InputError

@@ -67,7 +67,7 @@ class JobsTab:
     def _render(self) -> str:
         # Only now, as `is_active` is asked at every start.
         from vissl_tb.analysis.experiments import experiments_under
-        from vissl_tb.cluster.slurm_records import REFRESH_SEC
+        from vissl_tb.cluster.slurm import REFRESH_SEC
         from vissl_tb.report.page import render_tab
 
         experiments, runs, losses = [], {}, {}

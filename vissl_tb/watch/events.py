@@ -5,7 +5,7 @@ import time
 from vissl_tb.analysis.advice import cause_of, headline_of
 from vissl_tb.analysis.jobs import Job
 from vissl_tb.analysis.verdicts import Process
-from vissl_tb.cluster.slurm_records import is_final
+from vissl_tb.cluster.slurm import is_final
 from vissl_tb.common.text import short_hash
 from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.read.attempt_info import numbers_of
