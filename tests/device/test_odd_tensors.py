@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from vissl_tb.device.hparams import read_hparams
+from vissl_tb.device.values import read_hparams
 
 from support.logs import accumulator, curves
 from support.ramps import ramp

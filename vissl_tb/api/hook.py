@@ -35,8 +35,7 @@ from vissl_tb.config.options import Options, takes_options
 from vissl_tb.config.schema import options_of
 from vissl_tb.device.compiling import is_compiling, never_compiled, run_uncompiled
 from vissl_tb.device.cuda import gpu, refuses_capture
-from vissl_tb.device.hparams import read_hparams
-from vissl_tb.device.values import read_amount, read_metrics, read_step, read_tag, read_weight
+from vissl_tb.device.values import read_amount, read_hparams, read_metrics, read_step, read_tag, read_weight
 from vissl_tb.probes.probe import Backward, Step, TrainingSetup
 
 _REDUCTIONS = {it.value: it for it in (Reduction.MEAN, Reduction.SUM, Reduction.MIN, Reduction.MAX)}

@@ -34,9 +34,8 @@ from vissl_tb.device.compiling import is_compiling, never_compiled, run_uncompil
 from vissl_tb.device.cuda import gpu, refuses_capture, require_values
 from vissl_tb.device.fast_paths import UnreadableTensor, warn_of_skipping
 from vissl_tb.device.histograms import count_values
-from vissl_tb.device.hparams import read_hparams
 from vissl_tb.device.transfer import copy_to_host, is_flattened_shard, whole_tensor
-from vissl_tb.device.values import read_metrics, read_number, read_tag
+from vissl_tb.device.values import read_hparams, read_metrics, read_number, read_tag
 from vissl_tb.log.format.summaries import hparams_summaries
 
 _STEP_LIMIT = 1 << 63
