@@ -7,7 +7,7 @@ import pytest
 import vissl_tb
 from vissl_tb.cluster.guard import PreemptionGuard
 from vissl_tb.device import transfer
-from vissl_tb.device.fast_paths import KERNEL, RING, TIMED_EVENTS, device_reporter
+from vissl_tb.device.cuda import KERNEL, RING, TIMED_EVENTS, device_reporter
 from vissl_tb.device.histograms import on_device
 from vissl_tb.launching.submit import job_environment
 

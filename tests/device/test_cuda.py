@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from vissl_tb import TensorboardHook, gather_and_merge, read_scalars
 from vissl_tb.device import transfer
-from vissl_tb.device.fast_paths import KERNEL
+from vissl_tb.device.cuda import KERNEL
 from vissl_tb.device.histograms import count_values
 
 from support.children import Child, on_ranks

@@ -12,8 +12,7 @@ from torch import nn
 
 from vissl_tb import TensorboardHook, read_scalars
 from vissl_tb.device import self_check, transfer
-from vissl_tb.device.cuda import gpu
-from vissl_tb.device.fast_paths import KERNEL
+from vissl_tb.device.cuda import KERNEL, gpu
 from vissl_tb.device.histograms import count_values
 from vissl_tb.device.transfer import start_transfer
 

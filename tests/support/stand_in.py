@@ -6,8 +6,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from vissl_tb.device import transfer
-from vissl_tb.device.cuda import gpu
-from vissl_tb.device.fast_paths import KERNEL
+from vissl_tb.device.cuda import KERNEL, gpu
 
 aten = torch.ops.aten
 WAITING = (aten._local_scalar_dense, aten.nonzero, aten.bincount, aten.masked_select, aten.index, aten.equal)

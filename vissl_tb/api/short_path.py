@@ -12,8 +12,7 @@ from typing import Any
 
 from vissl_tb.api.training_parts import HookAttempt
 from vissl_tb.common.records import UNIT_WEIGHT, CompletionRule, PackedStep, RankScalars, Tags, scalars_size
-from vissl_tb.device.cuda import gpu
-from vissl_tb.device.fast_paths import UnreadableTensor
+from vissl_tb.device.cuda import UnreadableTensor, gpu
 from vissl_tb.device.values import read_number
 from vissl_tb.probes.learning_rates import rate_tag, rates_of
 

@@ -31,8 +31,7 @@ from vissl_tb.common.text import path_component
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
 from vissl_tb.device.compiling import is_compiling, never_compiled, run_uncompiled
-from vissl_tb.device.cuda import gpu, refuses_capture, require_values
-from vissl_tb.device.fast_paths import UnreadableTensor, warn_of_skipping
+from vissl_tb.device.cuda import UnreadableTensor, gpu, refuses_capture, require_values, warn_of_skipping
 from vissl_tb.device.histograms import count_values
 from vissl_tb.device.transfer import copy_to_host, is_flattened_shard, whole_tensor
 from vissl_tb.device.values import read_hparams, read_metrics, read_number, read_tag

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 
 from vissl_tb.common.records import has_arrived
-from vissl_tb.device.cuda import gpu
-from vissl_tb.device.fast_paths import KERNEL, RING, TIMED_EVENTS, FastPath, first_line
+from vissl_tb.device.cuda import KERNEL, RING, TIMED_EVENTS, FastPath, first_line, gpu
 from vissl_tb.device.histograms import count_values
 from vissl_tb.device.histograms.on_device import counts_agree
 from vissl_tb.device.values import read_metrics

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vissl_tb.device.cuda import gpu, require_values
-from vissl_tb.device.fast_paths import RING, UnreadableTensor, first_line
+from vissl_tb.device.cuda import RING, UnreadableTensor, first_line, gpu, require_values
 
 RING_BYTES = 48 << 20
 _WORD = 8

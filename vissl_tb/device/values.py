@@ -19,8 +19,7 @@ import torch
 from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.common.records import Hparam, PendingValues, Tags
 from vissl_tb.common.secrets import masked_value
-from vissl_tb.device.cuda import gpu
-from vissl_tb.device.fast_paths import UnreadableTensor, first_line, warn_of_skipping
+from vissl_tb.device.cuda import UnreadableTensor, first_line, gpu, warn_of_skipping
 from vissl_tb.device.transfer import copy_to_host, start_transfer, whole_tensor
 
 Number = float | torch.Tensor  # a tensor is on a device, and has no dimensions

@@ -15,7 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.common.reporting import WarningReporter
-from vissl_tb.device.fast_paths import UnreadableTensor
+from vissl_tb.device.cuda import UnreadableTensor
 from vissl_tb.device.transfer import copy_to_host
 
 

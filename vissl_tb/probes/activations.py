@@ -7,8 +7,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from vissl_tb.common.records import Scalars
-from vissl_tb.device.cuda import gpu, require_values
-from vissl_tb.device.fast_paths import warn_of_skipping
+from vissl_tb.device.cuda import gpu, require_values, warn_of_skipping
 from vissl_tb.device.transfer import whole_tensor
 from vissl_tb.device.values import read_metrics
 from vissl_tb.probes.probe import Probe, ProbeContext, Step

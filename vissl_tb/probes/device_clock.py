@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 
-from vissl_tb.device.cuda import gpu
-from vissl_tb.device.fast_paths import TIMED_EVENTS
+from vissl_tb.device.cuda import TIMED_EVENTS, gpu
 
 Mark = Any  # the host's time as a float, an event in a GPU's stream, or None for unknown
 

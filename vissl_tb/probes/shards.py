@@ -11,8 +11,7 @@ from torch import nn
 
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import short_hash
-from vissl_tb.device.cuda import require_values
-from vissl_tb.device.fast_paths import UnreadableTensor, warn_of_skipping
+from vissl_tb.device.cuda import UnreadableTensor, require_values, warn_of_skipping
 from vissl_tb.device.transfer import is_flattened_shard
 from vissl_tb.merge.shard_stats import ShardExtent
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from vissl_tb.common.bucket_counts import BucketCounts, joined_moments
-from vissl_tb.device.fast_paths import KERNEL
+from vissl_tb.device.cuda import KERNEL
 from vissl_tb.device.histograms.chunks import chunks, format_of, in_memory_order
 from vissl_tb.device.transfer import Transfer, start_transfer
 
