@@ -144,7 +144,7 @@ def test_the_kernel_is_used_only_while_it_is_right(stream, monkeypatch, warned, 
 
     launches = []
     monkeypatch.setattr(KERNEL, "failure", None)
-    monkeypatch.setitem(sys.modules, "vissl_tb.device.histograms.kernel", SimpleNamespace(count=count))
+    monkeypatch.setitem(sys.modules, "vissl_tb.device.histogram_kernel", SimpleNamespace(count=count))
     for _ in range(3):
         counted = count_values([remote([1.0, 2.0]), Remote(torch.ones(8)[::2]), remote([-1.0]), remote([])])
         assert counted.poll() and [tally.counts.sum() for tally in counted] == [2, 4, 1, 0]

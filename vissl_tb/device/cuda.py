@@ -8,7 +8,7 @@ rest of the process when it fails. `VISSL_TB_PLAIN_CUDA=1` turns all of them off
 
 Only the thread that called the library may make one. A call from another thread would invalidate a graph
 capture, and would abort the process after a fault of the device. Two other modules call CUDA directly:
-`histograms/kernel.py` launches its kernel, and `cluster/task.py` picks a rank's GPU.
+`histogram_kernel.py` launches its kernel, and `cluster/task.py` picks a rank's GPU.
 """
 
 import ctypes

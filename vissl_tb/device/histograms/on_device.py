@@ -98,7 +98,7 @@ def _by_kernel(tensors: list[torch.Tensor]) -> PendingCount | None:
     if not KERNEL.is_on:
         return None
     try:
-        from vissl_tb.device.histograms.kernel import count  # Triton is optional, and slow to import
+        from vissl_tb.device.histogram_kernel import count  # Triton is optional, and slow to import
 
         counts, moments, pieces = count(tensors)
     except torch.cuda.OutOfMemoryError:  # no fault of the kernel's, and torch's way needs more
