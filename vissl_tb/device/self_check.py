@@ -8,8 +8,7 @@ import torch
 
 from vissl_tb.common.records import has_arrived
 from vissl_tb.device.cuda import KERNEL, RING, TIMED_EVENTS, FastPath, first_line, gpu
-from vissl_tb.device.histograms import count_values
-from vissl_tb.device.histograms.on_device import counts_agree
+from vissl_tb.device.histograms import count_values, counts_agree
 from vissl_tb.device.values import read_metrics
 
 _PATIENCE_SEC = 10
