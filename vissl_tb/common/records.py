@@ -190,7 +190,7 @@ AMOUNT_TAGS = ("samples//", "tokens//", "has samples//", "has tokens//", "ranks/
 
 @dataclass(slots=True)
 class ShardStats(RankScalars):
-    """Statistics of this rank's shards of some tensors. `merge/shard_stats.py` describes the `values`."""
+    """Statistics of this rank's shards of some tensors. `merge/reductions.py` describes the `values`."""
 
     @property
     def size(self) -> int:

@@ -12,8 +12,7 @@ from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import name_ranks
 from vissl_tb.merge.pending_step import Block, PendingStep, TagGroup
 from vissl_tb.merge.protocol import MessageBatch, RankState, StepSpan
-from vissl_tb.merge.reductions import RankValues, reduce_across_ranks
-from vissl_tb.merge.shard_stats import RankShardStats, combine_shards
+from vissl_tb.merge.reductions import RankShardStats, RankValues, combine_shards, reduce_across_ranks
 
 ROOM_BYTES = 128 << 20
 ROOM_BYTES_PER_RANK = 1 << 20  # so that a large job has room for some steps too

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from vissl_tb.common.records import CompletionRule, Reduction, Tags
 from vissl_tb.merge.protocol import MetricEntry
-from vissl_tb.merge.reductions import reduce_calls
-from vissl_tb.merge.shard_stats import SHARD_REDUCTIONS
+from vissl_tb.merge.reductions import SHARD_REDUCTIONS, reduce_calls
 
 _BYTES_PER_TAG, _BYTES_PER_BLOCK = 60, 500
 _FOLD_EVERY_BLOCKS = 256

@@ -8,7 +8,7 @@ from vissl_tb.common.bucket_counts import BucketCounts
 from vissl_tb.common.records import CompletionRule, Histograms, MappedValues, Reduction, ShardStats
 from vissl_tb.device.cuda import warn_of_skipping
 from vissl_tb.device.histograms import count_values
-from vissl_tb.merge.shard_stats import pack_bucket_counts
+from vissl_tb.merge.reductions import pack_bucket_counts
 from vissl_tb.probes.model_probe import ModelProbe
 from vissl_tb.probes.probe import Backward, ProbeContext, Step
 from vissl_tb.probes.shards import Shard

@@ -12,7 +12,7 @@ from vissl_tb.common.records import MappedValues, Reduction, Scalars, ShardStats
 from vissl_tb.device.cuda import PLAIN_TYPES, gpu
 from vissl_tb.device.histograms import plain_cpu_tensor, real_values
 from vissl_tb.device.values import PendingTensors
-from vissl_tb.merge.shard_stats import pack_norms, total_tags, with_totals
+from vissl_tb.merge.reductions import pack_norms, total_tags, with_totals
 from vissl_tb.probes.model_probe import ModelProbe
 from vissl_tb.probes.probe import Backward, ProbeContext, Step
 from vissl_tb.probes.shards import Shard

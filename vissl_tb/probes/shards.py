@@ -13,7 +13,7 @@ from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import short_hash
 from vissl_tb.device.cuda import UnreadableTensor, require_values, warn_of_skipping
 from vissl_tb.device.transfer import is_flattened_shard
-from vissl_tb.merge.shard_stats import ShardExtent
+from vissl_tb.merge.reductions import ShardExtent
 
 _MISSING_KEY = -1  # no real shard has it, so another rank's replica still counts
 
