@@ -4,7 +4,7 @@ from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.merge.channel import StoreAddress
 from vissl_tb.merge.collector import Collector
-from vissl_tb.merge.sender import Sender
+from vissl_tb.merge.exchange import Sender
 
 
 class Written(dict):

@@ -8,8 +8,7 @@ from vissl_tb.common.text import short_hash
 from vissl_tb.config.options import Options
 from vissl_tb.merge.channel import StoreAddress
 from vissl_tb.merge.collector import Collector, Log
-from vissl_tb.merge.exchange import Exchange
-from vissl_tb.merge.sender import Sender
+from vissl_tb.merge.exchange import Exchange, Sender
 
 _latest: WeakValueDictionary[str, Exchange] = WeakValueDictionary()
 
