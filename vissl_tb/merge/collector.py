@@ -1,4 +1,4 @@
-"""Rank 0's end of the merge. It feeds all ranks' messages to the merger, and answers their flushes."""
+"""Rank 0's end of the merge, which feeds all ranks' messages to the merger. Also gives each hook its end."""
 
 import math
 import os
@@ -8,16 +8,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vissl_tb.cluster.ranks import Ranks, group_store, process_group
 from vissl_tb.common.records import Sink
 from vissl_tb.common.reporting import WarningReporter
-from vissl_tb.common.text import name_ranks
+from vissl_tb.common.text import name_ranks, short_hash
 from vissl_tb.common.worker import FlushLevel, FlushRequest
+from vissl_tb.config.options import Options
 from vissl_tb.merge.channel import GROUP_RANKS, StoreAddress
-from vissl_tb.merge.exchange import IDLE_PERIODS, Exchange
+from vissl_tb.merge.exchange import IDLE_PERIODS, Exchange, Sender
 from vissl_tb.merge.merger import Merger
 from vissl_tb.merge.protocol import (
     ACK,
@@ -35,6 +38,7 @@ _PATIENCE_SEC = 1.0  # for ranks that are unlikely to add anything
 _ROUNDS_AFTER_NEWS = 4  # enough for a rank to see that its packet was lost
 _IMPORTED_AT = time.time()  # a restarted container may have the same host name and process id
 _OWN_RANK = np.zeros(1, np.intp)
+_latest: WeakValueDictionary[str, Exchange] = WeakValueDictionary()
 
 
 class Log(Sink, Protocol):
@@ -273,3 +277,25 @@ class Collector(Exchange):
     def _fail(self, error: Exception) -> None:
         super()._fail(error)
         self._rounds_to_publish = _ROUNDS_AFTER_NEWS  # packets may have been lost
+
+
+def open_exchange(
+    options: Options, ranks: Ranks, start_step: int | None, log: Log | None, reporter: WarningReporter
+) -> Exchange | None:
+    """Make this rank's exchange, without starting it. Return None if there is nobody to merge with."""
+    if ranks.world_size == 1 or process_group() is None:
+        return None
+    # The options, not the job id that they lead to: some launchers give a scheduler's variables to one rank.
+    name = short_hash(repr(options.identity))
+    while (earlier := _latest.get(name)) is not None and earlier.is_open and not earlier.is_retired:
+        if start_step is None:  # as in the log, only a hook that rewinds replaces an open one
+            name += "+"
+        else:
+            earlier.is_retired = True
+    address = StoreAddress(group_store(), name, ranks.rank, ranks.world_size)
+    if log is None:
+        exchange: Exchange = Sender(address, reporter)
+    else:
+        exchange = Collector(address, log, start_step, options.timeout_sec, reporter)
+    _latest[name] = exchange
+    return exchange
