@@ -17,9 +17,9 @@ from vissl_tb.analysis.runs import Role, Run
 from vissl_tb.analysis.verdicts import Process, Verdict, asks_the_scheduler, verdict_of
 from vissl_tb.cluster.slurm import JobQuery, SlurmRecord, Standing, records_of
 from vissl_tb.common.file_names import SUBMITTED_NAME
-from vissl_tb.common.metric_names import DIVERGED_AFTER_POINTS, is_loss
 from vissl_tb.common.processes import process_status
 from vissl_tb.common.secrets import masked
+from vissl_tb.log.format.entries import DIVERGED_AFTER_POINTS, is_loss
 from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.read.attempt_info import AttemptInfo
 from vissl_tb.log.read.goodput import ending_of

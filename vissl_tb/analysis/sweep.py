@@ -17,9 +17,9 @@ from vissl_tb.analysis.experiments import (
     tags_in_metric,
 )
 from vissl_tb.analysis.hparams import parse_value
-from vissl_tb.common.metric_names import is_built_in, is_loss
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.text import json_number, natural_order, what_there_is
+from vissl_tb.log.format.entries import is_built_in, is_loss
 
 _Row = TypeVar("_Row")
 _Column = Callable[[Experiment], Any]

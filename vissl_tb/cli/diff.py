@@ -8,9 +8,9 @@ from vissl_tb.analysis.comparison import compare
 from vissl_tb.analysis.experiments import differing_keys, hparam_text, only_experiment
 from vissl_tb.analysis.segments import segments_of
 from vissl_tb.cli.common import FOLDER, ignore_option, rtol_option
-from vissl_tb.common.metric_names import is_built_in
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.text import printable
+from vissl_tb.log.format.entries import is_built_in
 
 _MOST_SHOWN = 20
 

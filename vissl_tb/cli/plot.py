@@ -25,9 +25,9 @@ from vissl_tb.cli.common import (
 from vissl_tb.cluster.signals import treat_term_as_ctrl_c
 from vissl_tb.cluster.slurm import REFRESH_SEC
 from vissl_tb.common.files import replacing
-from vissl_tb.common.metric_names import is_built_in, is_loss
 from vissl_tb.common.reporting import InputError, import_extra
 from vissl_tb.common.text import counted, printable
+from vissl_tb.log.format.entries import is_built_in, is_loss
 from vissl_tb.report.figure import FORMATS, write_figure
 from vissl_tb.report.terminal import MOST_LINES, draw_in_terminal
 

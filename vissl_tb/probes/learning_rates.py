@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from vissl_tb.common.metric_names import LEARNING_RATE_TAG
 from vissl_tb.common.records import Scalars
 from vissl_tb.device.compiling import is_compiling
 from vissl_tb.device.cuda import gpu
 from vissl_tb.device.values import read_values
+from vissl_tb.log.format.entries import LEARNING_RATE_TAG
 from vissl_tb.probes.probe import Probe, ProbeContext, Step
 
 

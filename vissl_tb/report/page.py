@@ -11,8 +11,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from vissl_tb.analysis.experiments import Experiment, hparam_text
 from vissl_tb.analysis.folders import size_of
 from vissl_tb.analysis.sweep import Query, curve_names
-from vissl_tb.common.metric_names import is_built_in
 from vissl_tb.common.text import counted, printable
+from vissl_tb.log.format.entries import is_built_in
 from vissl_tb.report.model import anchor_of, overview_of
 from vissl_tb.report.ranking import winner_of, with_default_metrics
 from vissl_tb.report.timeline import clock_text

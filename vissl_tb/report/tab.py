@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from vissl_tb.common.file_names import HEARTBEAT_NAME, INDEX_NAME, SUBMITTED_NAME
-from vissl_tb.common.metric_names import is_loss
 from vissl_tb.common.reporting import InputError, logger
+from vissl_tb.log.format.entries import is_loss
 
 _SEARCH_WAIT_SEC = 0.5  # TensorBoard's page waits for `is_active`
 _FRESH_SEC = 5.0

@@ -9,10 +9,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vissl_tb.common.metric_names import DIVERGED_AFTER_POINTS, is_loss, overflows_routinely
 from vissl_tb.common.records import has_arrived
 from vissl_tb.health.context import HealthCheck, HealthContext, RankReport
 from vissl_tb.health.status import TrainingStatus
+from vissl_tb.log.format.entries import DIVERGED_AFTER_POINTS, is_loss, overflows_routinely
 
 _MOST_TAGS = 20
 _PROMPT_SPELLS = 3  # of a loss

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from vissl_tb.common.metric_names import LEARNING_RATE_TAG
 from vissl_tb.common.records import Record
 from vissl_tb.common.text import printable
 from vissl_tb.health.status import TrainingStatus
-from vissl_tb.log.format.entries import Points
+from vissl_tb.log.format.entries import LEARNING_RATE_TAG, Points
 from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.write.record_writer import LogObserver
 from vissl_tb.log.write.run_writer import RunWriter

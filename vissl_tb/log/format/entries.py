@@ -1,4 +1,4 @@
-"""Defines what a log's records decode to: points, a note, the start of another writer's file, or the rest.
+"""Defines what a log's records decode to, and what a tag's name says about its role.
 
 This needs no protobuf, which is slow to import. `decoder.py` makes the entries.
 """
@@ -8,11 +8,45 @@ from typing import NamedTuple
 
 from vissl_tb.log.format.notes import Note
 
+LEARNING_RATE_TAG = "Training/Learning_rate"
+DIVERGED_AFTER_POINTS = 3  # that are not finite, in a row, of a tag that is no loss
 HPARAMS_PREFIX = "_hparams_/"
 HPARAMS_TAG = f"{HPARAMS_PREFIX}session_start_info"
 ALERTS_TAG = "Job/alerts"
 TIMED_PREFIXES = ("Job/", "System/")  # our tags that are written every few seconds, at the latest step
 EMBEDDING_PREFIX = "_projector_/"  # with its tag, this stands for an embedding, which is in no event file
+
+
+def is_loss(tag: str) -> bool:
+    return "loss" in tag.lower()
+
+
+def overflows_routinely(tag: str) -> bool:
+    """Return whether the tag is infinite now and then in a healthy job, as gradients are under fp16."""
+    return not is_loss(tag) and ("grad" in tag.lower() or "norm" in tag.lower())
+
+
+_BUILT_IN_PREFIXES = (
+    "activations/",
+    "Gradient_norms/",
+    "Gradients/",
+    "Job/",
+    "Memory/",
+    "Parameter_norms/",
+    "Parameters/",
+    "Speed/",
+    "System/",
+    "Training/Gradient_norm",
+    "Training/Learning_rate",
+    "Training/Parameter_norm",
+    "Training/Samples_seen",
+    "Training/Tokens_seen",
+)
+
+
+def is_built_in(tag: str) -> bool:
+    """Return whether the hook writes this tag by itself. People look for their own tags first."""
+    return tag.startswith(_BUILT_IN_PREFIXES)
 
 
 class Points(NamedTuple):
