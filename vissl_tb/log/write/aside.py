@@ -8,8 +8,8 @@ from typing import NamedTuple
 from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.common.records import OnRepeat
+from vissl_tb.log.format.encoding import framed
 from vissl_tb.log.format.entries import Points
-from vissl_tb.log.format.events import framed
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.scalars import layout_of
 from vissl_tb.log.read.records import BEGINNING
