@@ -16,7 +16,7 @@ from vissl_tb.analysis.damage import changes_of, warn_of_damage
 from vissl_tb.analysis.experiments import Experiment
 from vissl_tb.analysis.segments import Segment, segments_of
 from vissl_tb.common.reporting import logger
-from vissl_tb.log.format.bulk_decoder import BulkDecoder
+from vissl_tb.log.format.bulk import BulkDecoder
 from vissl_tb.log.format.entries import Column, Points, ScalarColumns
 from vissl_tb.log.layout import event_files, find_logs
 from vissl_tb.log.read.columns import columns_of

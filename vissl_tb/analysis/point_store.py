@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from vissl_tb.analysis.curves import as_columns
 from vissl_tb.analysis.damage import changes_of
 from vissl_tb.common.reporting import InputError
-from vissl_tb.log.format.bulk_decoder import BulkDecoder
+from vissl_tb.log.format.bulk import BulkDecoder
 from vissl_tb.log.format.entries import Column, ScalarColumns
 from vissl_tb.log.format.notes import CopiedHistoryNote, Note
 from vissl_tb.log.read.records import Position

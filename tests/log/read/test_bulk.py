@@ -10,8 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
 from vissl_tb.analysis import curves as curves_module
-from vissl_tb.log.format.bulk_decoder import BulkDecoder
-from vissl_tb.log.format.bulk_framing import PackedPayloads, split_in_bulk
+from vissl_tb.log.format.bulk import BulkDecoder, PackedPayloads, split_in_bulk
 from vissl_tb.log.format.decoder import Decoder
 from vissl_tb.log.format.encoding import framed
 from vissl_tb.log.format.entries import ScalarColumns

@@ -95,7 +95,7 @@ def read_new_records(
     damaged = {extent.name for extent in index.extents if not extent.is_undamaged}
     timeline = index.overview.timeline()
     if not index.extents and is_long_and_foreign(directory):
-        from vissl_tb.log.format.bulk_decoder import BulkDecoder  # NumPy is slow to import
+        from vissl_tb.log.format.bulk import BulkDecoder  # NumPy is slow to import
 
         timeline.decoder = BulkDecoder()
     for change in timeline.read(directory, index.end):
