@@ -10,7 +10,7 @@ import pytest
 import vissl_tb
 from vissl_tb.common import secrets
 from vissl_tb.common.secrets import masked, masked_command, masked_value
-from vissl_tb.log.submission import Submission, write_submission
+from vissl_tb.log.layout import Submission, write_submission
 
 from support.children import Child
 from support.commands import command

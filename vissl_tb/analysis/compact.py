@@ -18,9 +18,8 @@ from vissl_tb.common.file_names import (
     UNFINISHED_COPY_NAME,
 )
 from vissl_tb.common.reporting import InputError, logger
-from vissl_tb.log.layout import find_logs
+from vissl_tb.log.layout import find_logs, write_submission
 from vissl_tb.log.read.current_events import CurrentEvents
-from vissl_tb.log.submission import write_submission
 from vissl_tb.log.write.appender import publish
 from vissl_tb.log.write.projector import copy_embeddings, has_embeddings_in_a_checkpoint
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from vissl_tb.analysis.damage import warn_of_damage
 from vissl_tb.analysis.hparams import Hparams, hparams_of
 from vissl_tb.common.file_names import COPIED_EVENT_FILE, LAUNCHED_NAME
-from vissl_tb.log.folder_records import FolderRecords
 from vissl_tb.log.format.notes import AlertNote, masked_alert
+from vissl_tb.log.layout import FolderRecords, Submission, read_submission
 from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
 from vissl_tb.log.read.goodput import TimeAccount, account_time
 from vissl_tb.log.read.history import History
@@ -20,7 +20,6 @@ from vissl_tb.log.read.index import Index, load_index
 from vissl_tb.log.read.liveness import Liveness, LivenessChecker
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import INCOMPLETE, Damage
-from vissl_tb.log.submission import Submission, read_submission
 
 _MOST_LIVING = 16  # only this many of the latest attempts are asked whether they live
 

@@ -19,9 +19,8 @@ from vissl_tb.common.text import path_component, printable
 from vissl_tb.common.worker import wake_all_workers
 from vissl_tb.config.options import Options
 from vissl_tb.injection import CHECKPOINT_DIR_VARIABLE
-from vissl_tb.log.folder_records import FolderRecord, FolderRecords
 from vissl_tb.log.format.notes import Process, StartNote
-from vissl_tb.log.layout import event_files, safe_names
+from vissl_tb.log.layout import FolderRecord, FolderRecords, event_files, safe_names
 from vissl_tb.log.read.resume import NewSteps
 from vissl_tb.log.write.continued_runs import Candidate, continued_run, load_candidate
 

@@ -39,7 +39,7 @@ from vissl_tb.config.options import Options, absolute
 from vissl_tb.config.schema import ConfigError, child_of, options_of, settings_of
 from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE
 from vissl_tb.launching.snapshot import Snapshot, project_of, take_snapshot
-from vissl_tb.log.submission import Submission, write_submission
+from vissl_tb.log.layout import Submission, write_submission
 
 _NO_LIMIT_MIN = 10 * 365 * 24 * 60
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")

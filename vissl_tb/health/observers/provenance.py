@@ -27,7 +27,7 @@ from vissl_tb.common.secrets import masked_command
 from vissl_tb.common.worker import in_background
 from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE
 from vissl_tb.log.format.notes import AlertNote, ProvenanceNote
-from vissl_tb.log.submission import mark_as_launched
+from vissl_tb.log.layout import mark_as_launched
 from vissl_tb.log.write.record_writer import LogObserver
 from vissl_tb.log.write.run_writer import RunWriter
 

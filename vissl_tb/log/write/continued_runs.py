@@ -7,9 +7,8 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import NamedTuple
 
-from vissl_tb.log.folder_records import FolderRecord
 from vissl_tb.log.format.notes import Process, StartNote
-from vissl_tb.log.layout import event_files
+from vissl_tb.log.layout import FolderRecord, event_files
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.liveness import Liveness, LivenessChecker, is_alive
