@@ -19,11 +19,9 @@ from vissl_tb.common.reporting import logger
 from vissl_tb.log.format.bulk import BulkDecoder
 from vissl_tb.log.format.entries import Column, Points, ScalarColumns
 from vissl_tb.log.layout import event_files, find_logs
-from vissl_tb.log.read.columns import columns_of
 from vissl_tb.log.read.index import Index, read_new_records
 from vissl_tb.log.read.records import BEGINNING, Position
-from vissl_tb.log.read.rewind import Rewind
-from vissl_tb.log.read.timeline import Change, Timeline
+from vissl_tb.log.read.timeline import Change, Rewind, Timeline, columns_of
 
 Curves = dict[str, list[tuple[int, float]]]
 

@@ -18,8 +18,7 @@ from vissl_tb.log.format.bulk import BulkDecoder
 from vissl_tb.log.format.entries import Column, ScalarColumns
 from vissl_tb.log.format.notes import CopiedHistoryNote, Note
 from vissl_tb.log.read.records import Position
-from vissl_tb.log.read.rewind import NEVER, Rewind
-from vissl_tb.log.read.timeline import AttemptStart, Timeline
+from vissl_tb.log.read.timeline import NEVER, AttemptStart, Rewind, Timeline
 
 _BATCH_POINTS = 50_000
 POINT = np.dtype([("step", "i8"), ("tag", "i4"), ("wall_time", "f8"), ("value", "f8"), ("offset", "i8")])

@@ -9,7 +9,7 @@ from vissl_tb.analysis.runs import Run
 from vissl_tb.log.format.entries import Column
 from vissl_tb.log.format.scalars import to_float32
 from vissl_tb.log.read.resume import redone_by
-from vissl_tb.log.read.rewind import Rewind
+from vissl_tb.log.read.timeline import Rewind
 
 
 class Segment(NamedTuple):

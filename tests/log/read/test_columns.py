@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from vissl_tb.log.read.columns import columns_of
+from vissl_tb.log.read.timeline import columns_of
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -6,8 +6,7 @@ from vissl_tb.log.format.entries import ForeignFile, Points
 from vissl_tb.log.format.notes import Note, StartNote, make_note
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.overview import LogOverview
-from vissl_tb.log.read.rewind import Rewind
-from vissl_tb.log.read.timeline import AttemptStart, Timeline
+from vissl_tb.log.read.timeline import AttemptStart, Rewind, Timeline
 
 from support.ramps import log_ramp
 

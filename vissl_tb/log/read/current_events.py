@@ -32,8 +32,7 @@ from vissl_tb.log.format.notes import (
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import Damage, Position, read_file
-from vissl_tb.log.read.rewind import Rewind, UpcomingRewinds
-from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
+from vissl_tb.log.read.timeline import AttemptStart, Change, Rewind, Timeline, UpcomingRewinds
 
 _CHUNK_RECORDS = 256
 _ABOUT_ATTEMPTS = (

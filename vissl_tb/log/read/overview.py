@@ -38,12 +38,10 @@ from vissl_tb.log.format.notes import (
     TimeSpentNote,
 )
 from vissl_tb.log.read.attempt_info import AttemptInfo
-from vissl_tb.log.read.columns import Event, columns_of
 from vissl_tb.log.read.records import Damage, Position
-from vissl_tb.log.read.rewind import Rewind
 from vissl_tb.log.read.step_ranges import LOWEST, StepRanges
 from vissl_tb.log.read.tag_stats import StepSpread, TagSummary, progress_tag
-from vissl_tb.log.read.timeline import AttemptStart, Change, Timeline
+from vissl_tb.log.read.timeline import AttemptStart, Change, Event, Rewind, Timeline, columns_of
 
 # The index is written at every sync, so it must stay small. The event files have everything.
 _MOST_ALERTS, _MOST_ALERTS_WITH_DETAILS = 200, 10

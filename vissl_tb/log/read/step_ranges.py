@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from vissl_tb.log.format.entries import Points
 from vissl_tb.log.read.records import BEGINNING, Position
-from vissl_tb.log.read.rewind import Rewind
-from vissl_tb.log.read.timeline import Timeline
+from vissl_tb.log.read.timeline import Rewind, Timeline
 
 LOWEST, HIGHEST = -(1 << 63), 1 << 63
 _MOST_RANGES = 48

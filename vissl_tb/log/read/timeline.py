@@ -1,19 +1,99 @@
 """Turns a log's records into a sequence of changes: an attempt starts, points are added, or a rewind.
 
+The index, the CSV mirror, the projector and every reader ask `Rewind`, so they cannot disagree.
+
 The index, the CSV mirror and every reader follow this one sequence, so they agree on what a log means.
 """
 
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from vissl_tb.log.format.entries import Entry, ForeignFile, Points, ScalarColumns, Stepless
+from vissl_tb.log.format.entries import (
+    HPARAMS_PREFIX,
+    Column,
+    Entry,
+    ForeignFile,
+    Points,
+    ScalarColumns,
+    Stepless,
+)
 from vissl_tb.log.format.notes import CopiedHistoryNote, Note, RewindNote, StartNote
 from vissl_tb.log.read.records import BEGINNING, Damage, Position, read_log
-from vissl_tb.log.read.rewind import Rewind
 
 if TYPE_CHECKING:
     from vissl_tb.log.format.decoder import Decoder
+
+NEVER = 1 << 63  # above every step
+# `Points`, or a plain tuple with its fields.
+Event = tuple[int, float, tuple[str, ...], Sequence[float], bool, int | None]
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """Supersedes the points before it in the log: from `step` on for all tags, and per tag by `by_tag`.
+
+    A resume at step 5 is `Rewind(5)`. If another writer starts a file with `loss` at step 7, that is
+    `Rewind(by_tag={"loss": 7})`. `Rewind()` supersedes nothing.
+    """
+
+    step: int = NEVER
+    by_tag: Mapping[str, int] = field(default_factory=dict)
+
+    def first_superseded(self, tag: str) -> int:
+        """Return the lowest step at which this tag's points are superseded, or `NEVER`."""
+        if tag.startswith(HPARAMS_PREFIX):  # both of TensorBoard's servers keep a run's first ones
+            return NEVER
+        return min(self.step, self.by_tag.get(tag, NEVER))
+
+    def supersedes(self, tag: str, step: int) -> bool:
+        return step >= self.first_superseded(tag)
+
+    @property
+    def is_for_all_tags(self) -> bool:
+        return self.step != NEVER
+
+    @property
+    def lowest_step(self) -> int:
+        """Return the step below which no tag loses a point."""
+        return min([self.step, *self.by_tag.values()])
+
+    def affected(self, tags: Collection[str]) -> Iterable[str]:
+        """Return those of `tags` that may lose points, without visiting the others."""
+        return tags if self.is_for_all_tags else [tag for tag in self.by_tag if tag in tags]
+
+    def combined_with(self, other: "Rewind") -> "Rewind":
+        """Return a rewind that supersedes all that either of the two does."""
+        lowered = {tag: min(step, self.by_tag.get(tag, NEVER)) for tag, step in other.by_tag.items()}
+        return Rewind(min(self.step, other.step), {**self.by_tag, **lowered})
+
+
+class UpcomingRewinds:
+    """The rewinds that are still ahead of a reader who goes through a log for the second time.
+
+    A point survives unless `combined` supersedes it. Call `pass_one` on reaching each rewind.
+    """
+
+    def __init__(self, rewinds: Sequence[Rewind]) -> None:
+        self._step = NEVER
+        self._by_tag: dict[str, int] = {}
+        self._undo: list[Rewind] = []  # for each rewind, last first: the limits that it has lowered
+        for rewind in reversed(rewinds):
+            before = {tag: self._by_tag.get(tag, NEVER) for tag in rewind.by_tag}
+            self._undo.append(Rewind(self._step, before))
+            self._step = min(self._step, rewind.step)
+            self._by_tag.update({tag: min(step, before[tag]) for tag, step in rewind.by_tag.items()})
+        self.combined = Rewind(self._step, self._by_tag)
+
+    def pass_one(self) -> None:
+        if self._undo:
+            before = self._undo.pop()
+            self._by_tag.update(before.by_tag)
+            self.combined = Rewind(before.step, self._by_tag)
 
 
 class AttemptStart(NamedTuple):
@@ -124,3 +204,34 @@ class Timeline:
         self.attempt += 1
         self._started, self._is_between_attempts = wall_time, False
         return AttemptStart(self.attempt, wall_time, start_step, note)
+
+
+def columns_of(events: Sequence[Event]) -> dict[str, Column]:
+    """Return each tag's points, in their order in the log."""
+    parts: dict[str, list[Column]] = defaultdict(list)
+    for group in _groups_with_equal_tags(events):
+        tags = group[0][2]
+        steps, wall_times = [event[0] for event in group], [event[1] for event in group]
+        values = list(chain.from_iterable([event[3] for event in group]))
+        for index, tag in enumerate(tags):
+            parts[tag].append(Column(steps, values[index :: len(tags)], wall_times))
+    return {tag: found[0] if len(found) == 1 else _joined(found) for tag, found in parts.items()}
+
+
+def _groups_with_equal_tags(events: Sequence[Event]) -> list[list[Event]]:
+    """Group the events that have the same tags, since transposing a whole group at once is fast.
+
+    If a tag also comes among other tags, only neighbours are grouped, so that its points keep their order.
+    """
+    stretches = [(tags, list(neighbours)) for tags, neighbours in groupby(events, key=itemgetter(2))]
+    tag_sets = {tags for tags, _ in stretches}
+    uses = Counter(chain.from_iterable(tag_sets))
+    overlapping = {tags for tags in tag_sets if any(uses[tag] > 1 for tag in tags)}
+    groups: dict[object, list[Event]] = defaultdict(list)
+    for place, (tags, neighbours) in enumerate(stretches):
+        groups[place if tags in overlapping else tags] += neighbours
+    return list(groups.values())
+
+
+def _joined(parts: list[Column]) -> Column:
+    return Column(*(list(chain.from_iterable(field)) for field in zip(*parts, strict=True)))

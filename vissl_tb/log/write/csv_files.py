@@ -18,7 +18,7 @@ from vissl_tb.common.files import replacing, sync_directory, write_all
 from vissl_tb.common.text import csv_cell, hide_from_tensorboard, short_hash
 from vissl_tb.common.typed_json import from_json
 from vissl_tb.log.read.records import Position
-from vissl_tb.log.read.rewind import Rewind
+from vissl_tb.log.read.timeline import Rewind
 
 _LONGEST_STEM = 200
 

@@ -31,7 +31,7 @@ from vissl_tb.log.read.index import Index, extent_of, load_index
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import Position, RecordBatch, read_file
 from vissl_tb.log.read.resume import rewind_to_step
-from vissl_tb.log.read.rewind import NEVER
+from vissl_tb.log.read.timeline import NEVER
 
 
 @dataclass

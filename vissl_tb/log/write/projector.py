@@ -13,7 +13,7 @@ from vissl_tb.common.file_names import PROJECTOR_CONFIG_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.common.records import Embedding
 from vissl_tb.log.format.entries import EMBEDDING_PREFIX, Points
-from vissl_tb.log.read.rewind import Rewind
+from vissl_tb.log.read.timeline import Rewind
 
 
 class Projector:

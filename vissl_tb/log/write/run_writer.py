@@ -33,7 +33,7 @@ from vissl_tb.log.format.scalars import layout_of, with_clock
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.resume import Plan
-from vissl_tb.log.read.rewind import NEVER, Rewind
+from vissl_tb.log.read.timeline import NEVER, Rewind
 from vissl_tb.log.write import rewinds
 from vissl_tb.log.write.archive import archive_run, next_archive
 from vissl_tb.log.write.aside import Addition
