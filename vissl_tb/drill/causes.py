@@ -6,7 +6,7 @@ from vissl_tb.analysis.comparison import Difference
 from vissl_tb.common.file_names import ARCHIVE_PREFIX, ASIDE_PREFIX
 from vissl_tb.log.layout import find_logs
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.read.tag_stats import dense_tags
+from vissl_tb.log.read.tags import dense_tags
 
 
 def resume_steps(folder: Path) -> list[int]:

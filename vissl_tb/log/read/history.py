@@ -13,7 +13,7 @@ from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
 from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Position
-from vissl_tb.log.read.tag_stats import TagSummary, dense_tags
+from vissl_tb.log.read.tags import TagSummary, dense_tags
 from vissl_tb.log.read.timeline import NEVER, AttemptStart, Change, Rewind, Timeline
 
 _UNKNOWN: Process = ("", 0, None)

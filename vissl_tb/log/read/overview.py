@@ -39,8 +39,7 @@ from vissl_tb.log.format.notes import (
 )
 from vissl_tb.log.read.attempt_info import AttemptInfo
 from vissl_tb.log.read.records import Damage, Position
-from vissl_tb.log.read.step_ranges import LOWEST, StepRanges
-from vissl_tb.log.read.tag_stats import StepSpread, TagSummary, progress_tag
+from vissl_tb.log.read.tags import LOWEST, StepRanges, StepSpread, TagSummary, progress_tag
 from vissl_tb.log.read.timeline import AttemptStart, Change, Event, Rewind, Timeline, columns_of
 
 # The index is written at every sync, so it must stay small. The event files have everything.

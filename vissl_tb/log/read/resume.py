@@ -22,8 +22,7 @@ from typing import NamedTuple
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, TIMED_PREFIXES, Points
 from vissl_tb.log.format.notes import Process
 from vissl_tb.log.read.history import History, OldPoints
-from vissl_tb.log.read.step_ranges import LOWEST
-from vissl_tb.log.read.tag_stats import TagSummary, progress_tag
+from vissl_tb.log.read.tags import LOWEST, TagSummary, progress_tag
 from vissl_tb.log.read.timeline import NEVER, Rewind
 
 PATIENCE_POINTS = 3  # of one tag, after which tags that have not come back are not waited for

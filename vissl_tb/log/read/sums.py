@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vissl_tb.log.format.notes import Note, SumsNote
 from vissl_tb.log.read.records import BEGINNING
-from vissl_tb.log.read.step_ranges import StepRanges
+from vissl_tb.log.read.tags import StepRanges
 from vissl_tb.log.read.timeline import AttemptStart, Timeline
 
 

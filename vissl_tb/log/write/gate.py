@@ -15,7 +15,7 @@ from vissl_tb.log.format.notes import StartNote
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.resume import AtPoints, AtStep, Cut, Plan, is_stepless, plan_resume
-from vissl_tb.log.read.step_ranges import LOWEST
+from vissl_tb.log.read.tags import LOWEST
 from vissl_tb.log.read.timeline import NEVER
 from vissl_tb.log.write.aside import Addition, AsideRun
 from vissl_tb.log.write.cuts import ResumingFolder
