@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import vissl_tb
-from vissl_tb.log.read.goodput import account_time
+from vissl_tb.log.read.attempts import account_time
 from vissl_tb.log.read.index import load_index
 
 from support.logs import csv_curve, curves, event_files

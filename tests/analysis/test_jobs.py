@@ -12,8 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
 from vissl_tb.log.format.notes import TimeSpentNote
-from vissl_tb.log.read.attempt_info import AttemptInfo
-from vissl_tb.log.read.goodput import account_time
+from vissl_tb.log.read.attempts import AttemptInfo, account_time
 from vissl_tb.testing import fake_job
 
 from support.commands import command

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vissl_tb.common.reporting import logger
+from vissl_tb.log.read.attempts import is_alive
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.records import BEGINNING, INCOMPLETE, Damage, Position
 from vissl_tb.log.read.timeline import Change, Timeline
 

@@ -39,9 +39,8 @@ from vissl_tb.common.secrets import masked_value
 from vissl_tb.common.text import natural_order, path_component
 from vissl_tb.log.format.entries import HPARAMS_PREFIX
 from vissl_tb.log.layout import find_logs
-from vissl_tb.log.read.goodput import TimeAccount, account_time
+from vissl_tb.log.read.attempts import LivenessChecker, TimeAccount, account_time
 from vissl_tb.log.read.index import Index
-from vissl_tb.log.read.liveness import LivenessChecker
 
 _STATISTICS = ("last", "min", "max")
 # Lightning and Hugging Face make a new folder at each start.

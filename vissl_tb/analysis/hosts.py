@@ -10,7 +10,7 @@ from typing import Any
 from vissl_tb.analysis.jobs import Job
 from vissl_tb.common.text import printable
 from vissl_tb.log.format.notes import AlertNote
-from vissl_tb.log.read.attempt_info import numbers_of
+from vissl_tb.log.read.attempts import numbers_of
 
 _KINDS = ("failure", "stall", "slow", "non_finite")
 _ATTEMPTS_TO_EXCLUDE = 2

@@ -17,8 +17,7 @@ from vissl_tb.common.reporting import InputError
 from vissl_tb.common.secrets import masked
 from vissl_tb.common.text import duration, name_span, printable, utc
 from vissl_tb.log.format.notes import AlertNote
-from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
-from vissl_tb.log.read.goodput import TimeAccount
+from vissl_tb.log.read.attempts import AttemptInfo, TimeAccount, numbers_of
 
 TIME_TITLES = {
     "useful": "Useful steps",

@@ -21,9 +21,7 @@ from vissl_tb.common.processes import process_status
 from vissl_tb.common.secrets import masked
 from vissl_tb.log.format.entries import DIVERGED_AFTER_POINTS, is_loss
 from vissl_tb.log.format.notes import AlertNote
-from vissl_tb.log.read.attempt_info import AttemptInfo
-from vissl_tb.log.read.goodput import ending_of
-from vissl_tb.log.read.liveness import Liveness
+from vissl_tb.log.read.attempts import AttemptInfo, Liveness, ending_of
 from vissl_tb.log.read.overview import LogOverview
 
 # A NaN in these is no divergence. Under a loss scaler, gradients that are not finite are routine.

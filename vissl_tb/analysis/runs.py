@@ -13,11 +13,16 @@ from vissl_tb.analysis.hparams import Hparams, hparams_of
 from vissl_tb.common.file_names import COPIED_EVENT_FILE, LAUNCHED_NAME
 from vissl_tb.log.format.notes import AlertNote, masked_alert
 from vissl_tb.log.layout import FolderRecords, Submission, read_submission
-from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
-from vissl_tb.log.read.goodput import TimeAccount, account_time
+from vissl_tb.log.read.attempts import (
+    AttemptInfo,
+    Liveness,
+    LivenessChecker,
+    TimeAccount,
+    account_time,
+    numbers_of,
+)
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.index import Index, load_index
-from vissl_tb.log.read.liveness import Liveness, LivenessChecker
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import INCOMPLETE, Damage
 

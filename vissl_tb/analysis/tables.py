@@ -13,8 +13,7 @@ from vissl_tb.analysis.segments import MetricValue
 from vissl_tb.analysis.sweep import Group, Spread
 from vissl_tb.common.secrets import masked
 from vissl_tb.common.text import counted, duration, json_number, printable, utc
-from vissl_tb.log.read.attempt_info import AttemptInfo
-from vissl_tb.log.read.goodput import TimeAccount
+from vissl_tb.log.read.attempts import AttemptInfo, TimeAccount
 
 _LONGEST_NAME, _LONGEST_VALUE, _LEAST_FOR_LAST = 44, 24, 10
 _ESSENTIAL, _ASKED_FOR, _HPARAM, _EXTRA = range(4)

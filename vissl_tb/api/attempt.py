@@ -40,7 +40,7 @@ from vissl_tb.health.checks.failure import own_failure_alert
 from vissl_tb.health.observers.provenance import Provenance
 from vissl_tb.health.observers.start_step import StartStepCheck
 from vissl_tb.log.format.notes import StartNote, StopNote, ThreadNote
-from vissl_tb.log.read.liveness import this_process
+from vissl_tb.log.read.attempts import this_process
 from vissl_tb.log.write.closed_runs import tell_of_exit
 from vissl_tb.log.write.event_log import EventLog
 from vissl_tb.log.write.record_writer import LogObserver

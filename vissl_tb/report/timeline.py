@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vissl_tb.analysis.job_story import TIME_TITLES
 from vissl_tb.analysis.jobs import Job
 from vissl_tb.common.text import duration, utc
-from vissl_tb.log.read.attempt_info import numbers_of
+from vissl_tb.log.read.attempts import numbers_of
 
 # The log knows how much of each kind an attempt had, but not when. So they are drawn in this order.
 _ORDER = ("startup", "useful", "checkpoint", "redone", "stalled")

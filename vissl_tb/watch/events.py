@@ -8,8 +8,7 @@ from vissl_tb.analysis.verdicts import Process
 from vissl_tb.cluster.slurm import is_final
 from vissl_tb.common.text import short_hash
 from vissl_tb.log.format.notes import AlertNote
-from vissl_tb.log.read.attempt_info import numbers_of
-from vissl_tb.log.read.liveness import DEAD_AFTER_SEC
+from vissl_tb.log.read.attempts import DEAD_AFTER_SEC, numbers_of
 from vissl_tb.watch.memory import JobMemory, WatchEvent
 
 _CUT_SHORT = (Process.KILLED, Process.SIGNALLED)

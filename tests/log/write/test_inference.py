@@ -7,7 +7,7 @@ import pytest
 
 import vissl_tb
 from vissl_tb.log.read import records
-from vissl_tb.log.read.goodput import account_time
+from vissl_tb.log.read.attempts import account_time
 from vissl_tb.log.read.index import load_index
 
 from support.boards import boards

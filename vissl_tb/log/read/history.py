@@ -9,8 +9,7 @@ from typing import NamedTuple
 from vissl_tb.log.format.decoder import Decoder
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, TIMED_PREFIXES, Points
 from vissl_tb.log.format.notes import ClockNote, Note, Process, SavedNote
-from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
-from vissl_tb.log.read.liveness import is_alive
+from vissl_tb.log.read.attempts import AttemptInfo, is_alive, numbers_of
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Position
 from vissl_tb.log.read.tags import TagSummary, dense_tags

@@ -37,7 +37,7 @@ from vissl_tb.log.format.notes import (
     ThreadNote,
     TimeSpentNote,
 )
-from vissl_tb.log.read.attempt_info import AttemptInfo
+from vissl_tb.log.read.attempts import AttemptInfo
 from vissl_tb.log.read.records import Damage, Position
 from vissl_tb.log.read.tags import LOWEST, StepRanges, StepSpread, TagSummary, progress_tag
 from vissl_tb.log.read.timeline import AttemptStart, Change, Event, Rewind, Timeline, columns_of

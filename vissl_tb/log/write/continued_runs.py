@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from vissl_tb.log.format.notes import Process, StartNote
 from vissl_tb.log.layout import FolderRecord, event_files
+from vissl_tb.log.read.attempts import Liveness, LivenessChecker, is_alive
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.read.liveness import Liveness, LivenessChecker, is_alive
 from vissl_tb.log.read.resume import PATIENCE_POINTS, AtPoints, NewSteps, plan_resume
 
 _WORD = re.compile(r"\d+|[^\W\d_]+")

@@ -13,7 +13,7 @@ from vissl_tb.common.records import PackedStep, RankScalars, Record, Scalar
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.log.format.notes import NoteBody, StopNote
-from vissl_tb.log.read.liveness import BEAT_SEC
+from vissl_tb.log.read.attempts import BEAT_SEC
 from vissl_tb.log.write import closed_runs
 from vissl_tb.log.write.csv_mirror import CsvMirror
 from vissl_tb.log.write.ownership import AnotherRanksLogError, TakenOverError

@@ -24,7 +24,7 @@ from vissl_tb.log.format.entries import HPARAMS_PREFIX
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import CopiedHistoryNote, make_note
 from vissl_tb.log.layout import event_files, next_event_file
-from vissl_tb.log.read.attempt_info import AttemptInfo
+from vissl_tb.log.read.attempts import AttemptInfo
 from vissl_tb.log.read.current_events import CurrentEvents
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.index import Index, extent_of, load_index

@@ -11,8 +11,8 @@ from pathlib import Path
 from vissl_tb.common.file_names import OWNER_NAME, SORTED_VIEW
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.layout import event_files
+from vissl_tb.log.read.attempts import is_alive
 from vissl_tb.log.read.index import Index, load_index, read_new_records
-from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.records import BEGINNING, Position, first_damage
 from vissl_tb.log.write.run_settings import RunSettings
 

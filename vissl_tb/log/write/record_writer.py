@@ -30,7 +30,7 @@ from vissl_tb.log.format.notes import (
     StopNote,
     SubRunNote,
 )
-from vissl_tb.log.read.liveness import BEAT_SEC, HeartbeatFile
+from vissl_tb.log.read.attempts import BEAT_SEC, HeartbeatFile
 from vissl_tb.log.write import closed_runs
 from vissl_tb.log.write.accumulator import Accumulator
 from vissl_tb.log.write.csv_mirror import CsvMirror

@@ -7,9 +7,8 @@ import time
 from itertools import takewhile
 from pathlib import Path
 
-from vissl_tb.log.read.attempt_info import AttemptInfo, numbers_of
+from vissl_tb.log.read.attempts import AttemptInfo, is_alive, numbers_of
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.read.liveness import is_alive
 from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.write.run_settings import RunSettings
 
