@@ -43,8 +43,8 @@ from vissl_tb.log.format.notes import StartNote, StopNote, ThreadNote
 from vissl_tb.log.read.attempts import this_process
 from vissl_tb.log.write.closed_runs import tell_of_exit
 from vissl_tb.log.write.event_log import EventLog
+from vissl_tb.log.write.ownership import RunSettings, SumSettings
 from vissl_tb.log.write.record_writer import LogObserver
-from vissl_tb.log.write.run_settings import RunSettings, SumSettings
 from vissl_tb.log.write.step_reducer import NoteRecord
 from vissl_tb.log.write.waiting_room import Locator
 

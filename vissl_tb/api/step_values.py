@@ -9,7 +9,7 @@ from vissl_tb.cluster.jobs import parent_of_branch
 from vissl_tb.common.records import AMOUNT_TAGS, CompletionRule, Reduction, Sink, StepValues, Tags
 from vissl_tb.config.options import Options
 from vissl_tb.device.values import Number, read_values
-from vissl_tb.log.write.run_settings import SumSettings
+from vissl_tb.log.write.ownership import SumSettings
 
 
 def sum_settings(

@@ -13,7 +13,7 @@ from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.notes import SumsNote
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.sums import sums_before
-from vissl_tb.log.write.run_settings import SumSettings
+from vissl_tb.log.write.ownership import SumSettings
 from vissl_tb.log.write.run_writer import RunWriter
 
 _TOTAL_TAGS = ("Training/Samples_seen", "Training/Tokens_seen")

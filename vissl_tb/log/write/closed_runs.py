@@ -6,8 +6,7 @@ from pathlib import Path
 
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.notes import ExitNote
-from vissl_tb.log.write.ownership import TakenOverError
-from vissl_tb.log.write.run_settings import RunSettings
+from vissl_tb.log.write.ownership import RunSettings, TakenOverError
 from vissl_tb.log.write.run_writer import RunWriter
 
 _closed: dict[Path, RunWriter] = {}

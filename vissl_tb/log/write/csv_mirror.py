@@ -12,7 +12,7 @@ from vissl_tb.log.format.entries import Points
 from vissl_tb.log.read.records import BEGINNING, Position
 from vissl_tb.log.read.timeline import AttemptStart, Rewind, Timeline
 from vissl_tb.log.write.csv_files import CsvFolder
-from vissl_tb.log.write.run_settings import RunSettings
+from vissl_tb.log.write.ownership import RunSettings
 from vissl_tb.log.write.run_writer import RunWriter
 from vissl_tb.log.write.storage_worker import StorageWorker
 

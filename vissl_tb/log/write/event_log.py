@@ -16,9 +16,8 @@ from vissl_tb.log.format.notes import NoteBody, StopNote
 from vissl_tb.log.read.attempts import BEAT_SEC
 from vissl_tb.log.write import closed_runs
 from vissl_tb.log.write.csv_mirror import CsvMirror
-from vissl_tb.log.write.ownership import AnotherRanksLogError, TakenOverError
+from vissl_tb.log.write.ownership import AnotherRanksLogError, RunSettings, TakenOverError
 from vissl_tb.log.write.record_writer import LogObserver, RecordWriter
-from vissl_tb.log.write.run_settings import RunSettings
 from vissl_tb.log.write.step_reducer import NoteRecord
 from vissl_tb.log.write.storage_worker import StorageWorker
 from vissl_tb.log.write.waiting_room import Locator, WaitingRoom

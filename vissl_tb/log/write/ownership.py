@@ -1,22 +1,102 @@
-"""Hands a log from one attempt to the next: stops the earlier writer, and decides which file to go on in.
+"""Decides who writes a run, and on what terms: it stops a predecessor, and leaves living siblings alone.
+
+A rewind leaves their tags alone, or each would hide what the others have just written.
 
 It takes no lock, because hosts may share none, and a lock needs an open file.
 """
 
 import time
 import uuid
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 from vissl_tb.common.file_names import OWNER_NAME, SORTED_VIEW
 from vissl_tb.common.reporting import WarningReporter
+from vissl_tb.log.format.notes import StartNote
 from vissl_tb.log.layout import event_files
-from vissl_tb.log.read.attempts import is_alive
+from vissl_tb.log.read.attempts import AttemptInfo, is_alive, numbers_of
 from vissl_tb.log.read.index import Index, load_index, read_new_records
+from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import BEGINNING, Position, first_damage
-from vissl_tb.log.write.run_settings import RunSettings
 
+_WAIT_SEC, _POLL_SEC = 1.0, 0.05
 _TOKEN_BYTES = 32
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """How an attempt writes its runs. `start` is the note that it begins each with."""
+
+    start_step: int | None  # None supersedes nothing, unless `infers_start`
+    start: StartNote
+    append: bool = True
+    sync_every_sec: float = 300.0
+    ordered: bool = True
+    infers_start: bool = False  # find out from the first points what a resume has abandoned
+    suffix: str = ""  # of a new event file's name
+    sums: "SumSettings | None" = None
+    is_prompt: bool = False  # write each point at once, because nobody flushes before a checkpoint
+    is_shared: bool = False  # plain writers write it, so other processes may do so at the same time
+    joins_scalars: bool = True  # or each gets an event of its own, for scripts that read their log
+    origin: Path | None = None  # the folder that the script has named, if that is not the run's
+    began_at: float = field(
+        default_factory=lambda: time.time()
+    )  # before its first point, unlike the thread's own time
+
+    @property
+    def takes_over(self) -> bool:
+        """Return whether this attempt stops the one before it, if that still runs."""
+        return self.start_step is not None and not self.is_shared
+
+
+@dataclass(frozen=True)
+class SumSettings:
+    """What to accumulate for `AGGREGATE` and `LOG_TOTALS`, and where else the sums so far may be."""
+
+    statistics: Sequence[str]  # from "mean", "min" and "max"
+    has_totals: bool
+    is_written: Callable[[int, int], bool]  # says whether `on_step` writes a step, given the one before
+    earlier_logs: Sequence[Path] = ()  # a branch's parent, or the log of the job that saved the checkpoint
+
+
+def tags_of_siblings(overview: LogOverview, own: RunSettings) -> set[str] | None:
+    """Return the tags that living siblings have written, or None if there is no sibling."""
+    numbered = zip(numbers_of(overview.attempts), overview.attempts, strict=True)
+    siblings = {numbers[0] for numbers, attempt in numbered if _is_sibling(attempt, own)}
+    return {tag for tag, it in overview.summaries.items() if it.attempt in siblings} if siblings else None
+
+
+def await_tags_of_siblings(directory: Path, own: RunSettings) -> set[str] | None:
+    """Return `tags_of_siblings` for the log as it is now.
+
+    Ranks log their first step at the same moment. A sibling that opened the log before us comes first in
+    its order, so it must be the one to rewind, and gets a moment for that.
+    """
+    deadline = time.monotonic() + _WAIT_SEC
+    while True:
+        overview = load_index(directory).overview
+        before_us = takewhile(lambda attempt: attempt.process != own.start.process, overview.attempts)
+        undecided = (attempt for attempt in before_us if attempt.means_to_train and not attempt.is_training)
+        if time.monotonic() > deadline or not any(_is_sibling(it, own) for it in undecided):
+            return tags_of_siblings(overview, own)
+        time.sleep(_POLL_SEC)
+
+
+def _is_sibling(attempt: AttemptInfo, settings: RunSettings) -> bool:
+    own = settings.start
+    if attempt.ended or attempt.process_started_at is None or attempt.process == own.process:
+        return False
+    if settings.takes_over and attempt.rank == own.rank and attempt.is_training:
+        return False  # it is a predecessor, and has been told to stop
+    alive = is_alive(attempt)
+    if alive is not None:
+        return alive
+    # We cannot look at another host's processes. One from the same start of the same job lives as we do.
+    is_same_start = (attempt.job_id, attempt.restart) == (own.job_id, own.restart)
+    return is_same_start and attempt.rank != own.rank
 
 
 class TakenOverError(Exception):

@@ -34,7 +34,7 @@ from vissl_tb.log.read.attempts import BEAT_SEC, HeartbeatFile
 from vissl_tb.log.write import closed_runs
 from vissl_tb.log.write.accumulator import Accumulator
 from vissl_tb.log.write.csv_mirror import CsvMirror
-from vissl_tb.log.write.run_settings import RunSettings
+from vissl_tb.log.write.ownership import RunSettings
 from vissl_tb.log.write.run_writer import RunWriter
 from vissl_tb.log.write.side_outputs import SideOutputs
 from vissl_tb.log.write.step_reducer import NoteRecord, StepReducer

@@ -14,8 +14,7 @@ from vissl_tb.log.read.records import BEGINNING, Position, first_damage
 from vissl_tb.log.read.tags import StepRanges
 from vissl_tb.log.write.appender import Appender, ConcurrentWriteError
 from vissl_tb.log.write.history_copy import HistoryDraft, adopt_history
-from vissl_tb.log.write.ownership import CHECKED_AT_ONCE_BYTES, OwnerToken, take_over
-from vissl_tb.log.write.run_settings import RunSettings
+from vissl_tb.log.write.ownership import CHECKED_AT_ONCE_BYTES, OwnerToken, RunSettings, take_over
 
 # Bounds both the records kept for a retry and the tail that the next attempt must scan.
 _SYNC_EVERY_BYTES = 1 << 20

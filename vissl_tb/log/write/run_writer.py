@@ -39,10 +39,9 @@ from vissl_tb.log.write.archive import archive_run, next_archive
 from vissl_tb.log.write.aside import Addition
 from vissl_tb.log.write.gate import Actions, Gate
 from vissl_tb.log.write.history_copy import BranchCopier, HistoryDraft
+from vissl_tb.log.write.ownership import RunSettings, await_tags_of_siblings, tags_of_siblings
 from vissl_tb.log.write.repeats import RepeatFilter
 from vissl_tb.log.write.run_file import RunFile
-from vissl_tb.log.write.run_settings import RunSettings
-from vissl_tb.log.write.siblings import await_tags_of_siblings, tags_of_siblings
 
 
 class RunWriter:

@@ -21,8 +21,8 @@ from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import INBOX_BYTES, in_background
 from vissl_tb.log.read.index import load_index, needs_long_scan, save_index
 from vissl_tb.log.read.resume import NewSteps
+from vissl_tb.log.write.ownership import RunSettings
 from vissl_tb.log.write.record_writer import RecordWriter
-from vissl_tb.log.write.run_settings import RunSettings
 
 _MOST_STEPS = 128  # of a tag, which the locator is shown
 
