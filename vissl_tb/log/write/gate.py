@@ -1,27 +1,203 @@
-"""Stands between an attempt's first points and its run, until the planner can say what they abandon.
+"""Holds an attempt's first points until the planner can say what they abandon.
+
+A folder with few points, such as `valid/`, cannot tell a resume from an evaluation. So it follows the cut of
+a folder that was written beside it, and far more often.
 
 A point above its tag's last step goes into the run at once. One that would hide others waits in `aside-N`.
 The methods yield what the run must do, in order: apply a `Plan`, or append an `Addition`.
 """
 
+import os
+import threading
+import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakSet
 
+from tensorboard.compat.proto.event_pb2 import Event
+
+from vissl_tb.common.records import OnRepeat
+from vissl_tb.common.worker import wake_all_workers
+from vissl_tb.log.format.encoding import framed
 from vissl_tb.log.format.entries import ALERTS_TAG, Points
-from vissl_tb.log.format.notes import StartNote
+from vissl_tb.log.format.framing import frame
+from vissl_tb.log.format.notes import Process, StartNote
+from vissl_tb.log.format.scalars import layout_of
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.overview import LogOverview
+from vissl_tb.log.read.records import BEGINNING
 from vissl_tb.log.read.resume import AtPoints, AtStep, Cut, Plan, is_stepless, plan_resume
 from vissl_tb.log.read.tags import LOWEST
 from vissl_tb.log.read.timeline import NEVER
-from vissl_tb.log.write.aside import Addition, AsideRun
-from vissl_tb.log.write.cuts import ResumingFolder
+from vissl_tb.log.write.appender import Appender
 
+_SYNC_EVERY_BYTES = 1 << 20
+_WAIT_FOR_LEADER_SEC = 0.3
 _MOST_HELD_BYTES = 8 << 20
 _MOST_STEPS = 128  # of a tag, which the planner is shown
+
+
+class Addition(NamedTuple):
+    """Some `points` on their way into a run, and their `event` unless they are plain scalars."""
+
+    points: Points
+    on_repeat: OnRepeat
+    event: Event | None = None
+
+    def encode(self) -> bytes:
+        if self.event is not None:
+            return framed(self.event)
+        points = self.points
+        return frame(layout_of(points.tags).encode(points.step, points.wall_time, points.values))
+
+    def split(self, tags: Container[str]) -> tuple["Addition | None", "Addition | None"]:
+        """Return the part that has these tags, and the rest. A finished event stays whole, in the first."""
+        pairs = list(zip(self.points.tags, self.points.values, strict=True))
+        chosen = [pair for pair in pairs if pair[0] in tags]
+        if not chosen:
+            return None, self
+        if len(chosen) == len(pairs) or self.event is not None:
+            return self, None
+        return self._with(chosen), self._with([pair for pair in pairs if pair[0] not in tags])
+
+    def _with(self, pairs: list[tuple[str, float]]) -> "Addition":
+        tags, values = zip(*pairs, strict=True)
+        return self._replace(points=self.points._replace(tags=tags, values=values))
+
+
+class AsideRun:
+    """The sub-run `aside-N`, for points that would hide others if they went into the run itself.
+
+    Its folder is made at the first write, and no resume ever rewinds it. Points that wait for a decision are
+    written here too, so that a kill cannot lose them. `withdraw` takes them back.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._appender: Appender | None = None
+        self._withdrawn: list[Path] = []
+
+    def add(self, record: bytes) -> None:
+        if self._appender is None:
+            self._appender = Appender(self.directory, BEGINNING, is_write_once=False)
+        self._appender.unsynced += record
+
+    def withdraw(self) -> None:
+        """Take back all that was added.
+
+        The next `store` deletes its file, so store the points' new home first.
+        """
+        if self._appender is not None and self._appender.written.file:
+            self._withdrawn.append(self.directory / self._appender.written.file)
+        self._appender = None
+
+    def store(self, *, sync: bool) -> None:
+        appender = self._appender
+        if appender is not None and appender.has_work(sync=sync):
+            appender.write(sync=sync or len(appender.unsynced) > _SYNC_EVERY_BYTES, seal=True)
+        while self._withdrawn:
+            with suppress(OSError):  # then the points are merely there twice
+                self._withdrawn.pop().unlink()
+                self.directory.rmdir()
+
+
+class ResumingFolder:
+    """One folder's place among those of its process. Any log's writer thread may read it."""
+
+    def __init__(self, path: Path, process: Process, history: History) -> None:
+        self._path, self._history = path, history
+        self._opened_at = time.time()
+        self._own_last_write = max(
+            (attempt.last_write for attempt in history.attempts if attempt.process == process), default=0.0
+        )
+        self._cuts_seen = 0
+        self._has_decided = threading.Event()
+        self._thread = threading.get_ident()
+        with _lock:
+            _undecided.add(self)
+
+    def publish(self, cut: Cut | None) -> None:
+        """Tell the other folders of a cut, or that they need not wait for one."""
+        with _lock:
+            _undecided.discard(self)
+            _cuts.extend([] if cut is None else [(self, cut)])
+        self._has_decided.set()
+        if cut is not None and _undecided:
+            wake_all_workers()
+
+    def new_cuts(self) -> Iterator[tuple[Cut, bool]]:
+        """Yield the cuts of other folders since the last call, and whether this one is to follow each."""
+        while self._cuts_seen < len(_cuts):
+            other, cut = _cuts[self._cuts_seen]
+            self._cuts_seen += 1
+            is_current = self._own_last_write < other._opened_at
+            if other is not self and is_current and self._ran_beside(other):
+                yield cut, self._follows(other)
+
+    def awaits_a_cut(self) -> bool:
+        """Return whether a folder that this one follows may still find a cut."""
+        return bool(self._undecided_leaders())
+
+    def wait_for_leaders(self) -> None:
+        """Wait a moment, since another folder's thread may not have got to its points yet."""
+        for leader in self._undecided_leaders()[:1]:
+            if leader._thread != self._thread:
+                leader._has_decided.wait(_WAIT_FOR_LEADER_SEC)
+
+    def _undecided_leaders(self) -> list["ResumingFolder"]:
+        with _lock:
+            folders = list(_undecided)
+        return list(filter(self._follows, folders))
+
+    def _follows(self, other: "ResumingFolder") -> bool:
+        """Return whether the other folder leads: it may, and of those that may its path is the most alike."""
+        with _lock:
+            folders = {*_undecided, *(folder for folder, _ in _cuts)}
+        rivals = (it for it in folders if it._path != other._path and self._may_follow(it))
+        return self._may_follow(other) and all(self._likeness(it) < self._likeness(other) for it in rivals)
+
+    def _likeness(self, other: "ResumingFolder") -> int:
+        return len(os.path.commonprefix([self._path, other._path]))
+
+    def _may_follow(self, other: "ResumingFolder") -> bool:
+        """Return False for another trial, which has its own checkpoints: the same tags, or a distant path."""
+        pairs = zip(self._path.parts, other._path.parts, strict=False)
+        if sum(own != others for own, others in pairs) > 1:
+            return False
+        is_rarer = 0 < 2 * self._most_points <= other._most_points
+        return (
+            is_rarer
+            and self._ran_beside(other)
+            and other._history.dense.keys().isdisjoint(self._history.tags)
+        )
+
+    def _ran_beside(self, other: "ResumingFolder") -> bool:
+        own, others = self._history.tags.values(), other._history.dense.values()
+        return any(tag.overlaps(dense) for tag in own for dense in others)
+
+    @cached_property
+    def _most_points(self) -> int:
+        return max((tag.points for tag in self._history.tags.values()), default=0)
+
+
+_lock = threading.Lock()
+_undecided: "WeakSet[ResumingFolder]" = WeakSet()
+_cuts: list[tuple[ResumingFolder, Cut]] = []
+
+
+def _forget_parents_folders() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _undecided.clear()
+    _cuts.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_folders)
+
 
 Actions = Iterator[Plan | Addition]
 
