@@ -13,7 +13,7 @@ from vissl_tb.log.read.index import extent_of, load_index, save_index
 from vissl_tb.log.read.records import BEGINNING, Position, first_damage
 from vissl_tb.log.read.tags import StepRanges
 from vissl_tb.log.write.appender import Appender, ConcurrentWriteError
-from vissl_tb.log.write.history_copy import HistoryDraft, adopt_history
+from vissl_tb.log.write.copies import HistoryDraft, adopt_history
 from vissl_tb.log.write.ownership import CHECKED_AT_ONCE_BYTES, OwnerToken, RunSettings, take_over
 
 # Bounds both the records kept for a retry and the tail that the next attempt must scan.

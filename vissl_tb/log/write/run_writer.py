@@ -35,9 +35,8 @@ from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.resume import Plan
 from vissl_tb.log.read.timeline import NEVER, Rewind
 from vissl_tb.log.write import rewinds
-from vissl_tb.log.write.archive import archive_run, next_archive
+from vissl_tb.log.write.copies import BranchCopier, HistoryDraft, archive_run, next_archive
 from vissl_tb.log.write.gate import Actions, Addition, Gate
-from vissl_tb.log.write.history_copy import BranchCopier, HistoryDraft
 from vissl_tb.log.write.ownership import RunSettings, await_tags_of_siblings, tags_of_siblings
 from vissl_tb.log.write.repeats import RepeatFilter
 from vissl_tb.log.write.run_file import RunFile

@@ -1,4 +1,4 @@
-"""Copies a parent's history into a new branch, in the background.
+"""Copies a run: as `earlier-N` before a rewind that no preemption explains, or as a new branch's history.
 
 A running TensorBoard never goes back to an earlier file. So a branch gets its history in a new last file,
 which rewinds everything, and then has the parent's points followed by the branch's own so far.
@@ -6,7 +6,9 @@ which rewinds everything, and then has the parent's points followed by the branc
 If a kill interrupts a copy, the next attempt makes it.
 """
 
+import itertools
 import os
+import shutil
 import sqlite3
 import time
 import uuid
@@ -15,7 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from vissl_tb.common.file_names import HISTORY_DRAFT
+from vissl_tb.common.file_names import ARCHIVE_PREFIX, COPIED_EVENT_FILE, HISTORY_DRAFT
 from vissl_tb.common.files import sync_directory
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import in_background
@@ -23,7 +25,7 @@ from vissl_tb.log.format.encoding import framed, note_event, version_event
 from vissl_tb.log.format.entries import HPARAMS_PREFIX
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import CopiedHistoryNote, make_note
-from vissl_tb.log.layout import event_files, next_event_file
+from vissl_tb.log.layout import event_files, find_logs, next_event_file
 from vissl_tb.log.read.attempts import AttemptInfo
 from vissl_tb.log.read.current_events import CurrentEvents
 from vissl_tb.log.read.history import History
@@ -32,6 +34,37 @@ from vissl_tb.log.read.overview import LogOverview
 from vissl_tb.log.read.records import Position, RecordBatch, read_file
 from vissl_tb.log.read.resume import rewind_to_step
 from vissl_tb.log.read.timeline import NEVER
+from vissl_tb.log.write.appender import publish
+from vissl_tb.log.write.projector import copy_embeddings
+
+_MOST_COPIED_BYTES = 1 << 20  # the new attempt's points wait for the copy
+
+
+def next_archive(run: Path) -> Path:
+    folders = (run / f"{ARCHIVE_PREFIX}{number}" for number in itertools.count(1))
+    return next(folder for folder in folders if not find_logs(folder))
+
+
+def archive_run(run: Path, target: Path, stop: Position) -> bool:
+    """Keep the run's points up to `stop`. Return True if `target` shares its files, which must not grow."""
+    paths = [path for path in event_files(run) if path.name <= stop.file]
+    copy_embeddings(run, target, _link_or_copy)
+    if sum(path.stat().st_size for path in paths) <= _MOST_COPIED_BYTES:
+        publish(target / COPIED_EVENT_FILE, CurrentEvents([run], stop=stop))
+        return False
+    target.mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        _link_or_copy(path, target / path.name)
+    sync_directory(target)
+    return True
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:  # mounts of object stores have no links
+        shutil.copyfile(source, target)
 
 
 @dataclass
