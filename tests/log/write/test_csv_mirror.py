@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from vissl_tb import TensorboardHook
-from vissl_tb.log.write.csv_files import CsvFolder
+from vissl_tb.log.write.csv_mirror import CsvFolder
 
 from support import children
 from support.children import Child, die, die_at_call, until_killed
