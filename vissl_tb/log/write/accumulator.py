@@ -1,4 +1,4 @@
-"""Keeps the running sums behind `AGGREGATE` and `LOG_TOTALS`, on rank 0 and after the merge.
+"""Keeps the running sums behind `AGGREGATE` and `LOG_TOTALS`, on rank 0, and finds them again in a resume.
 
 They cannot live in the hook's state, because only one rank saves that. So they go into the log, as a note at
 each flush, and a resume loads the note of the step before its start.
@@ -7,16 +7,41 @@ each flush, and a resume loads the note of the step before its start.
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from vissl_tb.common.records import Reduction, Scalars, StepValues
 from vissl_tb.common.reporting import WarningReporter
-from vissl_tb.log.format.notes import SumsNote
+from vissl_tb.log.format.notes import Note, SumsNote
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.read.sums import sums_before
+from vissl_tb.log.read.records import BEGINNING
+from vissl_tb.log.read.tags import StepRanges
+from vissl_tb.log.read.timeline import AttemptStart, Timeline
 from vissl_tb.log.write.ownership import SumSettings
 from vissl_tb.log.write.run_writer import RunWriter
 
 _TOTAL_TAGS = ("Training/Samples_seen", "Training/Tokens_seen")
+
+
+def sums_before(log: Path, ranges: StepRanges, start_step: int) -> SumsNote | None:
+    """Return the surviving note of the step just before `start_step`, or None. This reads from the end."""
+    starts = [BEGINNING, *(step_range.end for step_range in ranges.closed)]
+    superseded_from = start_step
+    for start, step_range in reversed(list(zip(starts, ranges.closed, strict=False))):
+        if step_range.low >= start_step:
+            continue
+        changes = [
+            it
+            for it in Timeline(attempt=1).read(log, start, step_range.end)
+            if isinstance(it, Note | AttemptStart)
+        ]
+        for change in reversed(changes):
+            if isinstance(change, AttemptStart):
+                superseded_from = min(
+                    superseded_from, start_step if change.start_step is None else change.start_step
+                )
+            elif isinstance(note := change.body, SumsNote) and note.step < superseded_from:
+                return note if note.step + note.step_size >= start_step else None
+    return None
 
 
 class Accumulator:
