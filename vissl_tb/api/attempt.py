@@ -42,11 +42,10 @@ from vissl_tb.health.observers.start_step import StartStepCheck
 from vissl_tb.log.format.notes import StartNote, StopNote, ThreadNote
 from vissl_tb.log.read.attempts import this_process
 from vissl_tb.log.write.closed_runs import tell_of_exit
-from vissl_tb.log.write.event_log import EventLog
+from vissl_tb.log.write.event_log import EventLog, Locator
 from vissl_tb.log.write.ownership import RunSettings, SumSettings
 from vissl_tb.log.write.record_writer import LogObserver
 from vissl_tb.log.write.step_reducer import NoteRecord
-from vissl_tb.log.write.waiting_room import Locator
 
 _OPEN_WAIT_SEC = 0.05  # on a healthy disk, the log exists and has warned by the time `on_start` returns
 _WAIT_AFTER_ERROR_SEC = 2.0  # the other ranks may be stuck in a collective until this process exits
