@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from vissl_tb.analysis.axes import Axis, Floats, UsualRange, x_axis, y_axis
 from vissl_tb.analysis.curves import CurveReaders, curves_of, group_curve, smoothed, tags_behind
 from vissl_tb.analysis.experiments import Experiment
-from vissl_tb.analysis.folders import check_patterns, matches
+from vissl_tb.analysis.runs import check_patterns, matches
 from vissl_tb.analysis.sweep import Group, Query, curve_names
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.text import counted, printable, what_there_is

@@ -8,9 +8,8 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
-from vissl_tb.analysis.damage import warn_of_damage
 from vissl_tb.analysis.export import Selection
-from vissl_tb.analysis.folders import matches
+from vissl_tb.analysis.runs import matches, warn_of_damage
 from vissl_tb.common.file_names import (
     COPIED_EVENT_FILE,
     LAUNCHED_NAME,

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from vissl_tb.analysis.folders import matches
 from vissl_tb.analysis.point_store import PointStore, point_store
+from vissl_tb.analysis.runs import matches
 from vissl_tb.analysis.segments import Segment
 
 MAY_DIFFER = ("Speed/*", "Memory/*", "Job/*", "System/*")

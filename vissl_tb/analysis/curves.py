@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vissl_tb.analysis.damage import changes_of, warn_of_damage
 from vissl_tb.analysis.experiments import Experiment
+from vissl_tb.analysis.runs import changes_of, warn_of_damage
 from vissl_tb.analysis.segments import Segment, segments_of
 from vissl_tb.common.reporting import logger
 from vissl_tb.log.format.bulk import BulkDecoder

@@ -10,8 +10,7 @@ import numpy as np
 
 from vissl_tb.analysis.curves import CurveReader
 from vissl_tb.analysis.experiments import Experiment, experiments_under
-from vissl_tb.analysis.folders import check_patterns, matches
-from vissl_tb.analysis.runs import Role, Run
+from vissl_tb.analysis.runs import Role, Run, check_patterns, matches
 from vissl_tb.analysis.segments import Segment, segments_of
 from vissl_tb.common.reporting import import_extra
 from vissl_tb.log.layout import find_logs

@@ -20,18 +20,22 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from vissl_tb.analysis.folders import (
-    belongs_to_a_job,
-    common_folder,
-    is_logs_folder,
-    logs_nearby,
-    logs_under,
-    run_name,
-)
-from vissl_tb.analysis.hparams import Hparams, hparams_in_path, parse_value
 from vissl_tb.analysis.jobs import Job, ask_scheduler
 from vissl_tb.analysis.roles import jobs_of
-from vissl_tb.analysis.runs import Role, Run, load_run
+from vissl_tb.analysis.runs import (
+    Hparams,
+    Role,
+    Run,
+    belongs_to_a_job,
+    common_folder,
+    hparams_in_path,
+    is_logs_folder,
+    load_run,
+    logs_nearby,
+    logs_under,
+    parse_value,
+    run_name,
+)
 from vissl_tb.analysis.segments import MetricValue, statistic_of, value_at
 from vissl_tb.common.file_names import LOGS_FOLDER
 from vissl_tb.common.reporting import InputError, logger

@@ -14,8 +14,8 @@ import numpy as np
 
 from vissl_tb.analysis.curves import CurveReaders, Smoother, curves_of, group_curve, smoothed, tags_behind
 from vissl_tb.analysis.experiments import Experiment, experiments_under
-from vissl_tb.analysis.folders import check_patterns, matches
 from vissl_tb.analysis.point_store import Batch, PointStore, point_store
+from vissl_tb.analysis.runs import check_patterns, matches
 from vissl_tb.analysis.segments import Segment, segments_of
 from vissl_tb.analysis.sweep import Group, Query
 from vissl_tb.common.reporting import InputError, import_extra

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vissl_tb.analysis.advice import cause_of, headline_of, next_step
-from vissl_tb.analysis.hparams import parse_hparams
 from vissl_tb.analysis.jobs import Job
+from vissl_tb.analysis.runs import parse_hparams
 from vissl_tb.cluster.slurm import FORGOTTEN
 from vissl_tb.common.file_names import SNAPSHOT_DIFF_NAME
 from vissl_tb.common.reporting import InputError

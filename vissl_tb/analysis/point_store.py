@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vissl_tb.analysis.curves import as_columns
-from vissl_tb.analysis.damage import changes_of
+from vissl_tb.analysis.runs import changes_of
 from vissl_tb.common.reporting import InputError
 from vissl_tb.log.format.bulk import BulkDecoder
 from vissl_tb.log.format.entries import Column, ScalarColumns

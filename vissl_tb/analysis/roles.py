@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from vissl_tb.analysis.folders import is_logs_folder
 from vissl_tb.analysis.jobs import Job
-from vissl_tb.analysis.runs import Role, Run
+from vissl_tb.analysis.runs import Role, Run, is_logs_folder
 from vissl_tb.common.file_names import ARCHIVE_PREFIX, ASIDE_PREFIX
 
 _DEEPEST_SUB_RUN = 6

@@ -1,32 +1,215 @@
-"""A run: one folder of event files, as its index describes it."""
+"""Finds runs, which are folders of event files, and loads each one's index and hyperparameters."""
 
+import json
 import os
-from collections.abc import Sequence
+import re
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
+from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from vissl_tb.analysis.damage import warn_of_damage
-from vissl_tb.analysis.hparams import Hparams, hparams_of
-from vissl_tb.common.file_names import COPIED_EVENT_FILE, LAUNCHED_NAME
+from vissl_tb.common.file_names import (
+    COPIED_EVENT_FILE,
+    LAUNCHED_NAME,
+    LOGS_FOLDER,
+    SUBMITTED_NAME,
+    is_event_file,
+)
+from vissl_tb.common.reporting import InputError, logger
+from vissl_tb.common.secrets import masked_value
+from vissl_tb.common.text import what_there_is
 from vissl_tb.log.format.notes import AlertNote, masked_alert
-from vissl_tb.log.layout import FolderRecords, Submission, read_submission
+from vissl_tb.log.layout import FolderRecords, Submission, event_files, find_logs, read_submission
 from vissl_tb.log.read.attempts import (
     AttemptInfo,
     Liveness,
     LivenessChecker,
     TimeAccount,
     account_time,
+    is_alive,
     numbers_of,
 )
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.index import Index, load_index
 from vissl_tb.log.read.overview import LogOverview
-from vissl_tb.log.read.records import INCOMPLETE, Damage
+from vissl_tb.log.read.records import BEGINNING, INCOMPLETE, Damage, Position
+from vissl_tb.log.read.timeline import Change, Timeline
 
+_SEARCH_DEPTH = 5
+_UNDER_LOG_ROOT = re.compile(r"-[0-9a-f]{10}$")  # see `log_directory`
+Hparams = dict[str, bool | float | str]
+_LIGHTNING_FILE = "hparams.yaml"
+_LARGEST_YAML, _MOST_HPARAMS = 1 << 20, 10_000
+_SETTINGS = re.compile(r"[\w.]+=[^,=]*(,[\w.]+=[^,=]*)*")
 _MOST_LIVING = 16  # only this many of the latest attempts are asked whether they live
+
+
+def changes_of(log: Path, timeline: Timeline, start: Position = BEGINNING) -> Iterator[Change]:
+    """Yield a log's changes, and warn of what cannot be read."""
+    for change in timeline.read(log, start):
+        if type(change) is Damage:
+            warn_of_damage(change)
+        yield change
+    if timeline.decoder.unreadable:
+        logger.warning(
+            "vissl_tb: skipped %d records in %s that are no events", timeline.decoder.unreadable, log
+        )
+
+
+def warn_of_damage(damage: Damage) -> None:
+    """Warn of unreadable bytes, unless they are just the record that a living writer is appending."""
+    if damage.fault == INCOMPLETE and _is_being_written(damage.path):
+        return
+    logger.warning(
+        "vissl_tb: %s has %s at offset %d; %d bytes are unreadable",
+        *(damage.path, damage.fault, damage.offset, damage.length),
+    )
+
+
+def _is_being_written(path: Path) -> bool:
+    index = load_index(path.parent)
+    last = index.overview.attempts[-1:]
+    return index.end.file == path.name and any(not it.ended and is_alive(it) for it in last)
+
+
+def belongs_to_a_job(file_name: str) -> bool:
+    return is_event_file(file_name) or file_name == SUBMITTED_NAME
+
+
+def common_folder(folders: Sequence[Path]) -> Path:
+    """Return the folder that runs are named from: the only one, or the deepest that holds them all."""
+    return folders[0] if len(folders) == 1 else Path(os.path.commonpath([it.absolute() for it in folders]))
+
+
+def run_name(log: Path, base: Path) -> str:
+    name = os.path.relpath(log, base)
+    return log.resolve().name if name == os.curdir else name
+
+
+def logs_nearby(under: Path) -> list[Path]:
+    """List the logs a few levels below a folder. Those in `tb_logs` are found at any depth below that."""
+    found = []
+    for path, folders, names in os.walk(under):
+        if is_logs_folder(Path(path)) or any(map(belongs_to_a_job, names)):
+            found += find_logs(Path(path), belongs_to_a_job)
+            folders.clear()
+        is_deep = len(Path(path).relative_to(under).parts) >= _SEARCH_DEPTH
+        folders[:] = [] if is_deep else [it for it in folders if not it.startswith(".")]
+    return found
+
+
+def logs_under(folder: Path, belongs: Callable[[str], bool] = is_event_file) -> list[Path]:
+    logs = find_logs(folder, belongs)
+    if not logs:
+        raise InputError(f"there is no event file under {folder}")
+    return logs
+
+
+def is_logs_folder(folder: Path) -> bool:
+    """Return whether a folder holds the jobs of one checkpoint folder, which are named by their ids."""
+    return folder.name == LOGS_FOLDER or bool(_UNDER_LOG_ROOT.search(folder.name))
+
+
+def size_of(logs: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for log in logs for path in event_files(log))
+
+
+def matches(tag: str, patterns: Sequence[str]) -> bool:
+    """Return whether a tag equals one of these shell-style patterns, or matches it."""
+    return any(tag == pattern or fnmatchcase(tag, pattern) for pattern in patterns)
+
+
+def check_patterns(patterns: Iterable[str], tags: Collection[str]) -> None:
+    """Raise if a pattern matches none of the tags, and suggest the nearest one."""
+    for pattern in patterns:
+        if not any(matches(tag, [pattern]) for tag in tags):
+            raise InputError(f"no scalar tag matches {pattern!r}{what_there_is(pattern, tags)}")
+
+
+def hparams_of(log: Path, overview: LogOverview) -> Hparams:
+    found = (
+        _from_json(overview.hparams_json)
+        or _from_yaml(log / _LIGHTNING_FILE)
+        or _from_json(overview.args_json)
+    )
+    return {key: masked_value(key, value) for key, value in found.items()}
+
+
+def parse_hparams(stored: str | None) -> Hparams:
+    """Turn the JSON of a `HparamsNote` into hyperparameters."""
+    return {key: masked_value(key, value) for key, value in _from_json(stored).items()}
+
+
+def hparams_in_path(folder: Path) -> Hparams:
+    """Return those that folders such as `lr=0.1,seed=0` state."""
+    parts = [part for part in folder.parts if _SETTINGS.fullmatch(part)]
+    pairs = [setting.split("=") for part in parts for setting in part.split(",")]
+    return {key: masked_value(key, parse_value(text)) for key, text in pairs}
+
+
+def parse_value(text: str) -> bool | float | str:
+    """Read a value as a person has typed it."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    with suppress(ValueError):
+        return _plain(float(text)) if re.search(r"\d", text) else text  # `nan` and `inf` are words
+    return text
+
+
+def _from_json(stored: str | None) -> Hparams:
+    with suppress(AttributeError, RecursionError, ValueError):
+        return {key: _plain(value) for key, value in json.loads(stored or "{}").items()}
+    return {}
+
+
+def _from_yaml(path: Path) -> Hparams:
+    if path.is_symlink() or not path.is_file():
+        return {}
+    import yaml  # slow to import, and seldom needed
+
+    class Loader(yaml.SafeLoader):
+        """Reads Python's objects as the names of their types, and so runs no code."""
+
+    def as_list(loader: Loader, node: Any) -> Any:
+        return loader.construct_sequence(node)
+
+    Loader.add_constructor("tag:yaml.org,2002:python/tuple", as_list)
+    Loader.add_multi_constructor("tag:yaml.org,2002:python/", lambda _, name, node: name.rpartition(":")[2])
+    nodes: list[tuple[str, Any]] = []
+    with suppress(OSError, RecursionError, ValueError, yaml.YAMLError):
+        is_small = path.stat().st_size <= _LARGEST_YAML
+        if is_small and isinstance(tree := yaml.load(path.read_bytes(), Loader), Mapping):
+            nodes = list(islice(_nodes(tree, ""), _MOST_HPARAMS + 1))
+        if is_small and len(nodes) <= _MOST_HPARAMS:
+            return {name: _plain(value) for name, value in nodes if not isinstance(value, Mapping)}
+    logger.warning("vissl_tb: skipping %s, which is too large or is no plain YAML", path)
+    return {}
+
+
+def _nodes(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yield the sections too, since aliases can make countless ones with no leaf."""
+    for key, value in tree.items():
+        yield f"{prefix}{key}", value
+        if isinstance(value, Mapping):
+            yield from _nodes(value, f"{prefix}{key}/")
+
+
+_repr = reprlib.Repr()
+_repr.maxlist = _repr.maxdict = 32
+_repr.maxlevel = 2
+
+
+def _plain(value: Any) -> bool | float | str:
+    """Return a whole number as an int, since TensorBoard stores a batch size of 32 as 32.0."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53:
+        return int(value)
+    return value if isinstance(value, bool | int | float | str) else _repr.repr(value)
 
 
 class Role(str, Enum):

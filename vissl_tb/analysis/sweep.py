@@ -16,7 +16,7 @@ from vissl_tb.analysis.experiments import (
     split_metric,
     tags_in_metric,
 )
-from vissl_tb.analysis.hparams import parse_value
+from vissl_tb.analysis.runs import parse_value
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.text import json_number, natural_order, what_there_is
 from vissl_tb.log.format.entries import is_built_in, is_loss

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vissl_tb.analysis.experiments import Experiment, hparam_text, metric_of, split_metric
-from vissl_tb.analysis.hparams import Hparams
 from vissl_tb.analysis.jobs import Job
-from vissl_tb.analysis.runs import Role, Run
+from vissl_tb.analysis.runs import Hparams, Role, Run
 from vissl_tb.analysis.segments import MetricValue
 from vissl_tb.analysis.sweep import Group, Spread
 from vissl_tb.common.secrets import masked

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from vissl_tb.analysis.folders import logs_under, size_of
+from vissl_tb.analysis.runs import logs_under, size_of
 from vissl_tb.analysis.sweep import Query
 from vissl_tb.common.file_names import CSV_FOLDER, CSV_POSITION_NAME, is_event_file
 from vissl_tb.common.reporting import InputError

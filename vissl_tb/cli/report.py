@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from vissl_tb.analysis.experiments import experiments_under
-from vissl_tb.analysis.folders import common_folder
+from vissl_tb.analysis.runs import common_folder
 from vissl_tb.analysis.sweep import Query
 from vissl_tb.cli.common import (
     check_output,

@@ -11,7 +11,7 @@ from pathlib import Path
 from vissl_tb.analysis.comparison import MAY_DIFFER, compare
 from vissl_tb.analysis.curves import read_scalars
 from vissl_tb.analysis.experiments import experiments_under
-from vissl_tb.analysis.folders import matches
+from vissl_tb.analysis.runs import matches
 from vissl_tb.analysis.segments import Segment
 from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.common.file_names import LOGS_FOLDER

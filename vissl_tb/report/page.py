@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vissl_tb.analysis.experiments import Experiment, hparam_text
-from vissl_tb.analysis.folders import size_of
+from vissl_tb.analysis.runs import size_of
 from vissl_tb.analysis.sweep import Query, curve_names
 from vissl_tb.common.text import counted, printable
 from vissl_tb.log.format.entries import is_built_in

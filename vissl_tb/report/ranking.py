@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vissl_tb.analysis.experiments import Experiment, differing_keys, hparam_text, split_metric
-from vissl_tb.analysis.folders import matches
+from vissl_tb.analysis.runs import matches
 from vissl_tb.analysis.sweep import Group, Query, curve_names
 from vissl_tb.common.text import counted
 from vissl_tb.log.format.entries import is_built_in, is_loss

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vissl_tb.analysis.experiments import assemble
-from vissl_tb.analysis.folders import belongs_to_a_job, is_logs_folder, run_name
 from vissl_tb.analysis.jobs import Job
-from vissl_tb.analysis.runs import Run, load_run
+from vissl_tb.analysis.runs import Run, belongs_to_a_job, is_logs_folder, load_run, run_name
 from vissl_tb.analysis.verdicts import Process
 from vissl_tb.common.file_names import CSV_FOLDER
 from vissl_tb.common.reporting import WarningReporter

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from vissl_tb.analysis.folders import common_folder
 from vissl_tb.analysis.jobs import ask_scheduler
+from vissl_tb.analysis.runs import common_folder
 from vissl_tb.common.reporting import WarningReporter, logger
 from vissl_tb.common.text import counted
 from vissl_tb.watch.delivery import Receiver
