@@ -20,8 +20,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from vissl_tb.analysis.jobs import Job, ask_scheduler
-from vissl_tb.analysis.roles import jobs_of
+from vissl_tb.analysis.jobs import Job, ask_scheduler, jobs_of
 from vissl_tb.analysis.runs import (
     Hparams,
     Role,
