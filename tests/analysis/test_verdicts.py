@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from vissl_tb.analysis.advice import _BY_STATE
+from vissl_tb.analysis.story import _BY_STATE
 from vissl_tb.analysis.verdicts import Process, verdict_of
 from vissl_tb.cluster.slurm import FORGOTTEN, NO_ANSWER, SlurmRecord, Standing
 

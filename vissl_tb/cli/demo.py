@@ -6,7 +6,7 @@ import click
 from rich.progress import MofNCompleteColumn, Progress
 
 from vissl_tb.analysis.experiments import only_experiment
-from vissl_tb.analysis.job_story import format_time_account
+from vissl_tb.analysis.story import format_time_account
 from vissl_tb.analysis.sweep import Query
 from vissl_tb.demo.job import DemoJob
 from vissl_tb.report.page import render_report

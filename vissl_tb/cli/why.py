@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from vissl_tb.analysis.experiments import jobs_with_id, only_experiment
-from vissl_tb.analysis.job_story import config_of, diff_of, format_story, packages_of
 from vissl_tb.analysis.jobs import ask_scheduler
+from vissl_tb.analysis.story import config_of, diff_of, format_story, packages_of
 from vissl_tb.common.text import printable
 
 

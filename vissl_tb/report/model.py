@@ -6,10 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from vissl_tb.analysis.advice import cause_of, headline_of, next_step
 from vissl_tb.analysis.experiments import Experiment
-from vissl_tb.analysis.job_story import TIME_TITLES, AttemptStory, attempt_stories, section_shares
 from vissl_tb.analysis.jobs import Job
+from vissl_tb.analysis.story import (
+    TIME_TITLES,
+    AttemptStory,
+    attempt_stories,
+    cause_of,
+    headline_of,
+    next_step,
+    section_shares,
+)
 from vissl_tb.analysis.sweep import Query
 from vissl_tb.analysis.tables import TableColumn, columns_of_rows, experiment_row, group_columns
 from vissl_tb.common.text import counted, duration, short_hash

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from vissl_tb.analysis.job_story import TIME_TITLES
 from vissl_tb.analysis.jobs import Job
+from vissl_tb.analysis.story import TIME_TITLES
 from vissl_tb.common.text import duration, utc
 from vissl_tb.log.read.attempts import numbers_of
 

@@ -2,8 +2,8 @@
 
 import time
 
-from vissl_tb.analysis.advice import cause_of, headline_of
 from vissl_tb.analysis.jobs import Job
+from vissl_tb.analysis.story import cause_of, headline_of
 from vissl_tb.analysis.verdicts import Process
 from vissl_tb.cluster.slurm import is_final
 from vissl_tb.common.text import short_hash
