@@ -8,8 +8,8 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from vissl_tb.analysis.curves import read_dataframe as read_dataframe
     from vissl_tb.analysis.curves import read_scalars as read_scalars
-    from vissl_tb.analysis.dataframe import read_dataframe as read_dataframe
     from vissl_tb.api.drop_in import SummaryWriter as SummaryWriter
     from vissl_tb.api.hook import TensorboardHook as TensorboardHook
     from vissl_tb.api.hook import open_writer as open_writer
