@@ -1,12 +1,14 @@
-"""Turns the scalars under a folder into a table, for `vissl-tb export`. It works on whole columns."""
+"""Writes the surviving points under a folder out again: as a table for `export`, or as logs for `compact`."""
 
 import math
 import os
-from collections import defaultdict
+import sqlite3
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,11 +17,21 @@ import numpy as np
 from vissl_tb.analysis.curves import CurveReaders, Smoother, curves_of, group_curve, smoothed, tags_behind
 from vissl_tb.analysis.experiments import Experiment, experiments_under
 from vissl_tb.analysis.point_store import Batch, PointStore, point_store
-from vissl_tb.analysis.runs import check_patterns, matches
+from vissl_tb.analysis.runs import check_patterns, matches, warn_of_damage
 from vissl_tb.analysis.segments import Segment, segments_of
 from vissl_tb.analysis.sweep import Group, Query
-from vissl_tb.common.reporting import InputError, import_extra
+from vissl_tb.common.file_names import (
+    COPIED_EVENT_FILE,
+    LAUNCHED_NAME,
+    PROJECTOR_CONFIG_NAME,
+    UNFINISHED_COPY_NAME,
+)
+from vissl_tb.common.reporting import InputError, import_extra, logger
 from vissl_tb.common.text import csv_cell, natural_order, what_there_is
+from vissl_tb.log.layout import find_logs, write_submission
+from vissl_tb.log.read.current_events import CurrentEvents
+from vissl_tb.log.write.appender import publish
+from vissl_tb.log.write.projector import copy_embeddings, has_embeddings_in_a_checkpoint
 
 _MOST_CELLS = 1 << 20  # in one block of a wide table
 
@@ -212,3 +224,76 @@ def _pivoted(points: Batch, columns: Any, width: int) -> Iterator[list[list[Any]
         cells = np.full((width, len(steps[first : first + height])), None, object)
         cells[columns[points["tag"][inside]], rows[inside] - first] = points["value"][inside].astype(object)
         yield [steps[first : first + height].tolist(), *cells.tolist()]
+
+
+@dataclass(frozen=True)
+class Thinning:
+    """Which points to leave out of the copy: tags that match `drop`, and all but one in `every` points."""
+
+    drop: Sequence[str] = ()
+    every: int = 1
+
+    def filter(self) -> Callable[[str, int], bool] | None:
+        """Return a function that says whether to keep a tag's next point, or None to keep all."""
+        if not self.drop and self.every == 1:
+            return None
+        counts, is_dropped = Counter[str](), cache(lambda tag: matches(tag, self.drop))
+
+        def wanted(tag: str, step: int) -> bool:
+            counts[tag] += 1
+            return (counts[tag] - 1) % self.every == 0 and not is_dropped(tag)
+
+        return wanted
+
+
+def compact(selection: Selection, target: Path, thinning: Thinning, on_bytes: Callable[[int], None]) -> int:
+    """Copy the selected runs to `target`, and return how many were written."""
+    if target.resolve().is_relative_to(selection.folder.resolve()):
+        raise InputError(f"{target} is inside {selection.folder}, which is never changed")
+    marker, command = target / UNFINISHED_COPY_NAME, _describe(selection, thinning)
+    is_rerun = marker.is_file() and marker.read_bytes() == command
+    if not is_rerun and (present := find_logs(target)):
+        raise InputError(f"{present[0]} has event files already; choose a new folder")
+    attempts = written = 0
+    for name, segments in selection.runs().items():
+        wanted = thinning.filter()
+        parts = [
+            CurrentEvents(
+                [run.log],
+                redone,
+                selection.attempt,
+                None,
+                wanted,
+                on_bytes,
+                warn_of_damage,
+                keeps_attempts=True,
+            )
+            for run, redone in segments
+        ]
+        attempts = max(attempts, parts[0].attempts)
+        if (selection.attempt or 0) > parts[0].attempts:
+            continue
+        if not written:
+            target.mkdir(parents=True, exist_ok=True)
+            marker.write_bytes(command)
+        try:
+            publish(target / name / COPIED_EVENT_FILE, chain.from_iterable(parts))
+        except sqlite3.OperationalError as error:
+            raise InputError(f"cannot sort in the temporary folder: {error}") from None
+        copy_embeddings(segments[-1].run.log, target / name)
+        if (launch := segments[-1].run.launch) is not None:
+            write_submission(target / name, launch, LAUNCHED_NAME)
+        written += 1
+    marker.unlink(missing_ok=True)
+    for config in selection.folder.rglob(PROJECTOR_CONFIG_NAME):
+        if has_embeddings_in_a_checkpoint(config.parent):
+            message = "vissl_tb: the embeddings of %s are in a TensorFlow checkpoint. Copy that by hand."
+            logger.warning(message, config.parent)
+    selection.check_attempt(attempts)
+    return written
+
+
+def _describe(selection: Selection, thinning: Thinning) -> bytes:
+    """Return the text of the marker. Only the same command may finish the copy, or it would be a mixture."""
+    source = (str(selection.folder.resolve()), selection.attempt, selection.stitch, thinning)
+    return f"This copy is not whole. Run the same `vissl-tb compact` again.\n{source!a}\n".encode()
