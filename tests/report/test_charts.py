@@ -12,8 +12,7 @@ import pandas as pd
 import pytest
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb.analysis.axes import UsualRange, x_axis, y_axis
-from vissl_tb.analysis.charts import ChartMaker, Line, labels_of, thinned
+from vissl_tb.analysis.charts import ChartMaker, Line, UsualRange, labels_of, thinned, x_axis, y_axis
 from vissl_tb.analysis.experiments import experiments_under
 from vissl_tb.analysis.sweep import Query
 from vissl_tb.log.read.timeline import Timeline
