@@ -13,14 +13,16 @@ from typing import Any
 import click
 
 from vissl_tb.analysis.experiments import Experiment, differing_keys, experiments_under
-from vissl_tb.analysis.hosts import blamed_hosts, format_hosts, hosts_as_json
 from vissl_tb.analysis.sweep import Query
 from vissl_tb.analysis.tables import (
+    blamed_hosts,
     columns_of_rows,
     experiment_row,
     format_gpu_hours,
+    format_hosts,
     format_table,
     group_columns,
+    hosts_as_json,
     row_as_json,
     run_rows,
 )
