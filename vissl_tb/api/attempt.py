@@ -36,7 +36,7 @@ from vissl_tb.common.records import (
 from vissl_tb.common.reporting import InputError, WarningReporter
 from vissl_tb.common.worker import FlushLevel, in_background
 from vissl_tb.config.options import Options
-from vissl_tb.health.checks.failure import own_failure_alert
+from vissl_tb.health.failures import own_failure_alert
 from vissl_tb.health.observers.provenance import Provenance
 from vissl_tb.health.observers.start_step import StartStepCheck
 from vissl_tb.log.format.notes import StartNote, StopNote, ThreadNote

@@ -15,13 +15,18 @@ from vissl_tb.common.typed_json import from_json, to_json
 from vissl_tb.common.worker import get_within
 from vissl_tb.config.options import Options
 from vissl_tb.health.activity import ActivityTracker
-from vissl_tb.health.checks.failure import FailureCheck, failure_report
-from vissl_tb.health.checks.non_finite import NonFiniteCheck, SpellFinder
 from vissl_tb.health.checks.stall import StallCheck
 from vissl_tb.health.checks.system import SystemSampler, SystemTags
 from vissl_tb.health.checks.time_spent import TimeRecorder
-from vissl_tb.health.checks.user import AlertLimiter, UserAlerts
 from vissl_tb.health.context import HealthCheck, HealthContext, RankReport
+from vissl_tb.health.failures import (
+    AlertLimiter,
+    FailureCheck,
+    NonFiniteCheck,
+    SpellFinder,
+    UserAlerts,
+    failure_report,
+)
 from vissl_tb.health.status import TrainingStatus
 from vissl_tb.merge.exchange import Exchange
 
