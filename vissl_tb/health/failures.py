@@ -20,8 +20,8 @@ from vissl_tb.common.processes import process_status
 from vissl_tb.common.records import has_arrived
 from vissl_tb.common.reporting import InputError, WarningReporter
 from vissl_tb.common.secrets import masked
-from vissl_tb.health.checks.stall import is_in_a_collective
 from vissl_tb.health.context import LONGEST_DETAILS, HealthCheck, HealthContext, RankQuery, RankReport
+from vissl_tb.health.stalls import is_in_a_collective
 from vissl_tb.health.status import TrainingStatus
 from vissl_tb.log.format.entries import DIVERGED_AFTER_POINTS, is_loss, overflows_routinely
 from vissl_tb.log.format.notes import AlertNote, SharedFailureNote
