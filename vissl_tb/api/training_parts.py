@@ -16,12 +16,12 @@ from vissl_tb.common.records import Sink
 from vissl_tb.common.secrets import masked
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
-from vissl_tb.health.checks.slow_rank import SlowRankCheck
 from vissl_tb.health.context import HealthContext
 from vissl_tb.health.monitor import HealthMonitor
 from vissl_tb.health.observers.alert_text import AlertText
 from vissl_tb.health.observers.job_tags import JobTags
 from vissl_tb.health.observers.resume_mismatch import ResumeMismatchCheck
+from vissl_tb.health.slow_ranks import SlowRankCheck
 from vissl_tb.health.status import TrainingStatus
 from vissl_tb.log.format.notes import ClockNote, SavedNote
 from vissl_tb.log.write.step_reducer import NoteRecord
