@@ -14,7 +14,6 @@ from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.typed_json import from_json, to_json
 from vissl_tb.common.worker import get_within
 from vissl_tb.config.options import Options
-from vissl_tb.health.checks.system import SystemSampler, SystemTags
 from vissl_tb.health.context import HealthCheck, HealthContext, RankReport
 from vissl_tb.health.failures import (
     AlertLimiter,
@@ -26,6 +25,7 @@ from vissl_tb.health.failures import (
 )
 from vissl_tb.health.stalls import ActivityTracker, StallCheck, TimeRecorder
 from vissl_tb.health.status import TrainingStatus
+from vissl_tb.health.system import SystemSampler, SystemTags
 from vissl_tb.merge.exchange import Exchange
 
 CHECKS: tuple[type[HealthCheck], ...] = (
