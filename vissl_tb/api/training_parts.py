@@ -17,9 +17,8 @@ from vissl_tb.common.secrets import masked
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
 from vissl_tb.health.context import HealthContext
+from vissl_tb.health.job_tags import AlertText, JobTags
 from vissl_tb.health.monitor import HealthMonitor
-from vissl_tb.health.observers.alert_text import AlertText
-from vissl_tb.health.observers.job_tags import JobTags
 from vissl_tb.health.observers.resume_mismatch import ResumeMismatchCheck
 from vissl_tb.health.slow_ranks import SlowRankCheck
 from vissl_tb.health.status import TrainingStatus
