@@ -38,7 +38,7 @@ from vissl_tb.common.worker import FlushLevel, in_background
 from vissl_tb.config.options import Options
 from vissl_tb.health.failures import own_failure_alert
 from vissl_tb.health.observers.provenance import Provenance
-from vissl_tb.health.observers.start_step import StartStepCheck
+from vissl_tb.health.resume_checks import StartStepCheck
 from vissl_tb.log.format.notes import StartNote, StopNote, ThreadNote
 from vissl_tb.log.read.attempts import this_process
 from vissl_tb.log.write.closed_runs import tell_of_exit

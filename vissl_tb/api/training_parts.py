@@ -19,7 +19,7 @@ from vissl_tb.config.options import Options
 from vissl_tb.health.context import HealthContext
 from vissl_tb.health.job_tags import AlertText, JobTags
 from vissl_tb.health.monitor import HealthMonitor
-from vissl_tb.health.observers.resume_mismatch import ResumeMismatchCheck
+from vissl_tb.health.resume_checks import ResumeMismatchCheck
 from vissl_tb.health.slow_ranks import SlowRankCheck
 from vissl_tb.health.status import TrainingStatus
 from vissl_tb.log.format.notes import ClockNote, SavedNote
