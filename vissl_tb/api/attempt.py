@@ -37,7 +37,7 @@ from vissl_tb.common.reporting import InputError, WarningReporter
 from vissl_tb.common.worker import FlushLevel, in_background
 from vissl_tb.config.options import Options
 from vissl_tb.health.failures import own_failure_alert
-from vissl_tb.health.observers.provenance import Provenance
+from vissl_tb.health.provenance import Provenance
 from vissl_tb.health.resume_checks import StartStepCheck
 from vissl_tb.log.format.notes import StartNote, StopNote, ThreadNote
 from vissl_tb.log.read.attempts import this_process
