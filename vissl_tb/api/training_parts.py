@@ -25,8 +25,7 @@ from vissl_tb.health.status import TrainingStatus
 from vissl_tb.log.format.notes import ClockNote, SavedNote
 from vissl_tb.log.write.step_reducer import NoteRecord
 from vissl_tb.merge.collector import Collector, open_exchange
-from vissl_tb.probes.device_clock import DeviceClock
-from vissl_tb.probes.probe import ProbeContext, TrainingSetup
+from vissl_tb.probes.probe import DeviceClock, ProbeContext, TrainingSetup
 from vissl_tb.probes.runner import ProbeRunner
 
 # Fractions of a timeout. Rank 0 needs some of it for the disk, after the device and the other ranks.

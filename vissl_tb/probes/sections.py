@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from vissl_tb.common.records import CompletionRule, RankScalars, Reduction, Scalars
 from vissl_tb.device.values import read_tag
-from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
-from vissl_tb.probes.probe import Probe, ProbeContext, Step
+from vissl_tb.probes.probe import Mark, Probe, ProbeContext, Step, has_passed, seconds_between
 
 _MOST_UNREAD = 256
 

@@ -10,8 +10,7 @@ from typing import Any
 from vissl_tb.common.records import CompletionRule, RankScalars, Reduction, Scalars, Tags
 from vissl_tb.device.cuda import gpu
 from vissl_tb.device.values import Number, read_values
-from vissl_tb.probes.device_clock import Mark, has_passed, seconds_between
-from vissl_tb.probes.probe import Probe, ProbeContext, Step
+from vissl_tb.probes.probe import Mark, Probe, ProbeContext, Step, has_passed, seconds_between
 
 
 @dataclass(slots=True)
