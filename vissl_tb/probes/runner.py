@@ -9,11 +9,10 @@ from vissl_tb.device.cuda import gpu
 from vissl_tb.probes.activations import Activations
 from vissl_tb.probes.histograms import ParameterHistograms
 from vissl_tb.probes.learning_rates import LearningRates, OptimizerWatch, has_plain_gradients, rates_of
-from vissl_tb.probes.memory import Memory
 from vissl_tb.probes.norms import Norms
 from vissl_tb.probes.probe import Backward, Probe, ProbeContext, Step, TrainingSetup
 from vissl_tb.probes.sections import Section, Sections
-from vissl_tb.probes.speed import Speed
+from vissl_tb.probes.speed import Memory, Speed
 
 PROBES: tuple[type[Probe], ...] = (Speed, LearningRates, Memory, Norms, ParameterHistograms, Activations)
 _POLL_SEC = 0.001
