@@ -6,10 +6,8 @@ from typing import Any
 
 from vissl_tb.common.records import Scalars, Tags
 from vissl_tb.device.cuda import gpu
-from vissl_tb.probes.activations import Activations
-from vissl_tb.probes.histograms import ParameterHistograms
 from vissl_tb.probes.learning_rates import LearningRates, OptimizerWatch, has_plain_gradients, rates_of
-from vissl_tb.probes.norms import Norms
+from vissl_tb.probes.model import Activations, Norms, ParameterHistograms
 from vissl_tb.probes.probe import Backward, Probe, ProbeContext, Step, TrainingSetup
 from vissl_tb.probes.sections import Section, Sections
 from vissl_tb.probes.speed import Memory, Speed
