@@ -1,27 +1,35 @@
 """An attempt: one process's time as the writer of a log, from `on_start` until `close` or a kill.
 
+That is so in `finally: hook.close()`, and when the log is only closed at the process's exit.
+
+That is so when each task of one `srun` has its own folder. Until it is known, its points wait in memory.
+
 A job that is preempted twice has three attempts. Hooks and writers both log through this class.
 """
 
+import dis
+import functools
 import multiprocessing.util
 import os
+import re
+import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import FrameType
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
-from vissl_tb.api.ending_error import EndingErrorFinder, is_exiting
-from vissl_tb.api.lone_task import LoneTask, may_be_a_lone_task
 from vissl_tb.api.script_folders import ScriptFolder
 from vissl_tb.cluster import slurm
 from vissl_tb.cluster.guard import latest_signal
 from vissl_tb.cluster.jobs import parent_of_branch, restart_of_this_job, scheduler_job
-from vissl_tb.cluster.ranks import Ranks, detect_ranks, own_rank
+from vissl_tb.cluster.ranks import Ranks, detect_ranks, own_rank, process_group
 from vissl_tb.cluster.signals import defer_sigterm, signal_behind
 from vissl_tb.common.records import (
     Embedding,
@@ -40,18 +48,125 @@ from vissl_tb.health.failures import own_failure_alert
 from vissl_tb.health.provenance import Provenance
 from vissl_tb.health.resume_checks import StartStepCheck
 from vissl_tb.log.format.notes import StartNote, StopNote, ThreadNote
+from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.attempts import this_process
+from vissl_tb.log.read.index import load_index
+from vissl_tb.log.read.resume import NewSteps
 from vissl_tb.log.write.closed_runs import tell_of_exit
 from vissl_tb.log.write.event_log import EventLog, Locator
-from vissl_tb.log.write.ownership import RunSettings, SumSettings
+from vissl_tb.log.write.ownership import AnotherRanksLogError, RunSettings, SumSettings
 from vissl_tb.log.write.record_writer import LogObserver
 from vissl_tb.log.write.step_reducer import NoteRecord
 
+# Programs end a loop with these, and then close in the `except` block.
+_NO_FAILURE = re.compile(r"Stop|Prune|GeneratorExit")
+_PATIENCE_SEC = 60
+_LAST_PATIENCE_SEC = 1.0  # at a checkpoint, or at the close
+_TRAINING_LAUNCHERS = {"RANK", "LOCAL_RANK", "HOROVOD_RANK"}
 _OPEN_WAIT_SEC = 0.05  # on a healthy disk, the log exists and has warned by the time `on_start` returns
 _WAIT_AFTER_ERROR_SEC = 2.0  # the other ranks may be stuck in a collective until this process exits
 _pids_with_an_attempt: set[int] = set()  # not a flag, because a forked child would inherit that
 _pids_that_tell_of_exit: set[int] = set()
 _first_threads: dict[int, int] = {}  # by process: the first one that has logged with a plain writer
+
+
+class EndingErrorFinder:
+    """Make this when logging begins. Exceptions from before that are not the reason for its end."""
+
+    def __init__(self) -> None:
+        # By type and id, since holding an exception would keep its frames' tensors alive.
+        self._earlier = {(type(it), id(it)) for it in (sys.exc_info()[1], getattr(sys, "last_value", None))}
+        self._exit = _exit_watch(os.getpid())
+
+    def find(self, *, at_exit: bool) -> BaseException | None:
+        error = error_in_flight()
+        if error is None and at_exit and not hasattr(sys, "ps1"):  # a prompt outlives its errors
+            error = getattr(sys, "last_value", None)
+        error = None if (type(error), id(error)) in self._earlier else error
+        return error or (SystemExit(self._exit.code) if at_exit and self._exit.code else None)
+
+    @property
+    def knows_exit_code(self) -> bool:
+        return self._exit.code is not None
+
+
+class _ExitWatch:
+    """Finds the process's exit code, which Python does not tell an exit handler.
+
+    It is 0 if the main script has run to its end, and otherwise what `sys.exit` was last given.
+    """
+
+    def __init__(self) -> None:
+        self._given: int | None = None
+        self._outermost: FrameType | None = sys._current_frames().get(threading.main_thread().ident or 0)
+        while self._outermost is not None and self._outermost.f_back is not None:
+            self._outermost = self._outermost.f_back
+        stock_exit = sys.exit
+
+        @functools.wraps(stock_exit)
+        def note_and_exit(code: object = None, /) -> NoReturn:
+            if threading.current_thread() is threading.main_thread():
+                self._given = code if isinstance(code, int) else int(code is not None)
+            stock_exit(code)  # type: ignore[arg-type]
+
+        sys.exit = note_and_exit
+
+    @property
+    def code(self) -> int | None:
+        if (
+            not is_exiting() or self._outermost is None
+        ):  # a child of `multiprocessing` has its error in flight
+            return 0
+        last_operation = dis.opname[self._outermost.f_code.co_code[self._outermost.f_lasti]]
+        return 0 if last_operation.startswith("RETURN") else self._given
+
+
+@functools.cache
+def _exit_watch(pid: int) -> _ExitWatch:
+    return _ExitWatch()
+
+
+def error_in_flight() -> BaseException | None:
+    """Return the exception that the caller's `finally` or `except` block runs for, if it is a failure."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit) and error.code and isinstance(error.__context__, Exception):
+        error = error.__context__  # torch's `spawn` turns each error into an exit
+    return None if _NO_FAILURE.search(type(error).__name__) else error
+
+
+def is_exiting() -> bool:
+    """Return whether the caller is an exit handler. tensorboardX closes its writers in one."""
+    main = threading.main_thread()
+    return threading.current_thread() is main and not main.is_alive()
+
+
+def may_be_a_lone_task() -> bool:
+    return process_group() is None and _TRAINING_LAUNCHERS.isdisjoint(os.environ)
+
+
+class LoneTask:
+    """The `Locator` of such a task's log. It gives the folder unless a lower rank comes to it."""
+
+    def __init__(self, directory: Path, rank: int) -> None:
+        self._directory, self._rank = directory, rank
+        self._deadline = time.monotonic() + _PATIENCE_SEC
+
+    def locate(self, new: Mapping[str, NewSteps], *, is_final: bool) -> Path | None:
+        if is_final:  # a higher rank waits longer, so that the lowest gets a folder that several share
+            self._deadline = min(self._deadline, time.monotonic() + _LAST_PATIENCE_SEC * min(self._rank, 3))
+        while True:
+            has_log = self._directory.is_dir() and event_files(self._directory)
+            ranks = [it.rank for it in load_index(self._directory).overview.attempts] if has_log else []
+            if process_group() is not None or min(ranks, default=self._rank) < self._rank:
+                raise AnotherRanksLogError
+            if ranks[-1:] == [self._rank] or time.monotonic() > self._deadline:
+                return self._directory
+            if not is_final:
+                return None
+            time.sleep(0.05)
+
+    def link(self, directory: Path, files: list[Path]) -> None:
+        """Do nothing, because the log is where the program has asked for it."""
 
 
 @dataclass(frozen=True)

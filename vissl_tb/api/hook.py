@@ -13,8 +13,7 @@ from typing import Any
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from vissl_tb.api.attempt import Attempt, LogTarget
-from vissl_tb.api.ending_error import error_in_flight
+from vissl_tb.api.attempt import Attempt, LogTarget, error_in_flight
 from vissl_tb.api.hook_state import HookState
 from vissl_tb.api.short_path import ShortPath
 from vissl_tb.api.training_parts import HookAttempt
