@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from vissl_tb.api.attempt import Attempt, LogTarget, error_in_flight
+from vissl_tb.api.hook_attempt import HookAttempt
 from vissl_tb.api.hook_state import HookState
 from vissl_tb.api.short_path import ShortPath
-from vissl_tb.api.training_parts import HookAttempt
 from vissl_tb.api.writer import LogWriter, null_writer, put_hparams, writer_for
 from vissl_tb.cluster.jobs import explain_job, log_directory
 from vissl_tb.cluster.ranks import is_primary_rank

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-from vissl_tb.api.training_parts import HookAttempt
+from vissl_tb.api.hook_attempt import HookAttempt
 from vissl_tb.common.records import UNIT_WEIGHT, CompletionRule, PackedStep, RankScalars, Tags, scalars_size
 from vissl_tb.device.cuda import UnreadableTensor, gpu
 from vissl_tb.device.values import read_number
