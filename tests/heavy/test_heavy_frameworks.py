@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from vissl_tb import ConfigError, TensorboardHook, load_config
-from vissl_tb.api.framework_hook import FrameworkHook
+from vissl_tb.integrations._framework import FrameworkHook
 
 from support.fork_server import TORCH
 from support.internals import is_enabled

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from vissl_tb import TensorboardHook
-from vissl_tb.api.framework_hook import FrameworkHook
+from vissl_tb.integrations._framework import FrameworkHook
 from vissl_tb.probes import model_probe
 
 from support import children

@@ -4,10 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.ranks import is_primary_rank
-from vissl_tb.integrations._deferred_hook import DeferredHook
-from vissl_tb.integrations._framework import importing
+from vissl_tb.integrations._framework import DeferredHook, FrameworkHook, importing
 
 with importing("accelerate"):
     from accelerate.tracking import GeneralTracker

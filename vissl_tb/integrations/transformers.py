@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.guard import entered_guard, reclaim_signals
-from vissl_tb.integrations._framework import DataTimer, importing
+from vissl_tb.integrations._framework import DataTimer, FrameworkHook, importing
 from vissl_tb.probes.probe import Backward
 
 with importing("transformers"):

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.config.schema import options_of
-from vissl_tb.integrations._framework import STATE_KEY, importing
+from vissl_tb.integrations._framework import STATE_KEY, FrameworkHook, importing
 from vissl_tb.probes.probe import Backward
 
 with importing("vissl"):

@@ -8,8 +8,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from vissl_tb.common.file_names import EVALUATION_SUB_RUN, TEST_BATCHES_SUB_RUN, VALIDATION_BATCHES_SUB_RUN
 from vissl_tb.common.reporting import logger
-from vissl_tb.integrations._deferred_hook import DeferredHook
-from vissl_tb.integrations._framework import STATE_KEY, DataTimer
+from vissl_tb.integrations._framework import STATE_KEY, DataTimer, DeferredHook
 from vissl_tb.integrations.lightning import internals
 from vissl_tb.integrations.lightning.internals import pl
 from vissl_tb.integrations.lightning.stopping import StopBetweenSteps

@@ -13,13 +13,12 @@ from typing import Any
 
 import torch
 
-from vissl_tb.api.framework_hook import FrameworkHook
 from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.file_names import ARCHIVE_PREFIX, LOGS_FOLDER
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.text import path_component
 from vissl_tb.config.options import Options, takes_options
-from vissl_tb.integrations._deferred_hook import DeferredHook
+from vissl_tb.integrations._framework import DeferredHook, FrameworkHook
 from vissl_tb.integrations.lightning import internals
 from vissl_tb.integrations.lightning.callback import TrainerCallback
 from vissl_tb.integrations.lightning.internals import pl
