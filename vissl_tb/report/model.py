@@ -1,13 +1,15 @@
-"""Arranges experiments for the report and the tab, and says what is left out to keep the page small."""
+"""Arranges experiments for the report and the tab: the winner, each job's timeline, and what is left out."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from vissl_tb.analysis.experiments import Experiment
+from vissl_tb.analysis.experiments import Experiment, differing_keys, hparam_text, split_metric
 from vissl_tb.analysis.jobs import Job
+from vissl_tb.analysis.runs import matches
 from vissl_tb.analysis.story import (
     TIME_TITLES,
     AttemptStory,
@@ -17,16 +19,174 @@ from vissl_tb.analysis.story import (
     next_step,
     section_shares,
 )
-from vissl_tb.analysis.sweep import Query
+from vissl_tb.analysis.sweep import Group, Query, curve_names
 from vissl_tb.analysis.tables import TableColumn, columns_of_rows, experiment_row, group_columns
-from vissl_tb.common.text import counted, duration, short_hash
-from vissl_tb.report.ranking import metric_title, telling_hparams
-from vissl_tb.report.timeline import JobTimeline, timeline_of
+from vissl_tb.common.text import counted, duration, short_hash, utc
+from vissl_tb.log.format.entries import is_built_in, is_loss
+from vissl_tb.log.read.attempts import numbers_of
 
+# The log knows how much of each kind an attempt had, but not when. So they are drawn in this order.
+_ORDER = ("startup", "useful", "checkpoint", "redone", "stalled")
+_MOST_ON_A_BAR, _MOST_MARKS = 40, 20
+_MOST_DEFAULT_METRICS = 3
+_VALIDATION = re.compile(r"(^|[/_.-])(val|valid|validation|eval|dev)([/_.-]|$)", re.IGNORECASE)
+_STATISTIC_TITLES = {"min": "lowest", "max": "highest", "last": "last"}
 _MOST_ROWS, _MOST_CARDS, _MOST_HPARAMS = 1500, 60, 8
 _MOST_ATTEMPTS, _MOST_ALERTS = 8, 4  # in one card, and in one attempt
 _ROOM_FOR_DETAILS = 400_000  # characters of stacks and tracebacks in the whole page
 _PLACE = re.compile(r"\b(ranks?|step|on|at step) [\w.-]*\d[\w.-]*(, \d+)*")  # where an error struck
+
+
+class Segment(NamedTuple):
+    kind: str
+    percent: float  # of its attempt's bar
+    title: str
+
+
+class Bar(NamedTuple):
+    left: float
+    width: float
+    segments: list[Segment]
+
+
+class Mark(NamedTuple):
+    left: float
+    title: str
+
+
+class JobTimeline(NamedTuple):
+    bars: list[Bar]
+    marks: list[Mark]
+    began: str
+    ended: str
+
+
+def timeline_of(job: Job) -> JobTimeline | None:
+    """Return the timeline of a job's latest attempts, or None if its log does not tell."""
+    attempts = job.run.overview.attempts
+    rows = list(zip(numbers_of(attempts), attempts, job.run.time_account.by_attempt, strict=True))[
+        -_MOST_ON_A_BAR:
+    ]
+    rows = [row for row in rows if 0 < row[2].allocated < math.inf]
+    if not rows or job.run.time_account.goodput is None:
+        return None
+    first = min(attempt.startup_began_at or attempt.started for _, attempt, _ in rows)
+    last = max(attempt.last_write for _, attempt, _ in rows)
+
+    def percent(seconds: float) -> float:
+        return round(100 * seconds / (last - first), 2)
+
+    bars = []
+    for numbers, attempt, seconds in rows:
+        parts = [(kind, getattr(seconds, kind)) for kind in _ORDER if getattr(seconds, kind) > 0]
+        segments = [
+            Segment(
+                kind,
+                round(100 * part / seconds.allocated, 2),
+                f"Attempt {numbers[0]}, {TIME_TITLES[kind].lower()}: {duration(part)}",
+            )
+            for kind, part in parts
+        ]
+        began = attempt.startup_began_at or attempt.started
+        bars.append(Bar(percent(began - first), percent(attempt.last_write - began), segments))
+    marks = [
+        Mark(min(100.0, percent(alert.wall_time - first)), f"{alert.kind}: {alert.message[:200]}")
+        for alert in job.run.overview.alerts[-_MOST_MARKS:]
+        if alert.wall_time >= first
+    ]
+    return JobTimeline(bars, marks, clock_text(first), clock_text(last))
+
+
+def clock_text(wall_time: float) -> str:
+    return (utc(wall_time) or "").replace("T", " ").replace("Z", " UTC")
+
+
+class Winner(NamedTuple):
+    name: str
+    result: str
+    remarks: list[str]  # sentences on how far to trust it
+
+
+def with_default_metrics(query: Query, experiments: Sequence[Experiment], patterns: Sequence[str]) -> Query:
+    """Fill in the metrics and the order that were not asked for. The best validation loss comes first."""
+    names = [
+        it for it in curve_names(experiments) if (matches(it, patterns) if patterns else not is_built_in(it))
+    ]
+    names.sort(key=lambda name: (not is_loss(name), not _VALIDATION.search(name)))
+    metrics = list(query.metrics)
+    for metric in (f"{name}:min" if is_loss(name) else name for name in names if not query.metrics):
+        if len(metrics) == _MOST_DEFAULT_METRICS:
+            break
+        tells_apart = len({found.value for it in experiments if (found := it.metric(metric))}) > 1
+        metrics += [metric] if tells_apart or len(experiments) == 1 or not metrics else []
+    can_rank = metrics and (query.metrics or is_loss(metrics[0]))
+    return replace(query, metrics=metrics, sort=query.sort or (metrics[0] if can_rank else None))
+
+
+def metric_title(metric: str) -> str:
+    """Put a metric into words, as `val/loss, lowest`."""
+    tags, statistic = split_metric(metric)
+    return f"{tags}, {_STATISTIC_TITLES[statistic]}"
+
+
+def telling_hparams(experiments: Sequence[Experiment], query: Query) -> list[str]:
+    """List the hyperparameters that differ: those that were asked for first, and mere names last."""
+    asked = " ".join([*query.group_by, *query.across, *query.where, query.sort or ""])
+    telling = differing_keys((it.hparams for it in experiments), ignoring_names=True)
+
+    def rank(key: str) -> tuple[bool, bool, bool, int]:
+        values = [it.hparams.get(key) for it in experiments]
+        count = len(set(map(hparam_text, values)))
+        is_a_name = count == len(values) and all(isinstance(value, str) for value in values)
+        return key not in re.split(r"[\s<>=!]+", asked), key not in telling, is_a_name, -count
+
+    return sorted(differing_keys(it.hparams for it in experiments), key=rank)
+
+
+def winner_of(ranked: Sequence[Experiment], query: Query) -> Winner | None:
+    """Return the first run or group, if they are sorted by a metric."""
+    metric = query.sorting_metric
+    if metric is None or len(ranked) < 2:
+        return None
+    winner = _best_group(query.groups(ranked), metric) if query.is_grouped else _best_run(ranked, metric)
+    if winner is not None and (lacking := sum(it.metric(metric) is None for it in ranked)):
+        winner.remarks.append(f"There is no such value for {counted(lacking, 'run')}.")
+    if winner is not None and (going := sum(it.state in ("running", "queued", "signalled") for it in ranked)):
+        winner.remarks.append(f"The order may change, with {counted(going, 'run')} still to finish.")
+    return winner
+
+
+def _best_run(ranked: Sequence[Experiment], metric: str) -> Winner | None:
+    first, second = ranked[:2]
+    if (best := first.metric(metric)) is None:
+        return None
+    remarks = [f"Next is {second.name}, with {it.value:.4g}." for it in [second.metric(metric)] if it]
+    if (last := first.metric(split_metric(metric)[0])) is not None and last.step != best.step:
+        remarks.append(f"The winner's last value is {last.value:.4g}, at step {last.step}.")
+    if first.state != "finished":
+        remarks.append(f"Its state is {first.state}.")
+    remarks.append("This compares single runs. --across seed compares means.")
+    return Winner(first.name, f"{metric_title(metric)}: {best.value:.4g} at step {best.step}", remarks)
+
+
+def _best_group(groups: Sequence[Group], metric: str) -> Winner | None:
+    mean, std, n = groups[0].spread(metric)
+    if mean is None:
+        return None
+    remarks = [f"Its mean leaves out {groups[0].left_out}."] if groups[0].left_out else []
+    for second in groups[1:2]:
+        if (other := second.spread(metric)).mean is not None:
+            is_close = abs(other.mean - mean) < max(std or 0, other.std or 0)
+            remarks.append(
+                f"Next is {second.name}, with "
+                f"{other.mean:.4g}{', less than a standard deviation away' * is_close}."
+            )
+    spread = "" if std is None else f" ± {std:.2g}"
+    return Winner(
+        groups[0].name,
+        f"{metric_title(metric)}: {mean:.4g}{spread}, the mean of {counted(n, 'run')}",
+        remarks,
+    )
 
 
 class Table(NamedTuple):

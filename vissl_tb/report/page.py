@@ -13,9 +13,7 @@ from vissl_tb.analysis.runs import size_of
 from vissl_tb.analysis.sweep import Query, curve_names
 from vissl_tb.common.text import counted, printable
 from vissl_tb.log.format.entries import is_built_in
-from vissl_tb.report.model import anchor_of, overview_of
-from vissl_tb.report.ranking import winner_of, with_default_metrics
-from vissl_tb.report.timeline import clock_text
+from vissl_tb.report.model import anchor_of, clock_text, overview_of, winner_of, with_default_metrics
 
 _MOST_CHARTS = 24
 _POINTS_IN_ALL, _LEAST_POINTS, _MOST_POINTS = 200_000, 40, 700  # in the page, and in a line
