@@ -1,13 +1,15 @@
-"""Fills the templates: the whole report, and the part of it that the tab shows."""
+"""Fills the templates of the report and of the tab, with each chart as an inline SVG."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from vissl_tb.analysis.charts import Chart, Line
 from vissl_tb.analysis.experiments import Experiment, hparam_text
 from vissl_tb.analysis.runs import size_of
 from vissl_tb.analysis.sweep import Query, curve_names
@@ -15,6 +17,8 @@ from vissl_tb.common.text import counted, printable
 from vissl_tb.log.format.entries import is_built_in
 from vissl_tb.report.model import anchor_of, clock_text, overview_of, winner_of, with_default_metrics
 
+_WIDTH, _HEIGHT = 1000, 520  # of the area inside the axes, in whole units, which keeps the page small
+_FEW_POINTS = 15
 _MOST_CHARTS = 24
 _POINTS_IN_ALL, _LEAST_POINTS, _MOST_POINTS = 200_000, 40, 700  # in the page, and in a line
 _MOST_BYTES = 300 << 20  # of logs to read for single runs' curves
@@ -25,6 +29,56 @@ _BUILT_IN_CHARTS = (
     "Speed/Batch_processing_time_ms",
     "Speed/tokens_per_sec",
 )
+
+
+class Drawing(NamedTuple):
+    chart: Chart
+    width: int = _WIDTH
+    height: int = _HEIGHT
+
+    @property
+    def left_margin(self) -> int:
+        return 30 + 19 * max(map(len, self.chart.y_axis.ticks.values()), default=0)
+
+    def x(self, values: Any) -> Any:
+        return np.rint(_WIDTH * self.chart.x_axis.fraction(values)).astype(int).tolist()
+
+    def y(self, values: Any) -> Any:
+        """Return the heights of values. One that is not finite is at the top."""
+        return (
+            np.rint(_HEIGHT * (1 - np.nan_to_num(self.chart.y_axis.fraction(values), nan=1)))
+            .astype(int)
+            .tolist()
+        )
+
+    def path(self, line: Line) -> str:
+        """Return a line's path, with a gap where it is not finite."""
+        is_finite = np.isfinite(line.y)
+        points = zip(self.x(line.x), self.y(line.y), is_finite, [False, *is_finite], strict=False)
+        return "".join(
+            f" {x} {y}" if goes_on else f"M{x} {y} {x} {y}" for x, y, is_drawn, goes_on in points if is_drawn
+        )
+
+    def dots(self, line: Line) -> list[tuple[int, int]]:
+        is_finite = np.isfinite(line.y)
+        is_sparse = is_finite.sum() < _FEW_POINTS and (
+            len(self.chart.lines) < _FEW_POINTS or is_finite.sum() == 1
+        )
+        return (
+            list(zip(self.x(line.x[is_finite]), self.y(line.y[is_finite]), strict=True)) if is_sparse else []
+        )
+
+    def band(self, line: Line) -> str:
+        low, high = line.band or (line.y, line.y)
+        outline = line._replace(x=np.concatenate([line.x, line.x[::-1]]), y=np.concatenate([low, high[::-1]]))
+        return self.path(outline)
+
+    @staticmethod
+    def values_of(line: Line) -> str:
+        """Say where a line ends, and what its extremes are."""
+        finite = line.y[np.isfinite(line.y)]
+        extremes = f", lowest {finite.min():.4g}, highest {finite.max():.4g}" if len(finite) > 1 else ""
+        return f"last {line.y[-1]:.4g} at {line.x[-1]:.10g}{extremes}"
 
 
 def render_report(
@@ -42,7 +96,6 @@ def render_report(
         chosen_tags,
         labels_of,
     )  # these need NumPy, which the tab does without
-    from vissl_tb.report.drawing import Drawing
 
     query.check_metrics(found)
     known = chosen_tags(found, patterns) if patterns else curve_names(found)
