@@ -41,7 +41,7 @@ def _command(*arguments):
 
 
 def watch(scratch, count=5000, looks=200):
-    from vissl_tb.watch.memory import StateFile
+    from vissl_tb.watch.events import StateFile
     from vissl_tb.watch.watcher import Watcher
 
     jobs = _copies([_job(scratch / "one", 10)], scratch / "jobs", count)

@@ -9,7 +9,7 @@ import click
 from vissl_tb.cli.common import check_output
 from vissl_tb.cluster.slurm import REFRESH_SEC
 from vissl_tb.watch.delivery import NOTIFY_VARIABLE, Receiver, receivers_of
-from vissl_tb.watch.memory import StateFile, WatchEvent, default_state_path
+from vissl_tb.watch.events import StateFile, WatchEvent, default_state_path
 from vissl_tb.watch.watcher import Watcher
 
 

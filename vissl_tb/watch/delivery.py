@@ -18,7 +18,7 @@ from vissl_tb.common.reporting import InputError, import_extra
 from vissl_tb.common.secrets import MASK, masked
 from vissl_tb.common.text import printable, short_hash
 from vissl_tb.common.worker import in_background
-from vissl_tb.watch.memory import WatchEvent
+from vissl_tb.watch.events import WatchEvent
 from vissl_tb.watch.message import compose
 
 NOTIFY_VARIABLE = "VISSL_TB_NOTIFY"

@@ -1,17 +1,111 @@
-"""Works out what is news about a job, given what has been told of it before."""
+"""Works out what is news about a job, and remembers across restarts what has been told and what is owed."""
 
+import fcntl
+import json
+import os
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from vissl_tb.analysis.jobs import Job
 from vissl_tb.analysis.story import cause_of, headline_of
 from vissl_tb.analysis.verdicts import Process
 from vissl_tb.cluster.slurm import is_final
+from vissl_tb.common.files import replacing, state_folder
+from vissl_tb.common.reporting import InputError, logger
 from vissl_tb.common.text import short_hash
+from vissl_tb.common.typed_json import from_json, to_json
 from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.read.attempts import DEAD_AFTER_SEC, numbers_of
-from vissl_tb.watch.memory import JobMemory, WatchEvent
 
 _CUT_SHORT = (Process.KILLED, Process.SIGNALLED)
+
+
+@dataclass
+class WatchEvent:
+    """One thing to tell. All fields but the last are the public JSON of `watch --command`."""
+
+    run: str = ""
+    kind: str = ""
+    step: int | None = None
+    ranks: list[int] = field(default_factory=list)
+    hosts: list[str] = field(default_factory=list)
+    message: str = ""
+    log: str = ""  # the absolute folder, for the `why` command
+
+
+@dataclass
+class JobMemory:
+    """What has been told of one job."""
+
+    settled_as: str = ""  # the signature of its files, if nothing can happen until they change
+    state: str = ""  # the state that was told last, with its attempt
+    alerts: list[str] = field(default_factory=list)  # a hash of each alert in the index that was told
+    no_progress_from: int | None = None  # the first attempt of the crash loop that was told
+    no_progress_until: int = 0  # and its last so far
+    is_damaged: bool = False
+    suspect_since: float | None = None  # when it was first seen in a state that gets a grace time
+
+
+@dataclass
+class Memory:
+    """The state file's content."""
+
+    folders: list[str] = field(default_factory=list)  # those that have had their first look
+    jobs: dict[str, JobMemory] = field(default_factory=dict)  # by the log's absolute path
+    undelivered: dict[str, list[WatchEvent]] = field(default_factory=dict)  # by a hash of the receiver
+    receivers: list[str] = field(default_factory=list)  # those hashes, as of the last look
+    unreadable: list[str] = field(default_factory=list)  # the folders that were told to be so
+
+
+class StateFile:
+    """Loads and saves a `Memory`. If the file cannot be written, the watcher goes on with a warning."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def load(self) -> Memory:
+        try:
+            saved = self.path.read_bytes()
+        except FileNotFoundError:
+            return Memory()
+        with suppress(RecursionError, ValueError):
+            fields = json.loads(saved or '{"jobs": {}}')
+            if isinstance(fields, dict) and "jobs" in fields and (memory := from_json(fields, Memory)):
+                return memory
+        logger.warning("vissl_tb: %s is damaged, so this is a first look. It is kept as .old", self.path)
+        os.replace(self.path, self.path.with_name(f"{self.path.name}.old"))
+        return Memory()
+
+    def save(self, memory: Memory) -> None:
+        try:
+            with replacing(self.path, mode=0o600) as file:
+                file.write(json.dumps(memory, default=to_json).encode())
+        except OSError as error:
+            logger.warning("vissl_tb: cannot write %s: %s. A restart may repeat messages.", self.path, error)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second watcher with this file from telling everything twice."""
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with self.path.with_name(f".{self.path.name}.lock").open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another watcher is using {self.path}; give this one its own --state"
+                ) from None
+            except OSError:
+                pass  # this file system has no locks
+            yield
+
+
+def default_state_path(folders: Sequence[Path]) -> Path:
+    """Return a file in the user's state folder that is the same whenever these folders are watched."""
+    name = short_hash("\0".join(sorted(str(folder) for folder in folders)))
+    return state_folder() / f"watch-{name}.json"
 
 
 def news_of(job: Job, told: JobMemory, grace_sec: float, *, is_first_look: bool) -> list[WatchEvent]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vissl_tb.common.text import counted, name_ranks, printable
-from vissl_tb.watch.memory import WatchEvent
+from vissl_tb.watch.events import WatchEvent
 
 _MOST_IN_FULL, _MOST_NAMED, _LONGEST_LINE = 4, 20, 240
 _ROOM_FOR_MARKUP = 20

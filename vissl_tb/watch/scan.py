@@ -14,7 +14,7 @@ from vissl_tb.analysis.verdicts import Process
 from vissl_tb.common.file_names import CSV_FOLDER
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.read.attempts import LivenessChecker
-from vissl_tb.watch.memory import JobMemory
+from vissl_tb.watch.events import JobMemory
 
 _HUNG_AFTER_SEC = 10.0
 _GOOD = (Process.UNKNOWN, Process.ALIVE, Process.COMPLETED)
