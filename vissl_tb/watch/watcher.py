@@ -8,9 +8,8 @@ from vissl_tb.analysis.jobs import ask_scheduler
 from vissl_tb.analysis.runs import common_folder
 from vissl_tb.common.reporting import WarningReporter, logger
 from vissl_tb.common.text import counted
-from vissl_tb.watch.delivery import Receiver
+from vissl_tb.watch.delivery import Receiver, format_line
 from vissl_tb.watch.events import JobMemory, StateFile, WatchEvent, is_settled, news_of
-from vissl_tb.watch.message import format_line
 from vissl_tb.watch.scan import Scan, Scanner
 
 _MOST_UNDELIVERED = 20_000
