@@ -1,18 +1,144 @@
-"""Takes one look at some folders, and tells each receiver what it has not been told."""
+"""Takes one look at some folders, even if a mount hangs, and tells each receiver what is new to it."""
 
 import os
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from vissl_tb.analysis.jobs import ask_scheduler
-from vissl_tb.analysis.runs import common_folder
+from vissl_tb.analysis.experiments import assemble
+from vissl_tb.analysis.jobs import Job, ask_scheduler
+from vissl_tb.analysis.runs import Run, belongs_to_a_job, common_folder, is_logs_folder, load_run, run_name
+from vissl_tb.analysis.verdicts import Process
+from vissl_tb.common.file_names import CSV_FOLDER
 from vissl_tb.common.reporting import WarningReporter, logger
 from vissl_tb.common.text import counted
+from vissl_tb.log.read.attempts import LivenessChecker
 from vissl_tb.watch.delivery import Receiver, format_line
 from vissl_tb.watch.events import JobMemory, StateFile, WatchEvent, is_settled, news_of
-from vissl_tb.watch.scan import Scan, Scanner
 
+_HUNG_AFTER_SEC = 10.0
+_GOOD = (Process.UNKNOWN, Process.ALIVE, Process.COMPLETED)
 _MOST_UNDELIVERED = 20_000
+
+
+@dataclass
+class Scan:
+    """What one look has found. Folders are absolute paths, as text, since there may be thousands."""
+
+    signatures: dict[str, str] = field(default_factory=dict)  # of every log: the sizes and times of its files
+    runs: dict[str, Run] = field(default_factory=dict)  # those that were loaded
+    jobs: dict[str, Job] = field(default_factory=dict)  # by their main runs
+    unreadable: dict[str, str] = field(default_factory=dict)  # with the reason
+
+
+class _Place:
+    """Shows the waiting thread which folder the reading thread is in, and since when."""
+
+    def __init__(self) -> None:
+        self.folder_and_time = ("", time.monotonic())
+        self.is_abandoned = False
+
+
+class Scanner:
+    """Reads folders on a thread that is abandoned if one of them does not answer."""
+
+    def __init__(self, base: Path, reporter: WarningReporter) -> None:
+        self._base, self._reporter = base, reporter
+        self._hung: dict[str, threading.Thread] = {}  # by the folder that each is stuck in
+
+    def scan(self, folders: Sequence[Path], known: Mapping[str, JobMemory]) -> Scan:
+        """Look at all logs, and load those that are not settled, and the logs that their states depend on."""
+        scan, checker = Scan(), LivenessChecker()
+
+        def load(folder: str) -> list[str]:
+            scan.runs[folder] = load_run(Path(folder), run_name(Path(folder), self._base), checker)
+            return []
+
+        def visit(folder: str) -> list[str]:
+            with os.scandir(folder) as found:
+                entries = list(found)
+            files = [it.stat() for it in entries if belongs_to_a_job(it.name) and it.is_file()]
+            if files:
+                signature = (
+                    f"{len(files)} {sum(it.st_size for it in files)} {max(it.st_mtime_ns for it in files)}"
+                )
+                scan.signatures[folder] = signature
+                if folder not in known or known[folder].settled_as != signature:
+                    changed.append(folder)
+            skipped = CSV_FOLDER if files else ""
+            inner = [it for it in entries if it.name != skipped and it.is_dir()]
+            return [it.path for it in inner if not it.is_symlink() or is_new_target(it.path)]
+
+        def is_new_target(link: str) -> bool:
+            target = Path(link).resolve()
+            is_new = not any(target.is_relative_to(it) or it.is_relative_to(target) for it in targets)
+            targets.extend([target] if is_new else [])
+            return is_new
+
+        def read_stderr(folder: str) -> list[str]:
+            return scan.jobs[folder].stderr_tail[:0]  # it may be on another mount, which may hang
+
+        changed: list[str] = []
+        targets = [Path(os.path.realpath(folder)) for folder in folders]
+        self._for_each([str(folder) for folder in folders], visit, scan)
+        self._for_each(sorted(changed, reverse=True), load, scan)
+        self._for_each(_relatives(scan), load, scan)
+        runs = dict(scan.runs)  # an abandoned thread may yet add to it
+        jobs = (job for experiment in assemble(list(runs.values())) for job in experiment.all_jobs)
+        scan.jobs = dict(sorted((str(job.main.log), job) for job in jobs))
+        self._for_each(
+            [folder for folder, job in scan.jobs.items() if job.process not in _GOOD], read_stderr, scan
+        )
+        for folder in scan.unreadable.keys() & scan.jobs.keys():
+            scan.jobs[folder].stderr_tail = []
+            del scan.unreadable[folder]
+        self._reporter.forget(("folder", it) for it in runs)
+        return Scan(dict(scan.signatures), runs, scan.jobs, dict(scan.unreadable))
+
+    def _for_each(self, folders: list[str], work: Callable[[str], list[str]], scan: Scan) -> None:
+        """Call `work` for each folder, and for those that it returns."""
+        self._hung = {folder: thread for folder, thread in self._hung.items() if thread.is_alive()}
+        while folders:
+            place = _Place()
+            thread = threading.Thread(target=self._work, args=(folders, work, scan, place), daemon=True)
+            thread.start()
+            while thread.is_alive() and not place.is_abandoned:
+                folder, since = place.folder_and_time
+                thread.join(max(0.01, since + _HUNG_AFTER_SEC - time.monotonic()))
+                if thread.is_alive() and place.folder_and_time == (folder, since):
+                    place.is_abandoned, self._hung[folder] = True, thread
+                    self._skip(folder, f"it has not answered for {_HUNG_AFTER_SEC:g} s", scan)
+
+    def _work(self, folders: list[str], work: Callable[[str], list[str]], scan: Scan, place: _Place) -> None:
+        while folders and not place.is_abandoned:
+            folder = folders.pop()
+            place.folder_and_time = (folder, time.monotonic())
+            if folder in self._hung:
+                scan.unreadable[folder] = "it does not answer"
+                continue
+            try:
+                folders += work(folder)
+            except Exception as error:  # whatever is wrong with one log, the others are still watched
+                self._skip(folder, str(error) or repr(error), scan)
+
+    def _skip(self, folder: str, reason: str, scan: Scan) -> None:
+        scan.unreadable[folder] = reason
+        self._reporter.warn(
+            ("folder", folder), f"skipping {folder!r}: {reason}. The other jobs are still watched."
+        )
+
+
+def _relatives(scan: Scan) -> list[str]:
+    """Return the settled logs that share a job with a loaded one, or may have gone on from one."""
+    outer = {str(parent) for run in scan.runs.values() for parent in run.log.parents} & scan.signatures.keys()
+    ended = {
+        str(it.log.parent) for it in scan.runs.values() if is_logs_folder(it.log.parent) and not it.living
+    }
+    holders = {*outer, *ended, *scan.runs}
+    settled = scan.signatures.keys() - scan.runs.keys() if holders else ()
+    return [it for it in settled if it in outer or not holders.isdisjoint(map(str, Path(it).parents[:2]))]
 
 
 class Watcher:
