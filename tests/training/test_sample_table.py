@@ -100,8 +100,7 @@ def test_no_path_turns_it_off(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_one_checkpoint_evaluates_alike_on_1_2_and_3_ranks(tmp_path):
-    from vissl_tb.demo.digits import convnet, datasets
-    from vissl_tb.demo.train import evaluate
+    from vissl_tb.demo.train import convnet, datasets, evaluate
 
     AtomicCheckpointer(convnet(), tmp_path).save("model")
     images = torch.utils.data.TensorDataset(*datasets()[1][:359])

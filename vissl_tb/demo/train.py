@@ -1,15 +1,43 @@
-"""A training loop that resumes exactly. `vissl-tb launch` calls `main` on every rank."""
+"""A training loop that resumes exactly, with its data and model. `vissl-tb launch` calls its `main`.
+
+The data is scikit-learn's copy of the UCI handwritten digits, by E. Alpaydin and C. Kaynak.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import vissl_tb
-from vissl_tb.demo.digits import convnet, datasets
+
+
+def datasets() -> tuple[TensorDataset, TensorDataset]:
+    """Return the training set and the test set. A sample is its index, an 8x8 image and its label."""
+    digits = load_digits()
+    images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
+    labels = torch.tensor(digits.target)
+    held_out = torch.arange(len(labels)) % 5 == 0
+    train, test = (
+        TensorDataset(torch.arange(int(part.sum())), images[part], labels[part])
+        for part in (~held_out, held_out)
+    )
+    return train, test
+
+
+def convnet() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(32 * 4 * 4, 10),
+    )
 
 
 def main(cfg: Any) -> None:
