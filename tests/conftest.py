@@ -6,9 +6,8 @@ import pytest
 
 import vissl_tb
 from vissl_tb.cluster.guard import PreemptionGuard
-from vissl_tb.device import transfer
+from vissl_tb.device import histograms, transfer
 from vissl_tb.device.cuda import KERNEL, RING, TIMED_EVENTS, device_reporter
-from vissl_tb.device.histograms import on_device
 from vissl_tb.launching.submit import job_environment
 
 from support import stand_in
@@ -40,7 +39,7 @@ def fresh_device_state(monkeypatch):
     """Fast paths fail, and devices warn, once in a process."""
     for path in (RING, KERNEL, TIMED_EVENTS):
         monkeypatch.setattr(path, "failure", None)
-    monkeypatch.setattr(on_device, "kernel_verified", set())
+    monkeypatch.setattr(histograms, "kernel_verified", set())
     monkeypatch.setattr(device_reporter, "_reported", set())
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from vissl_tb.health.checks import slow_rank
+from vissl_tb.health import slow_ranks
 from vissl_tb.merge.reductions import RankValues
 
 # For each of 3 ranks: the section's milliseconds, the step's, and whether it ran in the interval before.
@@ -28,9 +28,9 @@ AFTER_A_GAP = [[20, 200, 0], [100, 200, 0], [20, 200, 0]]
 )
 def test_it_is_raised_once_for_each_slow_spell(monkeypatch, seconds, alerts):
     raised, clock = [], SimpleNamespace(monotonic=lambda: step)
-    monkeypatch.setattr(slow_rank, "time", clock)
+    monkeypatch.setattr(slow_ranks, "time", clock)
     context = SimpleNamespace(name=str, alert=lambda kind, step, ranks, message: raised.append((kind, ranks)))
-    check = slow_rank.SlowRankCheck(context)
+    check = slow_ranks.SlowRankCheck(context)
     for step, values in enumerate(seconds):
         check.on_section(
             RankValues(step, 0.0, ("Speed/data_ms",), np.arange(3), np.ones(3), np.array(values))

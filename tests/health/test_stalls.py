@@ -8,7 +8,7 @@ import time
 import pytest
 
 import vissl_tb
-from vissl_tb.log.read import liveness
+from vissl_tb.log.read import attempts
 from vissl_tb.log.write import event_log, record_writer
 
 from support.children import Child, die, until_killed
@@ -57,7 +57,7 @@ def test_a_frozen_process_is_stalled(tmp_path):
 
 def test_quiet_time_before_a_kill_is_on_the_allocation(started, tmp_path):
     def train():
-        liveness.BEAT_SEC = event_log.BEAT_SEC = record_writer.BEAT_SEC = 0.1
+        attempts.BEAT_SEC = event_log.BEAT_SEC = record_writer.BEAT_SEC = 0.1
         vissl_tb.open_writer(tmp_path, start_step=0).add_scalar("loss", 1.0, 0)
         time.sleep(2)
         die()
@@ -68,7 +68,7 @@ def test_quiet_time_before_a_kill_is_on_the_allocation(started, tmp_path):
 
 def test_a_stall_that_goes_on_is_never_useful_time(tmp_path):
     def train():
-        liveness.BEAT_SEC = event_log.BEAT_SEC = 0.1
+        attempts.BEAT_SEC = event_log.BEAT_SEC = 0.1
         hook = vissl_tb.TensorboardHook(tmp_path, log_frequency=1, stall_after_sec=0.5)
         hook.on_start(0)
         for step in range(5):

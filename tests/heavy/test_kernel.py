@@ -7,9 +7,11 @@ def test_the_kernel_counts_as_the_cpu_does():
     source = """
         import torch
         from vissl_tb.device.cuda import gpu
-        from vissl_tb.device.histograms import count_values, kernel, on_device as device
+        from vissl_tb.device.histograms import count_values
+        from vissl_tb.device import histogram_kernel
+        from vissl_tb.device import histograms as device
 
-        kernel._PIECES_PER_ROW, kernel.MOST_SHARED_ROWS = 1, 4
+        histogram_kernel._PIECES_PER_ROW, histogram_kernel.MOST_SHARED_ROWS = 1, 4
         device.start_transfer = lambda tensor: type("Arrived", (), {"result": staticmethod(tensor.flatten)})
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             tensors = [torch.randn(size).to(dtype) for size in (1, 32_768, 200_001, 50)]
@@ -30,14 +32,15 @@ def test_the_kernel_compiles_for_real_gpus(tmp_path):
     source = """
         import triton
         from triton.backends.compiler import GPUTarget
-        from vissl_tb.device.histograms import kernel
+        from vissl_tb.device import histogram_kernel
 
         for kind in ("*fp32", "*bf16", "*fp16"):
-            constants = {"BLOCK": kernel._BLOCK, "LOOPS": kernel._LOOPS}
+            constants = {"BLOCK": histogram_kernel._BLOCK, "LOOPS": histogram_kernel._LOOPS}
             types = {"pieces": "*i64", "rows": "*i32", "moments": "*fp32", "like": kind}
             types.update(dict.fromkeys(constants, "constexpr"))
             for target in (GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32)):
-                compiled = triton.compile(triton.compiler.ASTSource(kernel._count, types, constants), target)
+                source = triton.compiler.ASTSource(histogram_kernel._count, types, constants)
+                compiled = triton.compile(source, target)
                 print(bool(compiled.asm["cubin"]))
     """
     assert python(source, env={"TRITON_CACHE_DIR": str(tmp_path)}).stdout == "True\n" * 6

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from vissl_tb import TensorboardHook
 from vissl_tb.integrations._framework import FrameworkHook
-from vissl_tb.probes import model_probe
+from vissl_tb.probes import model as model_module
 
 from support import children
 from support.children import on_ranks
@@ -86,8 +86,8 @@ def train(folder, model, stage=None):
 )
 def test_the_result_is_the_plain_models(tmp_path, log_dir, way):
     def main(rank):
-        model, worked, real = WAYS[way](plain_model()), [], model_probe.ModelProbe.shards
-        model_probe.ModelProbe.shards = lambda probe: worked.append(real(probe)) or worked[-1]
+        model, worked, real = WAYS[way](plain_model()), [], model_module.ModelProbe.shards
+        model_module.ModelProbe.shards = lambda probe: worked.append(real(probe)) or worked[-1]
         place = max(0, rank - 1)  # the first stage has two replicas
         stage = nn.ModuleDict({str(place): model[place]}) if way == "pipeline" else None
         return train(tmp_path, model, stage), [len(shards) for shards in worked]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import vissl_tb
-from vissl_tb.health.checks import slow_rank
+from vissl_tb.health import slow_ranks
 
 from support.children import die
 from support.commands import command
@@ -26,7 +26,7 @@ def evaluate(seconds):
 
 
 def train(folder, fault, steps=40, **options):
-    rank, slow_rank.SLOW_FOR_SEC = dist.get_rank(), 1.5
+    rank, slow_ranks.SLOW_FOR_SEC = dist.get_rank(), 1.5
     with vissl_tb.TensorboardHook(folder, **{"stall_after_sec": 4, **options}) as hook:
         hook.on_start(0, max_steps=steps)
         loss = 1.0

@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 from vissl_tb import AtomicCheckpointer, SampleTable, ShardedSampler
 from vissl_tb.testing import fake_job
-from vissl_tb.training import row_spool
+from vissl_tb.training import sample_table
 
 from support.children import die, on_ranks, until_killed
 from support.logs import csv_rows
@@ -17,12 +17,12 @@ def test_each_sample_once_and_no_leftovers(tmp_path, samples, world_size, pad):
     path = tmp_path / "out[1].csv"
 
     def killed_attempt():
-        row_spool._RUN_BYTES = 0
+        sample_table._RUN_BYTES = 0
         SampleTable(path).add([0, 99], square=[-1, -1])
         die()
 
     def main(rank):
-        row_spool._RUN_BYTES = 200
+        sample_table._RUN_BYTES = 200
         table = SampleTable(path)
         for index in ShardedSampler(samples, pad=pad):
             table.add(torch.tensor([index]), square=[index**2])
@@ -116,9 +116,9 @@ def test_one_checkpoint_evaluates_alike_on_1_2_and_3_ranks(tmp_path):
 
 
 def test_on_a_full_disk_add_does_not_sort_everything_again_each_time(tmp_path, monkeypatch):
-    tries, real = [], row_spool.RowSpool.write_run
-    monkeypatch.setattr(row_spool, "_RUN_BYTES", 1000)
-    monkeypatch.setattr(row_spool.RowSpool, "write_run", lambda self: tries.append(1) or real(self))
+    tries, real = [], sample_table.RowSpool.write_run
+    monkeypatch.setattr(sample_table, "_RUN_BYTES", 1000)
+    monkeypatch.setattr(sample_table.RowSpool, "write_run", lambda self: tries.append(1) or real(self))
     (tmp_path / "folder").touch()
     table = SampleTable(tmp_path / "folder" / "rows.csv")
     for index in range(2000):

@@ -14,7 +14,8 @@ import torch
 
 import vissl_tb
 from vissl_tb.testing import fake_job
-from vissl_tb.watch import delivery, scan
+from vissl_tb.watch import delivery
+from vissl_tb.watch import watcher as watcher_module
 
 from support.children import die, until_killed
 from support.commands import command
@@ -155,7 +156,7 @@ def test_a_bad_url_is_refused_without_being_shown(jobs):
 
 
 def test_a_hung_or_damaged_log_is_told(tmp_path, jobs, look, monkeypatch, warned):
-    monkeypatch.setattr(scan, "_HUNG_AFTER_SEC", 0.5)
+    monkeypatch.setattr(watcher_module, "_HUNG_AFTER_SEC", 0.5)
     for name in ("damaged", "other", "hung"):
         train(jobs, name, ending="raise")
     event_files(jobs / "tb_logs/damaged")[0].write_bytes(b"nonsense" * 10)
@@ -175,7 +176,7 @@ def test_unchanged_jobs_are_not_read_again_and_removed_ones_are_forgotten(tmp_pa
     look()
     shutil.rmtree(jobs / "tb_logs/removed")
     loaded = []
-    monkeypatch.setattr(scan, "load_run", lambda *arguments: loaded.append(arguments))
+    monkeypatch.setattr(watcher_module, "load_run", lambda *arguments: loaded.append(arguments))
     assert look() == loaded == [] and "removed" not in (tmp_path / "state").read_text().replace(
         tmp_path.name, ""
     )

@@ -1,7 +1,6 @@
 """Describes charts: their lines, bands, labels, axes and marks.
 
 The terminal, the figure and the report draw them.
-
 The numbers are those of `export`. Thinning comes last, and keeps spikes.
 """
 

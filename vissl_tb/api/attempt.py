@@ -1,9 +1,5 @@
 """An attempt: one process's time as the writer of a log, from `on_start` until `close` or a kill.
 
-That is so in `finally: hook.close()`, and when the log is only closed at the process's exit.
-
-That is so when each task of one `srun` has its own folder. Until it is known, its points wait in memory.
-
 A job that is preempted twice has three attempts. Hooks and writers both log through this class.
 """
 

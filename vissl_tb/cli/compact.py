@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from vissl_tb.analysis import compact as compacting
+from vissl_tb.analysis import export
 from vissl_tb.analysis.export import Selection
 from vissl_tb.cli.common import FOLDER, attempt_option, reading, stitch_option
 
@@ -29,5 +29,5 @@ def compact(
     """
     selection = Selection(src, attempt=attempt, stitch=stitch, everything=True)
     with reading(src) as on_bytes:
-        count = compacting.compact(selection, dst, compacting.Thinning(drop, every), on_bytes)
+        count = export.compact(selection, dst, export.Thinning(drop, every), on_bytes)
     click.echo(f"Wrote {count} {'run' if count == 1 else 'runs'} to {dst}")

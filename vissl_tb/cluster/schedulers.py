@@ -110,7 +110,7 @@ class Scheduler:
     attempts: str = ""  # the variable that counts starts, from `first_attempt`
     first_attempt: int = 0
     restarted: str = ""  # a variable that says only whether there was a restart
-    preemption: Preemption = Preemption()  # noqa: RUF009
+    preemption: Preemption = Preemption()
     # The variables that `fake_job` sets beside the id.
     sets: Mapping[str, str] = field(default_factory=lambda: _TORCH_RANKS)
 

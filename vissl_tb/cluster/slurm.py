@@ -1,6 +1,6 @@
 """Runs `scontrol`, `squeue` and `sacct`, to requeue this job and to ask what has become of jobs.
 
-Its man pages ask for narrow and rare calls. So each names its user, and a known end is kept in a file.
+SLURM's man pages ask for narrow and rare queries. So each names its user, and a known end is kept in a file.
 """
 
 import json

@@ -1,14 +1,13 @@
 """Wraps the CUDA calls that logging makes, with a switch for each fast way off a GPU.
 
-Tests put a stand-in for a GPU in their place.
-
 There is one plain way: `.cpu()` on the calling thread, which waits for the device. The three fast ways
 below avoid that wait. Each takes only tensors that `gpu.is_ordinary` accepts, and each is turned off for the
 rest of the process when it fails. `VISSL_TB_PLAIN_CUDA=1` turns all of them off.
 
-Only the thread that called the library may make one. A call from another thread would invalidate a graph
+Only the thread that called the library may call CUDA. A call from another thread would invalidate a graph
 capture, and would abort the process after a fault of the device. Two other modules call CUDA directly:
-`histogram_kernel.py` launches its kernel, and `cluster/task.py` picks a rank's GPU.
+`histogram_kernel.py` launches its kernel, and `cluster/task.py` picks a rank's GPU. Tests put a
+stand-in for a GPU in the place of `gpu`'s methods.
 """
 
 import ctypes

@@ -1,8 +1,7 @@
 """Counts the values of tensors into histogram buckets, on their own devices and without sorting.
 
 On a GPU that takes our Triton kernel if possible. On the CPU it goes by chunks that fit the cache.
-
-It uses no `bincount` and no boolean index, because both wait for the device to learn a size.
+The GPU code uses no `bincount` and no boolean index, because both wait for the device to learn a size.
 """
 
 import math

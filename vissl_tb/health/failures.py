@@ -1,6 +1,6 @@
 """The alerts of things that went wrong: `failure` for an exception, `non_finite` for a NaN, and `user`.
 
-Each rank inspects its own metrics at every step, so the alert can name the rank and step where it began.
+Each rank inspects its own metrics at every step, so `non_finite` can name the rank and the step.
 """
 
 import math

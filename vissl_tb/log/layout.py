@@ -1,6 +1,6 @@
 """Finds logs and their event files, and keeps the records of a launch and of a script's folders.
 
-Each record is a file that is made only if it is missing. So of processes that claim a run, one wins.
+Each `FolderRecord` is a file that is made only if it is missing. So of processes that claim a run, one wins.
 """
 
 import json

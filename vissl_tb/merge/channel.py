@@ -1,10 +1,10 @@
 """Carries packets to rank 0 and its status back, through the job's c10d store or a small file.
 
-torch's `FileStore` appends every change to its file, so traffic at each step would grow that by gigabytes a
-day. This one rewrites its file. Like torch's, it needs a shared folder with working locks.
-
 Each group of 128 ranks appends to one inbox key and reads one status key. So rank 0 reads few keys, and the
 store holds the same few however long the run is. Emptying an inbox may lose a packet; its rank resends it.
+
+torch's `FileStore` appends every change to its file, so traffic at each step would grow that by gigabytes a
+day. Ours rewrites its file. Like torch's, it needs a shared folder with working locks.
 """
 
 import fcntl

@@ -1,7 +1,7 @@
 """`SampleTable`, which collects per-sample outputs from all ranks into one sorted CSV file.
 
-A run is a sequence of blocks. A block is a row count (uint32), that many indices (int64), that many
-row lengths (uint32), and the rows.
+A rank keeps its rows on disk in sorted *runs*, which merge in little memory. A run is a sequence of blocks.
+A block is a row count (uint32), that many indices (int64), that many row lengths (uint32), and the rows.
 """
 
 import glob

@@ -19,7 +19,7 @@ import vissl_tb
 from vissl_tb import TensorboardHook
 from vissl_tb.common import worker
 from vissl_tb.common.records import Scalars
-from vissl_tb.log.read import liveness
+from vissl_tb.log.read import attempts
 from vissl_tb.probes.runner import ProbeRunner
 
 from support import children
@@ -163,7 +163,7 @@ def test_a_dead_writer_thread_is_not_taken_for_a_closed_one(started, monkeypatch
 
 
 def test_a_job_on_a_full_disk_still_shows_that_it_lives(started, log_dir, monkeypatch):
-    monkeypatch.setattr(liveness, "BEAT_SEC", 0)
+    monkeypatch.setattr(attempts, "BEAT_SEC", 0)
     fault, hook = Fault(monkeypatch, "write", full_disk), started()
     hook.flush()
     fault.active = True

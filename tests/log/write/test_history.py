@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import vissl_tb
 from vissl_tb import TensorboardHook, read_scalars
-from vissl_tb.log.write import history_copy
+from vissl_tb.log.write import copies
 
 from support.boards import boards
 from support.children import Child, die, die_at_call, until_killed
@@ -61,7 +61,7 @@ def flat(value, start, stop):
 
 def killed_while_copying(*arguments, **options):
     def main():
-        history_copy.in_background = lambda work: Future()
+        copies.in_background = lambda work: Future()
         train(*arguments, is_killed=True, **options)
 
     until_killed(main)

@@ -5,7 +5,7 @@ import pytest
 from vissl_tb import SummaryWriter, read_scalars
 from vissl_tb.common.file_names import INDEX_NAME
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.write import archive, closed_runs, ownership, run_file
+from vissl_tb.log.write import closed_runs, copies, ownership, run_file
 
 from support.commands import command
 from support.internals import record_scans
@@ -45,7 +45,7 @@ def test_a_repeat_of_the_checkpoints_step_is_found_without_a_scan(started, log_d
             log_ramp(hook, first, first + 100)
             hook.flush()
     read = record_scans(monkeypatch)
-    monkeypatch.setattr(archive, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(copies, "_MOST_COPIED_BYTES", 0)
     monkeypatch.setattr(ownership, "CHECKED_AT_ONCE_BYTES", 0)
     for start in (19_950, 19_700):
         with started(start) as hook:

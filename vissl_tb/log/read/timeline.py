@@ -1,8 +1,7 @@
 """Turns a log's records into a sequence of changes: an attempt starts, points are added, or a rewind.
 
-The index, the CSV mirror, the projector and every reader ask `Rewind`, so they cannot disagree.
-
-The index, the CSV mirror and every reader follow this one sequence, so they agree on what a log means.
+The index, the CSV mirror, the projector and every reader follow this one sequence, and only `Rewind` says
+what is superseded. So they agree on what a log means.
 """
 
 from collections import Counter, defaultdict

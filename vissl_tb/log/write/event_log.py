@@ -1,10 +1,10 @@
 """The event log. Any thread puts records in, and one writer thread opens the log and stores them.
 
-That may take a while: an old log with no index must be read whole, and under `vissl-tb run` only the points
-can show which run a new folder continues. Meanwhile they go to a log of their own, which outlasts a kill.
-
 A value goes from here through `record_writer.py` to `run_writer.py`, which drops repeats and encodes it, and
 on to `appender.py`.
+
+Opening may take a while: an old log with no index must be read whole, and under `vissl-tb run` only the
+points can show which run a new folder continues. Meanwhile the `WaitingRoom` keeps them through a kill.
 """
 
 import shutil

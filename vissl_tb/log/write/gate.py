@@ -1,10 +1,10 @@
 """Holds an attempt's first points until the planner can say what they abandon.
 
-A folder with few points, such as `valid/`, cannot tell a resume from an evaluation. So it follows the cut of
-a folder that was written beside it, and far more often.
-
 A point above its tag's last step goes into the run at once. One that would hide others waits in `aside-N`.
 The methods yield what the run must do, in order: apply a `Plan`, or append an `Addition`.
+
+A folder with few points, such as `valid/`, cannot tell a resume from an evaluation. So it follows the cut of
+a folder that its process has written beside it, and far more often.
 """
 
 import os

@@ -1,8 +1,9 @@
 """Decides who writes a run, and on what terms: it stops a predecessor, and leaves living siblings alone.
 
-A rewind leaves their tags alone, or each would hide what the others have just written.
+*Siblings* are other living processes that log to the same folder. A rewind leaves their tags alone, or each
+would hide what the others have just written.
 
-It takes no lock, because hosts may share none, and a lock needs an open file.
+Taking a run over needs no lock, because hosts may share none, and a lock needs an open file.
 """
 
 import time

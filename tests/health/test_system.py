@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from vissl_tb.health import job_resources
+from vissl_tb.health import system
 
 MIB = 1 << 20
 
@@ -20,13 +20,13 @@ MIB = 1 << 20
 def test_memory_is_relative_to_the_jobs_limit(tmp_path, monkeypatch, line, job, files):
     limit, use, cache, shared = files
     (tmp_path / "own").write_text(f"7:cpu:/other\n{line}\n")
-    monkeypatch.setattr(job_resources, "CGROUPS", tmp_path)
-    monkeypatch.setattr(job_resources, "OWN_CGROUPS", tmp_path / "own")
-    assert job_resources.memory_percent() == pytest.approx(psutil.virtual_memory().percent, abs=10)
+    monkeypatch.setattr(system, "CGROUPS", tmp_path)
+    monkeypatch.setattr(system, "OWN_CGROUPS", tmp_path / "own")
+    assert system.memory_percent() == pytest.approx(psutil.virtual_memory().percent, abs=10)
 
     (tmp_path / job / "step").mkdir(parents=True)
     for folder, most in ((tmp_path / job, 100 * MIB), (tmp_path / job / "step", "max")):
         (folder / limit).write_text(f"{most}\n")
         (folder / use).write_text(f"{99 * MIB}\n")
         (folder / "memory.stat").write_text(f"{cache} {10 * MIB}\n{shared} {6 * MIB}\n")
-    assert job_resources.memory_percent() == 95
+    assert system.memory_percent() == 95
