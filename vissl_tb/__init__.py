@@ -43,7 +43,7 @@ _HOMES = {
     "launch": "launching.submit",
     "load_config": "config",
     "open_writer": "api.hook",
-    "read_dataframe": "analysis.dataframe",
+    "read_dataframe": "analysis.curves",
     "read_scalars": "analysis.curves",
     "register_job_resolver": "cluster.jobs",
 }

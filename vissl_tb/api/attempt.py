@@ -67,7 +67,11 @@ _first_threads: dict[int, int] = {}  # by process: the first one that has logged
 
 
 class EndingErrorFinder:
-    """Make this when logging begins. Exceptions from before that are not the reason for its end."""
+    """Finds the exception that is ending a program, when its log is closed without being told of it.
+
+    That is so in `finally: hook.close()`, and at the process's exit. Make this when logging begins, since
+    exceptions from before that are not the reason for its end.
+    """
 
     def __init__(self) -> None:
         # By type and id, since holding an exception would keep its frames' tensors alive.
@@ -141,7 +145,10 @@ def may_be_a_lone_task() -> bool:
 
 
 class LoneTask:
-    """The `Locator` of such a task's log. It gives the folder unless a lower rank comes to it."""
+    """The `Locator` of a task that is not rank 0 and has no process group, and so may be a run of its own.
+
+    It gives the folder unless a lower rank comes to it. Until that is known, the points wait in memory.
+    """
 
     def __init__(self, directory: Path, rank: int) -> None:
         self._directory, self._rank = directory, rank

@@ -8,7 +8,7 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from vissl_tb.analysis.jobs import Job, ask_scheduler
 from vissl_tb.cluster.slurm import NO_ANSWER, is_final
 from vissl_tb.common.file_names import SUBMITIT_FOLDER
 from vissl_tb.common.files import state_folder
-from vissl_tb.common.reporting import InputError
+from vissl_tb.common.reporting import InputError, logger
 from vissl_tb.common.secrets import masked_value
 from vissl_tb.common.text import folder_name, nearest, short_hash
 from vissl_tb.config import load_config, read_config
@@ -151,9 +151,14 @@ def _filled_in(command: Sequence[str], cfg: Any, typed: Mapping[str, str]) -> li
 @contextmanager
 def one_launch_at_a_time() -> Iterator[None]:
     """Keep this user's other launches waiting, so that none misses a job that this one submits."""
-    state_folder().mkdir(0o700, parents=True, exist_ok=True)
-    with open(state_folder() / "launch.lock", "w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with ExitStack() as held:
+        try:
+            state_folder().mkdir(0o700, parents=True, exist_ok=True)
+            fcntl.flock(held.enter_context(open(state_folder() / "launch.lock", "w")), fcntl.LOCK_EX)
+        except OSError as error:  # as on a read-only home, or a Lustre with no locks
+            logger.warning(
+                "vissl_tb: cannot lock %s (%s), so run one launch at a time", state_folder(), error
+            )
         yield
 
 
