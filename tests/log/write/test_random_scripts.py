@@ -13,7 +13,15 @@ def test_each_surviving_point_can_be_seen(tmp_path, first):
 
 
 @pytest.mark.parametrize(
-    "seed", [262, 408], ids=["a later fold's new folder", "siblings that start over one after the other"]
+    "seed",
+    [262, 408, 1940, 2930, 3395],
+    ids=[
+        "a later fold's folder",
+        "siblings start over",
+        "threads",
+        "siblings in turn",
+        "an evaluation of two phases",
+    ],
 )
 def test_scripts_that_need_a_rule_of_their_own(tmp_path, seed):
     check(tmp_path / "script", seed)  # it asserts that no point is lost

@@ -265,7 +265,9 @@ def _plan_at_points(start: AtPoints, history: History) -> Plan | None:
     is_usual = all(leads[tag].is_usual for tag in steps)
     plan.archives = not is_explained and (tail.hides_finished_work(history, plan.rewinds) or not is_usual)
     # What the script redoes of the gap has come by now. A later point there is a restarted counter's.
-    plan.replaceable = {tag: it for tag, it in tail.replaceable().items() if tag in start.new}
+    # A later phase may lie in the gap as a whole, and gets a plan of its own.
+    redone = start.new.keys() - (history.dense.keys() - phase)
+    plan.replaceable = {tag: it for tag, it in tail.replaceable().items() if tag in redone}
     plan.replaceable, cut = tail.first_steps | plan.replaceable | left_over, tail.cut()
     plan.cut = (
         cut._replace(archives=plan.archives, thread=history.threads.get(counter))
