@@ -46,7 +46,7 @@ test-clusters: export JOB_PYTHON := $(abspath $(BIN))/python
 test-clusters: $(VENV)/.dev
 	REQUIRE_SLURM=1 $(LAB)/debian13.sh $(BIN)/pytest --numprocesses=2 $(SLURM_TESTS) $(ARGS)
 	$(LAB)/debian13.sh $(LAB)/htcondor.sh $(BIN)/pytest $(LAB)/test_htcondor.py $(ARGS)
-	$(BIN)/pytest $(LAB)/test_accounting.py $(LAB)/test_hosts.py $(ARGS)
+	$(BIN)/pytest $(LAB)/test_accounting.py $(LAB)/test_endings.py $(LAB)/test_hosts.py $(ARGS)
 	$(LAB)/gridengine.sh $(BIN)/pytest $(LAB)/test_gridengine.py $(ARGS)
 	$(LAB)/mounts.sh $(BIN)/pytest $(LAB)/test_mounts.py $(ARGS)
 

@@ -28,6 +28,7 @@ GROUPS = {
     "readers": "commands.readers",
     "launch": "commands.launch",
     "sweep": "commands.sweep",
+    "plot": "commands.plot",
     "watch": "commands.watch",
     "stitch": "commands.stitch",
     "section": "writers.section",

@@ -74,10 +74,17 @@ def watch(scratch, count=5000, looks=200):
 def sweep(scratch, count=1000):
     jobs = _copies([_job(scratch / str(rate), 5000, rate) for rate in (1, 2, 3)], scratch / "jobs", count)
     took = duration(_command("runs", jobs, f"--metric={TAGS[0]}:min", "--hparams", f"--sort={TAGS[0]}"))
-    yield "A sweep's table of 1,000 runs of 100,000 points", took, "", took, "seconds"
+    yield "A sweep's table of 1,000 runs of 100,000 points", took, "", took, "1.5 s"
     for work, options in (("`report` of those", []), ("The same, with `--group-by`", ["--group-by=lr"])):
         took = duration(_command("report", jobs, "-o", scratch / "report.html", *options))
         yield work, took, "", f"{took}, {(scratch / 'report.html').stat().st_size / 1e6:.1f} MB", "20 s, 5 MB"
+
+
+def plot(scratch):
+    words = [sys.executable, "-m", "vissl_tb", "plot", _job(scratch / "job", 100_000), f"--tag={TAGS[0]}"]
+    run = partial(subprocess.run, words, capture_output=True, check=True)
+    took = duration(median(seconds_of(run) for _ in range(3)))
+    yield "`plot` of a run with 100,000 steps, as a process", took, "", took, "under 2 s"
 
 
 def _fill(steps, writer):

@@ -74,7 +74,7 @@ def scalars(scratch, steps=5000):
     entrants = {**{name: (name, one_by_one) for name in PEERS}, "hook": ("hook", by_step)}
     values = [{tag: random.random() for tag in TAGS} for _ in range(steps)]
     times = race(scratch, {**entrants, "writer": ("writer", one_by_one)}, curves)
-    yield row("20 floats through `hook.log`, per step", times, "hook", "100x", steps)
+    yield row("20 floats through `hook.log`, per step", times, "hook", "110x", steps)
     yield row("The same, on the training thread", times, "hook", "200x", steps, column=0)
     yield row("`writer.add_scalar`, per call", times, "writer", "50x", 20 * steps)
     values = [{tag: torch.rand(()) for tag in TAGS} for _ in range(steps)]
