@@ -101,6 +101,9 @@ class _BorrowedEventFileWriter(EventFileWriter):
     def __init__(self, writer: "LogWriter") -> None:
         self._writer, self._sub_run, self.known_tags = writer, "", set()
 
+    def open_log(self) -> None:
+        """Leave that to the writer. `vissl-tb run` calls this for every subclass of torch's."""
+
     def attempt(self) -> Attempt:
         return self._writer._sink()
 
