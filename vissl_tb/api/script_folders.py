@@ -123,7 +123,7 @@ class ScriptFolder:
 
     def __init__(self, path: Path, log: Path) -> None:
         self.path, self.log = path, log
-        self.continues: Path | None = None  # the folder whose run it has taken over
+        self.continues: list[Path] = []  # the earlier folders of the run that it has taken over
         self._predecessors: set[Process] = set()  # that have written that run
         self._run: Path | None = None
         self._linked: list[Path] = []
@@ -186,20 +186,23 @@ class ScriptFolder:
 
     def _run_of_a_sibling(self) -> Candidate | None:
         """Return the run of `old/valid` for `new/valid`, if `new/train` has gone on with `old/train`."""
-        for other in list(_folders.values()):
-            if other.continues is not None and len(other.continues.parts) == len(other.path.parts):
-                renamed = zip(self.path.parts, other.path.parts, other.continues.parts, strict=False)
-                parts = [own.replace(new, old, 1) for own, new, old in renamed]
-                old_path = Path(*parts, *self.path.parts[len(parts) :])
-                if found := [it for it in self._candidates() if it.record.folder == str(old_path)]:
-                    return found[0]
+        pairs = [
+            (other.path.parts, old.parts) for other in list(_folders.values()) for old in other.continues
+        ]
+        for new_parts, old_parts in (pair for pair in pairs if len(pair[0]) == len(pair[1])):
+            renamed = zip(self.path.parts, new_parts, old_parts, strict=False)
+            parts = [own.replace(new, old, 1) for own, new, old in renamed]
+            old_path = Path(*parts, *self.path.parts[len(parts) :])
+            if found := [it for it in self._candidates() if it.record.folder == str(old_path)]:
+                return found[0]
         return None
 
     def _take_over(self, candidate: Candidate) -> None:
         _candidates[old := candidate.record] = None
         if _records_of(self.log).claim(FolderRecord(old.run, str(self.path), old.generation + 1)):
-            self._run, self.continues = self.log / old.run, Path(old.folder)
-            self._predecessors = candidate.processes
+            self._run, self._predecessors = self.log / old.run, candidate.processes
+            earlier = (it for it in self._records() if it.run == old.run and it.generation <= old.generation)
+            self.continues = [Path(it.folder) for it in earlier]
             wake_all_workers()  # its siblings may be waiting
 
     def _new_run(self) -> Path:

@@ -14,10 +14,11 @@ def test_each_surviving_point_can_be_seen(tmp_path, first):
 
 @pytest.mark.parametrize(
     "seed",
-    [262, 408, 1940, 2930, 3395],
+    [262, 408, 1549, 1940, 2930, 3395],
     ids=[
         "a later fold's folder",
         "siblings start over",
+        "an attempt with no validation",
         "threads",
         "siblings in turn",
         "an evaluation of two phases",
