@@ -102,7 +102,7 @@ def test_a_checkpoint_of_each_release_loads_whole(tmp_path, version):
     hook = vissl_tb.TensorboardHook(tmp_path, follow_checkpoint=True)
     checkpointer = vissl_tb.AtomicCheckpointer(model, tmp_path, hook=hook)
     rest = checkpointer.load(str(ROOT / "tests" / "data" / "checkpoints" / f"format_{version}.pth"))
-    assert (rest["next_step"], rest["cfg"].OPTIMIZER.LR, model.weight.item()) == (1, 0.25, 3.0)
+    assert (rest["next_step"], rest["cfg"]["OPTIMIZER"]["LR"], model.weight.item()) == (1, 0.25, 3.0)
     assert hook.log_dir.name == "7"
 
 

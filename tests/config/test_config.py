@@ -55,7 +55,7 @@ def test_a_file_as_people_save_or_type_it(load, content):
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])
 def test_another_encoding_is_named_as_the_cause(load, encoding):
     with pytest.raises(ValueError, match=r"train\.yaml:1: not UTF-8 text; save it as UTF-8"):
-        load(f"# caf\xe9\n{CLEAN}".encode(encoding))
+        load("# caf\xe9\nLR: 1".encode(encoding))
 
 
 def test_text_that_yaml_would_take_for_a_number(load):

@@ -48,8 +48,8 @@ def test_counts_are_exact_and_buckets_are_fine(name):
 @pytest.mark.parametrize("is_gpu", [True, False])
 def test_the_device_algorithms_agree(monkeypatch, request, is_gpu):
     request.getfixturevalue("stream") if is_gpu else stand_in.stream.__init__()
-    monkeypatch.setattr(histograms.on_device, "CHUNK_BYTES", 200_000)
-    monkeypatch.setattr(histograms.on_device, "_MOST_ROW_BYTES", 300_000)
+    monkeypatch.setattr(histograms, "CHUNK_BYTES", 200_000)
+    monkeypatch.setattr(histograms, "_MOST_ROW_BYTES", 300_000)
     found = histograms.count_values(map(stand_in.Remote, TENSORS.values()))
     assert found.poll()
     for ours, expected in zip(found, histograms.count_values(TENSORS.values()), strict=True):
@@ -62,7 +62,7 @@ def test_the_device_algorithms_agree(monkeypatch, request, is_gpu):
 
 def test_dense_tensors_are_not_copied():
     tensor = TENSORS["channels_last"]
-    assert {chunk.untyped_storage().data_ptr() for chunk in histograms.chunks.chunks(tensor, 1000)} == {
+    assert {chunk.untyped_storage().data_ptr() for chunk in histograms.chunks(tensor, 1000)} == {
         tensor.data_ptr()
     }
 
