@@ -185,13 +185,14 @@ def launch(scratch):
     words = [sys.executable, "-m", "vissl_tb", "launch", "job.yaml", "--multirun", "SEED=range(100)"]
     words += ["SLURM.USE_SLURM=true", "SLURM.ADDITIONAL_PARAMETERS.hold=true"]
     slurm = Slurm()
+    slurm.env["XDG_STATE_HOME"] = str(scratch / ".state")
     try:
         slurm.start()
         first, again = (duration(seconds_of(partial(slurm.run, *words, cwd=scratch))) for _ in range(2))
         assert len(slurm.run("squeue", "-hr").stdout.splitlines()) == 100
     finally:
         slurm.stop()
-    assert len(list(scratch.glob("out/submitit/code/*"))) == 1
+    assert len(list(scratch.glob(".state/vissl_tb/code/*"))) == 1
     yield "`launch` of 100 jobs from 2,000 files, on SLURM", first, f"again: {again}", first, "under 5 s"
 
 

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from vissl_tb.common.file_names import LAUNCHED_NAME
 from vissl_tb.launching.sweep import jobs_to_launch, split_values
+from vissl_tb.log.layout import read_submission
 
 from support.commands import command
 from support.processes import cli
@@ -116,7 +118,8 @@ def test_the_same_command_brings_a_sweep_to_its_end(project):
     assert command(*SWEEP, "SEED=0,1", "SLURM.MEM_GB=9").count("is finished") == 2
     assert command(*SWEEP, "SEED=0,1", "--force", "--dry-run").count("would submit") == 2
     assert loss_by_experiment("out") == {f"SEED={it}": pytest.approx(unbroken_loss(0.1, it)) for it in (0, 1)}
-    assert len(list(project.glob("out/submitit/code/*"))) == 1
+    assert len({read_submission(it, LAUNCHED_NAME).snapshot for it in project.glob("out/*/tb_logs/*")}) == 1
+    assert not [it for it in project.glob("out/**/*") if it.is_symlink() and it.is_dir()]  # for TensorBoard
     assert "\n2 " in command("runs", "out", "--across", "SEED", "--metric", "loss")
 
     config = yaml.safe_load(command("why", "out/SEED=1", "--config"))

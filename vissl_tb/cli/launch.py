@@ -90,7 +90,7 @@ class _Launch:
     def __init__(self, specs: Sequence[JobSpec], *, multirun: bool, force: bool) -> None:
         self._executors = {spec: executor_for(spec.settings) for spec in specs}  # this refuses a bad one
         self._multirun, self._force = multirun, force
-        self._snapshot = cache(lambda: snapshot_for(specs[0], self._executors[specs[0]].folder))
+        self._snapshot = cache(lambda: snapshot_for(specs[0]))
         self.failures: list[str] = []
 
     def submit_to_slurm(self, *, wait: bool) -> None:

@@ -4,6 +4,7 @@ Queued jobs have pickled `Task` and `EntryPoint`, so their names, fields and thi
 """
 
 import importlib
+import json
 import os
 import signal
 import socket
@@ -80,6 +81,11 @@ class Task:
                 os.environ["CUDA_VISIBLE_DEVICES"] = self.visible_devices
         os.environ.update(self.variables or {})
         if SNAPSHOT_VARIABLE in os.environ:
+            if not os.path.isdir(snapshot := json.loads(os.environ[SNAPSHOT_VARIABLE])[1]):
+                raise FileNotFoundError(
+                    f"the job's snapshot, {snapshot}, is gone or not on this node. Set XDG_STATE_HOME to a "
+                    "folder that the nodes share, or SLURM.SNAPSHOT to false, and launch the job again."
+                )
             os.environ.update(boot_variables())  # for the processes that the job starts
             pin_imports()
         self._export_ranks(env)

@@ -50,12 +50,13 @@ SORTED_VIEW = re.compile(r"(?P<prefix>.*)\.sorted-(?P<parts>\d{9})-(?P<revision>
 LAST_CHECKPOINT_NAME = "last_checkpoint"
 BRANCHES_FOLDER = "branches"
 SUBMITIT_FOLDER = "submitit"
-SNAPSHOTS_FOLDER = "code"  # in submitit's
-SNAPSHOT_DIFF_NAME = ".vissl_tb.diff"
 REQUEUE_COUNT_NAME = "{}_requeues"
 FILE_STORE_NAME = ".{}.vissl_tb"  # beside the file of a process group's `FileStore`
 TABLE_PART = ".{table}.{token}.part"  # one rank's rows of a `SampleTable`
 DRAFT = ".{}.draft"  # what is about to replace a file
+
+SNAPSHOTS_FOLDER = "code"  # in the user's state folder
+SNAPSHOT_DIFF_NAME = ".vissl_tb.diff"
 
 _hparams_calls = Counter[tuple[str, str]]()
 

@@ -32,6 +32,7 @@ from vissl_tb.cluster.ranks import INNER_RANK_VARIABLES
 from vissl_tb.cluster.schedulers import JOB_VARIABLES
 from vissl_tb.cluster.task import EntryPoint, Task
 from vissl_tb.common.file_names import SNAPSHOTS_FOLDER, SUBMITIT_FOLDER
+from vissl_tb.common.files import state_folder
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.secrets import masked_command, masked_value
 from vissl_tb.common.text import short_hash
@@ -106,8 +107,7 @@ def launch(function: Callable[[Any], Any], cfg: Mapping[Any, Any]) -> "submitit.
         ValueError: If the project is too large for a snapshot.
     """
     spec = JobSpec(cfg, function)
-    executor = executor_for(spec.settings)
-    return submit([spec], executor, snapshot_for(spec, executor.folder))[0]
+    return submit([spec], executor_for(spec.settings), snapshot_for(spec))[0]
 
 
 def executor_for(settings: dict[str, Any]) -> "Executor":
@@ -117,10 +117,11 @@ def executor_for(settings: dict[str, Any]) -> "Executor":
     return _slurm_executor(settings) if settings["USE_SLURM"] else _local_executor(settings)
 
 
-def snapshot_for(spec: JobSpec, submitit_folder: Path) -> Snapshot | None:
+def snapshot_for(spec: JobSpec) -> Snapshot | None:
     if not spec.settings["SNAPSHOT"]:
         return None
-    return take_snapshot(project_of(_code_folder(spec)), submitit_folder / SNAPSHOTS_FOLDER)
+    # Not beside the checkpoints, where TensorBoard would follow its links into data and other runs.
+    return take_snapshot(project_of(_code_folder(spec)), state_folder() / SNAPSHOTS_FOLDER)
 
 
 def submit(
