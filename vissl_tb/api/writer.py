@@ -35,7 +35,7 @@ from vissl_tb.device.cuda import UnreadableTensor, gpu, refuses_capture, require
 from vissl_tb.device.histograms import count_values
 from vissl_tb.device.transfer import copy_to_host, is_flattened_shard, whole_tensor
 from vissl_tb.device.values import read_hparams, read_metrics, read_number, read_tag
-from vissl_tb.log.format.encoding import hparams_summaries
+from vissl_tb.log.format.summaries import hparams_summaries
 
 _STEP_LIMIT = 1 << 63
 _Method = TypeVar("_Method", bound=Callable[..., None])

@@ -7,9 +7,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.common.records import Encoded, Record, Scalars
 from vissl_tb.common.text import markdown_cell, name_span, printable, utc
-from vissl_tb.log.format.encoding import text_summary
 from vissl_tb.log.format.entries import ALERTS_TAG
 from vissl_tb.log.format.notes import AlertNote, masked_alert
+from vissl_tb.log.format.summaries import text_summary
 from vissl_tb.log.read.attempts import AttemptInfo, account_time, ending_of, numbers_of
 from vissl_tb.log.write.record_writer import LogObserver
 from vissl_tb.log.write.run_writer import RunWriter

@@ -12,8 +12,8 @@ import vissl_tb
 from vissl_tb.analysis import curves as curves_module
 from vissl_tb.log.format.bulk import BulkDecoder, PackedPayloads, split_in_bulk
 from vissl_tb.log.format.decoder import Decoder
-from vissl_tb.log.format.encoding import framed
 from vissl_tb.log.format.entries import ScalarColumns
+from vissl_tb.log.format.events import framed
 from vissl_tb.log.format.framing import frame, split
 
 from support.logs import curves

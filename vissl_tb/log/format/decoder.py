@@ -9,7 +9,6 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from vissl_tb.common.cache import Cache, size_of_tags
-from vissl_tb.log.format.encoding import checksum_of, hparams_note
 from vissl_tb.log.format.entries import (
     EMBEDDING_PREFIX,
     HPARAMS_PREFIX,
@@ -19,6 +18,7 @@ from vissl_tb.log.format.entries import (
     Stepless,
     new_points,
 )
+from vissl_tb.log.format.events import checksum_of, hparams_note
 from vissl_tb.log.format.framing import Split, split
 from vissl_tb.log.format.notes import WRITER_NAME, EmbeddingNote, Note, parse_body
 from vissl_tb.log.format.scalars import CLOCK_FIELD, STEP_OFFSET, ScalarLayout, read_step, split_clock

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.log.format.decoder import Decoder
-from vissl_tb.log.format.encoding import note_event
 from vissl_tb.log.format.entries import Points, Stepless
+from vissl_tb.log.format.events import note_event
 from vissl_tb.log.format.notes import (
     AlertNote,
     ClockNote,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vissl_tb.common.files import replacing, sync_directory, write_all
-from vissl_tb.log.format.encoding import framed, version_event
+from vissl_tb.log.format.events import framed, version_event
 from vissl_tb.log.format.framing import frame, last_boundary
 from vissl_tb.log.layout import next_event_file
 from vissl_tb.log.read.records import Position

@@ -21,8 +21,8 @@ from vissl_tb.common.file_names import ARCHIVE_PREFIX, COPIED_EVENT_FILE, HISTOR
 from vissl_tb.common.files import sync_directory
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import in_background
-from vissl_tb.log.format.encoding import framed, note_event, version_event
 from vissl_tb.log.format.entries import HPARAMS_PREFIX
+from vissl_tb.log.format.events import framed, note_event, version_event
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import CopiedHistoryNote, make_note
 from vissl_tb.log.layout import event_files, find_logs, next_event_file

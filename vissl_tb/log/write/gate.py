@@ -22,8 +22,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.worker import wake_all_workers
-from vissl_tb.log.format.encoding import framed
 from vissl_tb.log.format.entries import ALERTS_TAG, Points
+from vissl_tb.log.format.events import framed
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import Process, StartNote
 from vissl_tb.log.format.scalars import layout_of

@@ -21,8 +21,8 @@ from vissl_tb.common.records import (
 )
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import FlushLevel
-from vissl_tb.log.format.encoding import checksum_of, histogram_summary, note_event
 from vissl_tb.log.format.entries import Points, new_points
+from vissl_tb.log.format.events import checksum_of, note_event
 from vissl_tb.log.format.notes import (
     EmbeddingNote,
     HparamsCallNote,
@@ -30,6 +30,7 @@ from vissl_tb.log.format.notes import (
     StopNote,
     SubRunNote,
 )
+from vissl_tb.log.format.summaries import histogram_summary
 from vissl_tb.log.read.attempts import BEAT_SEC, HeartbeatFile
 from vissl_tb.log.write import closed_runs
 from vissl_tb.log.write.accumulator import Accumulator

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from vissl_tb.log.format.encoding import framed, placeholder_event, repeated_point_event, rewinding_own_tags
 from vissl_tb.log.format.entries import EMBEDDING_PREFIX, HPARAMS_PREFIX, Points
+from vissl_tb.log.format.events import framed, placeholder_event, repeated_point_event, rewinding_own_tags
 from vissl_tb.log.format.framing import frame, split
 from vissl_tb.log.format.notes import WRITER_NAME
 from vissl_tb.log.read.overview import LogOverview

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vissl_tb.common.reporting import WarningReporter
-from vissl_tb.log.format.encoding import framed, version_event
+from vissl_tb.log.format.events import framed, version_event
 from vissl_tb.log.layout import event_files
 from vissl_tb.log.read.index import extent_of, load_index, save_index
 from vissl_tb.log.read.records import BEGINNING, Position, first_damage

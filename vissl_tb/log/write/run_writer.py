@@ -14,8 +14,8 @@ from vissl_tb.common.file_names import ASIDE_PREFIX
 from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.log.format.decoder import Decoder
-from vissl_tb.log.format.encoding import framed, hparams_note, note_event
 from vissl_tb.log.format.entries import ALERTS_TAG, TIMED_PREFIXES, Points, new_points
+from vissl_tb.log.format.events import framed, hparams_note, note_event
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import (
     AlertNote,

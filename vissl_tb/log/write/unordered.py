@@ -22,8 +22,8 @@ from vissl_tb.common.file_names import (
 )
 from vissl_tb.common.records import OnRepeat
 from vissl_tb.common.text import short_hash
-from vissl_tb.log.format.encoding import note_event
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, Points
+from vissl_tb.log.format.events import note_event
 from vissl_tb.log.format.notes import CopiedHistoryNote, NoteBody, make_note
 from vissl_tb.log.format.scalars import layout_of
 from vissl_tb.log.layout import event_files
