@@ -24,7 +24,8 @@ from weakref import WeakValueDictionary
 from vissl_tb.api.script_folders import ScriptFolder
 from vissl_tb.cluster import slurm
 from vissl_tb.cluster.guard import latest_signal
-from vissl_tb.cluster.jobs import parent_of_branch, restart_of_this_job, scheduler_job
+from vissl_tb.cluster.jobs import restart_of_this_job, scheduler_job
+from vissl_tb.cluster.log_paths import parent_of_branch
 from vissl_tb.cluster.ranks import Ranks, detect_ranks, own_rank, process_group
 from vissl_tb.cluster.signals import defer_sigterm, signal_behind
 from vissl_tb.common.records import (

@@ -18,7 +18,8 @@ from vissl_tb.api.hook_attempt import HookAttempt
 from vissl_tb.api.hook_state import HookState
 from vissl_tb.api.short_path import ShortPath
 from vissl_tb.api.writer import LogWriter, null_writer, put_hparams, writer_for
-from vissl_tb.cluster.jobs import explain_job, log_directory
+from vissl_tb.cluster.jobs import explain_job
+from vissl_tb.cluster.log_paths import log_directory
 from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.records import (
     UNIT_WEIGHT,

@@ -11,7 +11,7 @@ from pathlib import Path
 from vissl_tb.api.attempt import Attempt, Ending, LogTarget
 from vissl_tb.api.hook_state import HookState
 from vissl_tb.cluster.guard import watch_training
-from vissl_tb.cluster.jobs import parent_of_branch
+from vissl_tb.cluster.log_paths import parent_of_branch
 from vissl_tb.cluster.ranks import process_group
 from vissl_tb.common.records import (
     AMOUNT_TAGS,

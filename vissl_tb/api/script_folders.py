@@ -15,7 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from vissl_tb.cluster.jobs import detect_job, log_directory, restart_of_this_job, scheduler_job
+from vissl_tb.cluster.jobs import detect_job, restart_of_this_job, scheduler_job
+from vissl_tb.cluster.log_paths import log_directory
 from vissl_tb.common.file_names import is_event_file
 from vissl_tb.common.text import path_component, printable
 from vissl_tb.common.worker import wake_all_workers

@@ -4,7 +4,8 @@ import os
 
 import click
 
-from vissl_tb.cluster.jobs import explain_job, log_directory
+from vissl_tb.cluster.jobs import explain_job
+from vissl_tb.cluster.log_paths import log_directory
 from vissl_tb.cluster.ranks import explain_ranks
 from vissl_tb.common.reporting import InputError
 from vissl_tb.config import load_config

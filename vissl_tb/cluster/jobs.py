@@ -1,14 +1,10 @@
-"""Finds the job's id, and from it the folder of its log, on which all attempts agree.
-
-The user's resolvers are asked first, then installed ones, and then ours.
-"""
+"""Finds the job's id by asking resolvers in turn: the user's own, installed ones, and then ours."""
 
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
-from pathlib import Path
 from signal import Signals
 from typing import Any, overload
 
@@ -23,14 +19,14 @@ from vissl_tb.cluster.schedulers import (
     Scheduler,
     under_local_executor,
 )
-from vissl_tb.common.file_names import LOGS_FOLDER
 from vissl_tb.common.reporting import InputError, logger
-from vissl_tb.common.text import nearest, path_component, short_hash
-from vissl_tb.config.options import Options
+from vissl_tb.common.text import nearest
 
 EXPLICIT_ID = "VISSL_TB_JOB_ID"
 ENTRY_POINT_GROUP = "vissl_tb.job_resolvers"
+
 Resolver = Callable[[Env], Job | None]
+
 _registered = Registry("job resolvers")
 _preemptions: dict[Resolver, Preemption] = {}
 
@@ -157,21 +153,3 @@ def _ask(name: str, resolver: Resolver | EntryPoint, env: Env) -> Job | None:
 def restart_of_this_job() -> str:
     """Return how often the scheduler and the launcher have restarted the job, as in "2.0"."""
     return f"{scheduler_job().restart_count}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-
-
-def log_directory(options: Options, job_id: str) -> Path:
-    """Return `<checkpoint folder>/tb_logs/<job id>`, or what the options make of that."""
-    checkpoints = options.checkpoint_dir
-    if options.log_root is None:
-        root = Path(checkpoints, LOGS_FOLDER)
-    else:
-        name = f"{path_component(os.path.basename(checkpoints))}-{short_hash(checkpoints)}"
-        root = Path(options.log_root, name)
-    return root.joinpath(*map(path_component, filter(None, [job_id, options.branch, options.run_name])))
-
-
-def parent_of_branch(options: Options) -> str:
-    """Return the path from a branch's folder to the log that it branches off, or "" if it is no branch."""
-    if not options.branch:
-        return ""
-    return f"../../{path_component(options.run_name)}" if options.run_name else ".."

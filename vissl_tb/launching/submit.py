@@ -27,7 +27,8 @@ from vissl_tb.cluster.environment import (
     SUBMITTED_IN_VARIABLE,
     changed_environment,
 )
-from vissl_tb.cluster.jobs import explain_job, log_directory
+from vissl_tb.cluster.jobs import explain_job
+from vissl_tb.cluster.log_paths import log_directory
 from vissl_tb.cluster.ranks import INNER_RANK_VARIABLES
 from vissl_tb.cluster.schedulers import JOB_VARIABLES
 from vissl_tb.cluster.task import EntryPoint, Task
