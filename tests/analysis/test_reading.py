@@ -145,6 +145,8 @@ def test_what_runs_on_a_login_node_imports_no_torch(tmp_path):
         from vissl_tb.cli import main
         config, folder = sys.argv[1:]
         vissl_tb.load_config(config), vissl_tb.detect_job(), vissl_tb.detect_ranks(), vissl_tb.testing
+        main(["runs", folder], standalone_mode=False)
+        assert not {"numpy", "google.protobuf"} & sys.modules.keys()  # they would double its time
         assert vissl_tb.read_scalars(folder + "/tb_logs/local")
         commands = [[name, folder] for name in ("runs", "why", "export")]
         for arguments in (["env", config], *commands, ["diff", folder, folder]):

@@ -6,7 +6,6 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from vissl_tb.log.format.decoder import Decoder
 from vissl_tb.log.format.entries import HPARAMS_PREFIX, TIMED_PREFIXES, Points
 from vissl_tb.log.format.notes import ClockNote, Note, Process, SavedNote
 from vissl_tb.log.read.attempts import AttemptInfo, is_alive, numbers_of
@@ -129,6 +128,8 @@ class History:
 
 
 def _changes_in(directory: Path, start: Position, stop: Position) -> list[Change]:
+    from vissl_tb.log.format.decoder import Decoder  # it imports protobuf, which a table does without
+
     return list(Timeline(attempt=1, decoder=Decoder(joins_scalars=True)).read(directory, start, stop))
 
 
