@@ -171,15 +171,25 @@ class GroupCurve(NamedTuple):
 
 
 def group_curve(curves: Sequence[tuple[Any, Any]]) -> GroupCurve:
-    """Combine some curves, each given as its steps and its values."""
-    all_steps, values = (np.concatenate([np.asarray(curve[part]) for curve in curves]) for part in (0, 1))
-    is_finite = np.isfinite(values)
-    steps, places = np.unique(all_steps[is_finite], return_inverse=True)
-    n = np.bincount(places, minlength=len(steps))
+    """Combine some curves, each given as its ascending steps and its values."""
+    own_steps = [np.asarray(curve[0]) for curve in curves]
+    others = [it for it in own_steps if not np.array_equal(it, own_steps[0])]  # mostly none, or few
+    steps = np.unique(np.concatenate([own_steps[0], *others]))
+    usual_places = np.searchsorted(steps, own_steps[0])
+    parts = []
+    for own, (_, given) in zip(own_steps, curves, strict=True):
+        places = usual_places if np.array_equal(own, own_steps[0]) else np.searchsorted(steps, own)
+        is_finite = np.isfinite(values := np.asarray(given, np.float64))
+        parts.append((places, values) if is_finite.all() else (places[is_finite], values[is_finite]))
+    n, sums, squares = np.zeros(len(steps), np.int64), np.zeros(len(steps)), np.zeros(len(steps))
     with np.errstate(all="ignore"):
-        mean = np.bincount(places, values[is_finite], len(steps)) / n
-        squares = np.bincount(places, (values[is_finite] - mean[places]) ** 2, len(steps))
-        return GroupCurve(steps, mean, np.sqrt(squares / (n - 1)), n)
+        for places, values in parts:
+            n[places] += 1
+            sums[places] += values
+        mean = sums / n
+        for places, values in parts:
+            squares[places] += (values - mean[places]) ** 2
+        return GroupCurve(steps[n > 0], mean[n > 0], np.sqrt(squares / (n - 1))[n > 0], n[n > 0])
 
 
 def curves_of(experiment: Experiment, names: Sequence[str], readers: CurveReaders) -> dict[str, Column]:
