@@ -278,9 +278,8 @@ def _diverged_tags(overview: LogOverview) -> list[str]:
         else:  # a rewind took its newest point
             is_finite = summary is None or not summary.non_finite_run
         metric, _, statistic = tag.rpartition("/")
-        is_aggregate = (
-            statistic in ("mean", "min", "max") and metric in overview.latest
-        )  # one spike spoils it
+        # One spike spoils an aggregate.
+        is_aggregate = statistic in ("mean", "min", "max") and metric in overview.latest
         if is_finite or is_aggregate or tag.startswith(_NOT_METRICS):
             continue
         has_stopped = summary and summary.has_been_finite and summary.non_finite_run >= DIVERGED_AFTER_POINTS

@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from enum import IntEnum
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vissl_tb.common.records import SCALAR_BYTES, Record, Scalar
 from vissl_tb.common.reporting import WarningReporter
@@ -195,7 +195,7 @@ class Worker(ABC):
         """Take up to `count` records from the inbox, stopping before one that still waits for a device."""
         pop = self._inbox.popleft
         records = [pop() for _ in range(count)]
-        others = [record for record in records if not isinstance(record, tuple)]
+        others: list[Any] = [record for record in records if type(record) is not tuple]
         self._awaits_device = False
         try:
             all_arrived = False not in [record.poll() for record in others]

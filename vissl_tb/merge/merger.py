@@ -292,9 +292,8 @@ class Merger:
         """Yield each pending group of a step, with a mask of the ranks that may still add to it."""
         pending, open_ranks = self._pending[step], self.awaited_ranks
         may_log = open_ranks & (self.reach[_LOG] <= pending.horizon)
-        may_step = may_log | (
-            open_ranks & (self.reach[CompletionRule.STEP] >= 0)
-        )  # or it never calls `on_step`
+        # It may never call `on_step`.
+        may_step = may_log | (open_ranks & (self.reach[CompletionRule.STEP] >= 0))
         for group in pending.groups.values():
             if all(self._given.get(tag) == step for tag in group.tags):
                 awaited = np.zeros_like(open_ranks)  # these are further calls, which the log folds in

@@ -91,11 +91,12 @@ def render_report(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> str:
     """Return the report as one HTML page that needs no other file."""
+    # These need NumPy, which the tab does without.
     from vissl_tb.analysis.charts import (
         ChartMaker,
         chosen_tags,
         labels_of,
-    )  # these need NumPy, which the tab does without
+    )
 
     query.check_metrics(found)
     known = chosen_tags(found, patterns) if patterns else curve_names(found)

@@ -157,9 +157,8 @@ def account_time(attempts: Sequence[AttemptInfo]) -> TimeAccount:
         start = attempt.began_at_step
         steps = 0 if start is None or attempt.last_step is None else attempt.last_step + 1 - start
         kept = 0 if start is None else int(max(0, min(steps, superseded_from - start)))
-        steps_lost.append(
-            -((kept - steps) // max(1, attempt.time_spent.step_size))
-        )  # its numbers may count tokens
+        # Its numbers may count tokens.
+        steps_lost.append(-((kept - steps) // max(1, attempt.time_spent.step_size)))
         if start is not None and attempt.is_training:
             superseded_from = min(superseded_from, start)
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Protocol
 
 from vissl_tb.common.file_names import ASIDE_PREFIX
-from vissl_tb.common.records import SCALAR_BYTES, PackedStep, RankScalars, Record, Scalar, Scalars
+from vissl_tb.common.records import SCALAR_BYTES, Record, Scalar, Scalars
 from vissl_tb.common.reporting import WarningReporter
 from vissl_tb.common.worker import INBOX_BYTES, FlushLevel, in_background
 from vissl_tb.log.format.notes import NoteBody, StopNote
@@ -186,7 +186,6 @@ class EventLog(StorageWorker):
         return [run.directory / run.file.written.file for run in runs]
 
     def _absorb(self, records: list[Record | Scalar]) -> None:
-        records = [RankScalars(*it) if type(it) is PackedStep else it for it in records]
         while self._notes:
             records.append(NoteRecord(self._notes.popleft()))
         if self._opened is not None:

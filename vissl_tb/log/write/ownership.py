@@ -43,9 +43,8 @@ class RunSettings:
     is_shared: bool = False  # plain writers write it, so other processes may do so at the same time
     joins_scalars: bool = True  # or each gets an event of its own, for scripts that read their log
     origin: Path | None = None  # the folder that the script has named, if that is not the run's
-    began_at: float = field(
-        default_factory=lambda: time.time()
-    )  # before its first point, unlike the thread's own time
+    # Taken before its first point, unlike the thread's own time.
+    began_at: float = field(default_factory=lambda: time.time())
 
     @property
     def takes_over(self) -> bool:

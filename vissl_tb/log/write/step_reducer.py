@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from vissl_tb.common.records import RankScalars, Record, Reduction, Scalar, StepValues, Tags
+from vissl_tb.common.records import PackedStep, RankScalars, Record, Reduction, Scalar, StepValues, Tags
 from vissl_tb.log.format.notes import NoteBody, SavedNote
 
 _HOLD_SEC = 0.4
@@ -41,16 +41,18 @@ class StepReducer:
         self._held: dict[int, RankScalars] = {}  # by id
         self._waiting: list[RankScalars] = []  # those of them that came in an earlier batch
         self._top = -1  # a later step has no earlier calls
-        self._newest: dict[
-            Tags, RankScalars
-        ] = {}  # not yet entered in `_totals`, which most steps never need
+        self._newest: dict[Tags, RankScalars] = {}  # not yet in `_totals`, which most steps never need
         self._totals: dict[str, _Total] = {}
         self._repeated: set[Tags] = set()
         self._called_at = -math.inf
 
     def add(self, records: Iterable[Record | Scalar], now: float) -> list[Record | Scalar]:
         passed: list[Record | Scalar] = []
-        for record in records:
+        for given in records:
+            if (kind := type(given)) is tuple:  # there may be millions of these
+                passed.append(given)
+                continue
+            record = RankScalars(*given) if kind is PackedStep else given  # type: ignore[misc]
             if not isinstance(record, RankScalars):
                 if type(record) is NoteRecord and isinstance(record.body, SavedNote):  # it covers them
                     self._pass_on_held(passed)
@@ -59,8 +61,9 @@ class StepReducer:
                 self._called_at = now
                 if record.step > self._top:
                     self._top = record.step
-                    self._pass_on_held(passed)
-                    self._held[id(record)] = self._newest[record.tags] = record
+                    if self._waiting:
+                        self._pass_on_held(passed)
+                    self._held, self._newest[record.tags] = {id(record): record}, record
                     passed.append(record)
                 else:
                     self._fold(record, passed)
