@@ -292,7 +292,7 @@ class Merger:
         """Yield each pending group of a step, with a mask of the ranks that may still add to it."""
         pending, open_ranks = self._pending[step], self.awaited_ranks
         may_log = open_ranks & (self.reach[_LOG] <= pending.horizon)
-        # It may never call `on_step`.
+        # A rank that has not called `on_step` so far may never do so.
         may_step = may_log | (open_ranks & (self.reach[CompletionRule.STEP] >= 0))
         for group in pending.groups.values():
             if all(self._given.get(tag) == step for tag in group.tags):

@@ -79,6 +79,8 @@ class ProbeRunner:
         self.rates = rates_of(optimizer)
         status = self._context.status
         step = (self._context.training.start_step or 0) if status.step is None else status.step + 1
+        if step < self.idle_until:
+            return
         # Only `on_step` can tell a step that jumps. A fused optimizer unscales the gradients by itself.
         for every in self._gradient_periods:
             is_due = step % every == 0 and self.backward is None and status.step_size == 1

@@ -44,7 +44,7 @@ def compose(events: Sequence[WatchEvent], limit: int, *, is_markdown: bool = Fal
     """Write a message whose title and body have at most `limit` characters together."""
     for in_full in range(_MOST_IN_FULL, 0, -1):
         title, body = _compose(events, in_full)
-        # These are look-alikes.
+        # Markdown's marks become their full-width look-alikes.
         title = re.sub(r"[*_`~]", lambda it: chr(ord(it[0]) + 0xFEE0), title) if is_markdown else title
         title = title[: limit // 3]
         room = limit - len(title) - _ROOM_FOR_MARKUP
