@@ -10,6 +10,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, ClassVar
 
+from vissl_tb.cluster.file_store import store_for_frequent_use
 from vissl_tb.cluster.jobs import detect_preemption
 from vissl_tb.cluster.ranks import gloo_of, group_store, is_primary_rank, process_group
 from vissl_tb.cluster.schedulers import Preemption
@@ -21,7 +22,6 @@ from vissl_tb.cluster.signals import (
     unprotected_workers,
 )
 from vissl_tb.common.reporting import logger
-from vissl_tb.merge.channel import store_for_frequent_use
 
 _LATEST_PREFIX_KEY = "vissl_tb/guard"
 _POLL_SEC = 0.02
