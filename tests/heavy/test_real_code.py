@@ -67,7 +67,9 @@ def all_curves(subject, folder, *kill):
     script = [sys.executable, PROGRAMS / "real_searches.py", subject, folder, *kill]
     command = [sys.executable, "-m", "vissl_tb", "run", "--checkpoint-dir", folder / "ckpt", "--", *script]
     # Ray listens on every interface. The shell is there because a namespace's first process cannot be killed.
-    run(*isolated(), "sh", "-c", '"$@"; exit $?', "sh", *command, code=137 if kill else 0)
+    # To us each namespace is another host, whose heartbeat counts unless the scheduler tells of a restart.
+    job = {"SLURM_JOB_ID": "1", "SLURM_RESTART_COUNT": str(int(folder.exists()))}
+    run(*isolated(), "sh", "-c", '"$@"; exit $?', "sh", *command, code=137 if kill else 0, env=job)
     runs = {path.parent for path in (folder / "ckpt").rglob("*tfevents*")}
     return {log: vissl_tb.read_scalars(log) for log in runs}
 
