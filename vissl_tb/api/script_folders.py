@@ -116,7 +116,8 @@ def _rank(candidate: Candidate, folder: Path) -> tuple[float, ...]:
     likeness = SequenceMatcher(
         None, _WORD.findall(old), _WORD.findall(os.fspath(folder)), autojunk=False
     ).ratio()
-    return -same_parts, -likeness, -(last.process_started_at or 0), candidate.was_closed
+    has_no_curve = not any(history.dense for history in candidate.histories.values())
+    return -same_parts, -likeness, has_no_curve, -(last.process_started_at or 0), candidate.was_closed
 
 
 class ScriptFolder:
