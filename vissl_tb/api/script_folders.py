@@ -139,9 +139,8 @@ class ScriptFolder:
             if (run := self._run_on_record()) is not None:
                 self._run = run
                 break
-            found = self._run_of_a_sibling() or continued_run(
-                self.path, new, self._candidates(), is_final=is_final
-            )
+            if (found := self._run_of_a_sibling()) is None:
+                found = continued_run(self.path, new, self._candidates(), is_final=is_final)
             if found is True:
                 return None
             if found is False:
@@ -186,8 +185,12 @@ class ScriptFolder:
         resumed = {process for folder in list(_folders.values()) for process in folder._predecessors}
         return [it for it in found if it is not None and (not resumed or resumed & it.processes)]
 
-    def _run_of_a_sibling(self) -> Candidate | None:
-        """Return the run of `old/valid` for `new/valid`, if `new/train` has gone on with `old/train`."""
+    def _run_of_a_sibling(self) -> Candidate | bool | None:
+        """Return the run of `old/valid` for `new/valid`, if `new/train` has gone on with `old/train`.
+
+        Return False if there was no `old/valid`, and None if no other folder tells what this one was called.
+        """
+        is_renamed = False
         pairs = [
             (other.path.parts, old.parts) for other in list(_folders.values()) for old in other.continues
         ]
@@ -197,7 +200,8 @@ class ScriptFolder:
             old_path = Path(*parts, *self.path.parts[len(parts) :])
             if found := [it for it in self._candidates() if it.record.folder == str(old_path)]:
                 return found[0]
-        return None
+            is_renamed |= old_path != self.path and self.path.parent.parts == new_parts[:-1]
+        return False if is_renamed else None
 
     def _take_over(self, candidate: Candidate) -> None:
         _candidates[old := candidate.record] = None

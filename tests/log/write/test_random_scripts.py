@@ -14,7 +14,7 @@ def test_each_surviving_point_can_be_seen(tmp_path, first):
 
 @pytest.mark.parametrize(
     "seed",
-    [262, 408, 1549, 1940, 2930, 3395],
+    [262, 408, 1549, 1940, 2930, 3395, 6493, 7242],
     ids=[
         "a later fold's folder",
         "siblings start over",
@@ -22,6 +22,8 @@ def test_each_surviving_point_can_be_seen(tmp_path, first):
         "threads",
         "siblings in turn",
         "an evaluation of two phases",
+        "a trial that had not begun",
+        "a trial with no validation yet",
     ],
 )
 def test_scripts_that_need_a_rule_of_their_own(tmp_path, seed):

@@ -219,7 +219,9 @@ def _plan_at_points(start: AtPoints, history: History) -> Plan | None:
         return _plan_for_rare_tags(start, history, returns)
     phase = {tag for tag in history.tags if tag not in start.planned and _is_beside(tag, leads, history)}
     dense = phase & history.dense.keys()
-    leads = {tag: returns.get(tag) or _Return(start.new[tag][-1]) for tag in dense if tag in start.new}
+    leads = {
+        tag: returns.get(tag) or _unconfirmed_return(start.new[tag]) for tag in dense if tag in start.new
+    }
     is_whole = len(leads) == len(dense)
     if not (is_whole or start.is_final or _has_lost_patience(start.new)):
         return None
@@ -291,6 +293,13 @@ def _return_of(old: TagSummary, steps: Sequence[int]) -> _Return | None:
         if step > old.highest:
             return _Return(step)
     return None
+
+
+def _unconfirmed_return(steps: Sequence[int]) -> _Return:
+    """Return where a tag has come back, when only another tag shows that the script has."""
+    if len(steps) < PATIENCE_POINTS:  # its first point may be a validation
+        return _Return(steps[-1])
+    return _Return(steps[0], steps[1] - steps[0], is_usual=False)
 
 
 def _plan_for_rare_tags(start: AtPoints, history: History, returns: Mapping[str, _Return]) -> Plan | None:
