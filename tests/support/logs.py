@@ -31,7 +31,11 @@ def histogram_steps(log_dir, tag):
 
 def raw_points(log_dir, tag):
     """Superseded ones too."""
-    events = [event for path in event_files(log_dir) for event in LegacyEventFileLoader(str(path)).Load()]
+    return [point for path in event_files(log_dir) for point in raw_points_in(path, tag)]
+
+
+def raw_points_in(event_file, tag):
+    events = LegacyEventFileLoader(str(event_file)).Load()
     values = [(event.step, value) for event in events for value in event.summary.value]
     return [(step, it.simple_value) for step, it in values if it.tag == tag and it.HasField("simple_value")]
 

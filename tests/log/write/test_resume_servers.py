@@ -15,7 +15,7 @@ from vissl_tb.testing import fake_job
 from support import children
 from support.boards import boards
 from support.children import Child, die, until_killed
-from support.logs import csv_curve, curves, event_files
+from support.logs import csv_curve, curves, event_files, raw_points_in
 from support.processes import wait_for
 
 pytestmark = pytest.mark.slow
@@ -138,7 +138,9 @@ def test_a_damaged_tail_is_left_alone_and_a_slow_clock_does_not_misorder_the_nex
     job.attempt(20, 40, clock_offset=-2 * 86400, append=False)
     job.check_everywhere()
     assert first.read_bytes() == before
-    assert len(event_files(job.log_dir)) == 3
+    # The files are not counted: a note that comes after the flush has sealed the last one begins another.
+    losses = [raw_points_in(path, "loss") for path in event_files(job.log_dir)]
+    assert [points[-1] for points in losses if points] == [(44, 1044), (27, 2027), (39, 3039)]
 
 
 def test_a_missing_stale_or_garbled_index_changes_nothing(job):
