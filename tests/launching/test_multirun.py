@@ -201,3 +201,36 @@ def test_the_same_command_goes_on_after_sbatch_has_failed_halfway(project, queue
     Path(queue.parent, "full").unlink()
     shown = command(*words)
     assert (shown.count("submitted as job 2_"), shown.count("is queued")) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_twin"),
+    [
+        (["NOTE=https://data.example/set?v=1"], ["NOTE=https://data.example/set?v=2"], False),
+        (["--", "true", "--dataset-key", "a"], ["--", "true", "--dataset-key", "b"], False),
+        (["--", "true", "x" * 5000, "a"], ["--", "true", "x" * 5000, "b"], False),
+        (["--", "true", "--api-key", "a"], ["--", "true", "--api-key", "b"], True),
+        (["HF_TOKEN=one"], ["HF_TOKEN=two"], True),
+        (["NOTE=mysql://me:one@db/x"], ["NOTE=mysql://me:two@db/x"], True),
+    ],
+)
+def test_any_change_but_that_of_a_credential_makes_another_job(project, queue, first, second, is_twin):
+    command("launch", "job.yaml", ON_SLURM, *first)
+    shown = command("launch", "job.yaml", ON_SLURM, *second, code=2 if is_twin else 0)
+    assert ("job 1 is queued" if is_twin else "Submitted job 2") in shown
+
+
+def test_values_that_are_masked_alike_get_folders_of_their_own(project):
+    specs = jobs_to_launch(
+        "job.yaml", ["NOTE=https://d.example/?v=1,https://d.example/?v=2"], [], multirun=True
+    )
+    folders = {spec.options.checkpoint_dir for spec in specs}
+    assert len(folders) == 2 and not [it for it in folders if "v=" in it]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--multirun"]])
+def test_a_secret_is_masked_where_it_comes_before_its_name(project, queue, flags):
+    cli("launch", "job.yaml", *flags, ON_SLURM, "NOTE=login hunter2-is-a-secret")
+    (record,) = project.glob("out/**/tb_logs/*/*")
+    assert "login" in record.read_text() and "hunter2" not in f"{record} {record.read_text()}"

@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TypeVar
 
@@ -29,6 +29,8 @@ _HARMLESS_NAME = re.compile(
     r"(?:mon|tur|hot)key|(?:forward|backward|single|first|second|two|low|high)[_-]pass)$",
     re.IGNORECASE,
 )
+_ANY_KEY = re.compile(r"(?<!api)(?<!access)(?<!secret)(?<!private)key$", re.IGNORECASE)
+_USER_IN_URL = re.compile(r"://[^\s/@]{1,500}@")
 _SETTING = re.compile(r"true|false|none|null|\d{1,3}|", re.IGNORECASE)  # as in `--auth true`
 _ASSIGNMENT = re.compile(rf"""({_WORD})["']?(?:[ \t]{{0,8}}[=:][ \t]{{0,8}}|[ \t]{{1,8}})""", re.IGNORECASE)
 _VALUE = re.compile(
@@ -76,17 +78,33 @@ def masked_value(name: str, value: _T) -> _T | str:
     return MASK
 
 
+def without_credentials(name: str, value: _T) -> _T | str:
+    """Mask only what is surely a credential, for a hash that tells values apart.
+
+    `masked_value` also hides what merely may be one, such as a URL's query or the value of `DATASET_KEY`.
+    """
+    if _is_secret_name(name) and not _ANY_KEY.search(re.sub("[_-]", "", name[-40:])):
+        return masked_value(name, value)
+    return _USER_IN_URL.sub("://", value) if isinstance(value, str) else value
+
+
 def masked_command(words: Sequence[str]) -> str:
     """Join a command line as a shell would take it, with its secrets masked."""
+    return shlex.join(masked_words(words, masked_value))[:_LONGEST_COMMAND]
+
+
+def masked_words(words: Sequence[str], mask: Callable[[str, str], str]) -> list[str]:
+    """Apply `mask` to each word of a command line, with the name that the line gives it."""
     shown = []
     for previous, word in zip(["", *words], words, strict=False):
         name, equals, value = word.partition("=")
         if previous.startswith("-") and not word.startswith("--") and _is_secret_name(previous):
-            shown.append(masked_value(previous, word))
+            shown.append(mask(previous, word))
+        elif equals and _is_secret_name(name) and "://" not in name:
+            shown.append(f"{name}={mask(name, value)}")
         else:
-            is_secret = equals and _is_secret_name(name) and "://" not in name
-            shown.append(f"{name}={masked_value(name, value)}" if is_secret else masked(word))
-    return shlex.join(shown)[:_LONGEST_COMMAND]
+            shown.append(mask("", word))
+    return shown
 
 
 def _is_secret_name(name: str) -> bool:

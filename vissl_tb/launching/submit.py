@@ -35,7 +35,7 @@ from vissl_tb.cluster.task import EntryPoint, Task
 from vissl_tb.common.file_names import SNAPSHOTS_FOLDER, SUBMITIT_FOLDER
 from vissl_tb.common.files import state_folder
 from vissl_tb.common.reporting import InputError
-from vissl_tb.common.secrets import masked_command, masked_value
+from vissl_tb.common.secrets import masked_command, masked_value, masked_words, without_credentials
 from vissl_tb.common.text import short_hash
 from vissl_tb.config.options import Options, absolute
 from vissl_tb.config.schema import ConfigError, child_of, options_of, settings_of
@@ -67,17 +67,13 @@ class JobSpec:
         return Options(checkpoint_dir=self.settings["DIR"]) if self.command else options_of(self.cfg)
 
     @cached_property
-    def masked_config(self) -> Any:
-        return _masked_tree("", self.cfg)
-
-    @cached_property
     def identity(self) -> str:
-        """Return a hash of what the job computes. Its resources may change, and so may a secret."""
-        config = self.masked_config | {"SLURM": None, "CHECKPOINT": None, "": self.options.checkpoint_dir}
-        checkpoints = self.masked_config.get("CHECKPOINT") or {}
-        return short_hash(
-            json.dumps([config, checkpoints | {"DIR": ""}, masked_command(self.command)], sort_keys=True)
-        )
+        """Return a hash of what the job computes. Its resources and its credentials may change."""
+        config = _masked_tree(self.cfg, without_credentials)
+        config["SLURM"] = None
+        config["CHECKPOINT"] = {**(config.get("CHECKPOINT") or {}), "DIR": self.options.checkpoint_dir}
+        command = masked_words(self.command, without_credentials)
+        return short_hash(json.dumps([config, command], sort_keys=True))
 
     def log_directory(self, job_id: str) -> Path:
         """Return the folder in which the job will log under an id, unless it follows a checkpoint."""
@@ -134,6 +130,8 @@ def submit(
     """
     to_slurm, now = isinstance(executor, _SlurmExecutor), time.time()
     calls = [cloudpickle.dumps((spec.function, spec.cfg)) for spec in specs]
+    for spec in specs:
+        learn_secrets(spec.cfg)
     command_line = masked_command(sys.argv)
     variables = {LAUNCH_COMMAND_VARIABLE: command_line}
     if snapshot is not None:
@@ -184,7 +182,8 @@ def _record(spec: JobSpec, submission: Submission) -> str:
     # The job will report the same trouble. But with no record, a sweep would submit it again.
     with suppress(InputError, *([] if spec.is_recorded_anyway else [OSError])):
         if spec.options.enabled or spec.is_recorded_anyway:
-            submission.config = yaml.safe_dump(spec.masked_config, sort_keys=False, allow_unicode=True)
+            config = _masked_tree(spec.cfg, masked_value)
+            submission.config = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
             submission.identity, submission.follows = spec.identity, spec.follows
             submission.overrides = {key: masked_value(key, value) for key, value in spec.overrides.items()}
             write_submission(log := spec.log_directory(submission.job_id), submission)
@@ -192,13 +191,18 @@ def _record(spec: JobSpec, submission: Submission) -> str:
     return ""
 
 
-def _masked_tree(name: str, value: Any) -> Any:
-    """Turn any config into plain values, with no secret in them."""
+def learn_secrets(cfg: Mapping[Any, Any]) -> None:
+    """Have a config's secrets masked from now on, also in a value or a command that repeats one unnamed."""
+    _masked_tree(cfg, masked_value)
+
+
+def _masked_tree(value: Any, mask: Callable[[str, Any], Any], name: str = "") -> Any:
+    """Turn any config into plain values, and give each to `mask` with its name."""
     if isinstance(value, Mapping):
-        return {str(key): _masked_tree(str(key), child_of(value, key)) for key in value}
+        return {str(key): _masked_tree(child_of(value, key), mask, str(key)) for key in value}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_masked_tree(name, item) for item in value]
-    return masked_value(name, value if type(value) in (bool, int, float, type(None)) else str(value))
+        return [_masked_tree(item, mask, name) for item in value]
+    return mask(name, value if type(value) in (bool, int, float, type(None)) else str(value))
 
 
 def _code_folder(spec: JobSpec) -> Path | None:

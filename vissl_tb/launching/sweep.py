@@ -19,12 +19,12 @@ from vissl_tb.cluster.slurm import NO_ANSWER, is_final
 from vissl_tb.common.file_names import SUBMITIT_FOLDER
 from vissl_tb.common.files import state_folder
 from vissl_tb.common.reporting import InputError, logger
-from vissl_tb.common.secrets import masked_value
+from vissl_tb.common.secrets import masked_value, without_credentials
 from vissl_tb.common.text import folder_name, nearest, short_hash
 from vissl_tb.config import load_config, read_config
 from vissl_tb.config.options import absolute
 from vissl_tb.config.schema import KEYS, ROOT, dotted, key_paths
-from vissl_tb.launching.submit import JobSpec, entry_point
+from vissl_tb.launching.submit import JobSpec, entry_point, learn_secrets
 
 MOST_JOBS = 1000  # SLURM's default limit for an array
 _LONGEST_FOLDER_BYTES = 200
@@ -105,6 +105,7 @@ def _give_folders(configs: Sequence[Any], hparams: Sequence[Mapping[str, str]], 
     have_their_own = len(set(folders)) == len(folders) and (is_named or len(folders) > 1)
     root = os.path.commonpath(map(os.path.dirname, folders) if have_their_own else folders)
     for cfg, own in zip(configs, hparams, strict=True):
+        learn_secrets(cfg)
         if own and not have_their_own:
             cfg.CHECKPOINT.DIR = os.path.join(cfg.CHECKPOINT.DIR, _folder_for(own))
         if own and cfg.SLURM.LOG_FOLDER == ".":
@@ -115,10 +116,16 @@ def _give_folders(configs: Sequence[Any], hparams: Sequence[Mapping[str, str]], 
 
 
 def _folder_for(hparams: Mapping[str, str]) -> str:
-    values = {key: folder_name(masked_value(key, text)).replace(",", "%2C") for key, text in hparams.items()}
-    name = ",".join(f"{folder_name(key)}={value}" for key, value in values.items())
+    name = ",".join(f"{folder_name(key)}={_value_in_folder(key, text)}" for key, text in hparams.items())
     start = os.fsencode(name)[:_LONGEST_FOLDER_BYTES].decode(errors="ignore")
     return name if start == name else f"{start}+{short_hash(name)}"
+
+
+def _value_in_folder(key: str, text: str) -> str:
+    """Return a value as part of a folder's name. Two that are masked alike must not share checkpoints."""
+    shown, identifying = masked_value(key, text), without_credentials(key, text)
+    name = folder_name(shown).replace(",", "%2C")
+    return name if shown == identifying else f"{name}+{short_hash(identifying)}"
 
 
 def _check_command(command: Sequence[str], swept: Sequence[str], cfg: Any) -> None:
