@@ -187,11 +187,30 @@ def test_two_commands_at_once_submit_each_job_once(project, queue):
     assert queue.read_text().count("--array") == 1
 
 
-def test_a_single_job_is_refused_beside_its_twin(project, queue):
-    command("launch", "job.yaml", ON_SLURM)
-    assert "job 1 is queued" in command("launch", "job.yaml", ON_SLURM, "SLURM.QOS=high", code=2)
-    assert "Submitted job 2" in command("launch", "job.yaml", ON_SLURM, "--force")
-    assert "Submitted job 3" in command("launch", "job.yaml", ON_SLURM, "LR=1")
+@pytest.mark.parametrize("logs", [True, False])
+def test_a_single_job_is_refused_beside_its_twin(project, queue, logs):
+    words = ["launch", "job.yaml", ON_SLURM, f"HOOKS.TENSORBOARD_SETUP.USE_TENSORBOARD={logs}"]
+    command(*words)
+    assert "job 1 is queued. That job has the same config" in command(*words, "SLURM.QOS=high", code=2)
+    assert "Submitted job 2" in command(*words, "--force")
+    assert "Submitted job 3" in command(*words, "LR=1")
+    assert (project / "out/tb_logs").exists() == logs
+    (queue.parent / "down").touch()
+    assert "SLURM does not say whether job 2 is still there. That job" in command(*words, code=2)
+
+
+def test_a_job_that_is_forced_beside_a_queued_one_does_not_go_on_from_it(project, queue):
+    command(*SWEEP, ON_SLURM, "SEED=0")
+    command(*SWEEP, ON_SLURM, "SEED=0", "--force")
+    assert [read_submission(it).follows for it in project.glob("out/*/tb_logs/*")] == ["", ""]
+
+
+def test_each_job_of_a_sweep_has_the_snapshot_that_it_asks_for(project, queue, tmp_path):
+    write(tmp_path, {"one/a.py": "", "two/a.py": ""})
+    scripts = f"NOTE={tmp_path}/one/a.py,{tmp_path}/two/a.py"
+    command(*SWEEP, ON_SLURM, "SLURM.SNAPSHOT=false,true", scripts, "--", "python3", "{NOTE}")
+    snapshots = [read_submission(it).snapshot for it in sorted(project.glob("out/*/tb_logs/*"))]
+    assert [bool(it) for it in snapshots] == [False, True] * 2 and len(set(snapshots)) == 3
 
 
 def test_the_same_command_goes_on_after_sbatch_has_failed_halfway(project, queue):

@@ -20,7 +20,7 @@ from vissl_tb.launching.submit import (
     JobSpec,
     batch_script,
     executor_for,
-    snapshot_for,
+    snapshots_for,
     submit,
     time_limit_minutes,
 )
@@ -90,19 +90,20 @@ class _Launch:
     def __init__(self, specs: Sequence[JobSpec], *, multirun: bool, force: bool) -> None:
         self._executors = {spec: executor_for(spec.settings) for spec in specs}  # this refuses a bad one
         self._multirun, self._force = multirun, force
-        self._snapshot = cache(lambda: snapshot_for(specs[0]))
+        self._snapshots = cache(lambda: snapshots_for(specs))  # all at once, before the first job starts
         self.failures: list[str] = []
 
     def submit_to_slurm(self, *, wait: bool) -> None:
         arrays, submitted = defaultdict(list), []
         with one_launch_at_a_time():
             chosen = self._choose([spec for spec in self._executors if spec.settings["USE_SLURM"]])
-            for spec in chosen:  # the tasks of an array have the same resources
-                arrays[repr((self._executors[spec].folder, self._executors[spec].parameters))].append(spec)
-            for specs in arrays.values():
+            for spec in chosen:  # the tasks of an array have the same resources and code
+                executor = self._executors[spec]
+                arrays[executor.folder, repr(executor.parameters), self._snapshots().get(spec)].append(spec)
+            for (_, _, snapshot), specs in arrays.items():
                 executor = self._executors[specs[0]]
                 try:
-                    jobs = submit(specs, executor, self._snapshot())
+                    jobs = submit(specs, executor, snapshot)
                 except (FailedJobError, FailedSubmissionError) as error:
                     again = " The same command submits what is missing." * self._multirun
                     raise click.ClickException(f"sbatch refused the job: {error}{again}") from None
@@ -118,7 +119,7 @@ class _Launch:
             with one_launch_at_a_time():  # decided only now, as another command may have run it meanwhile
                 if not (chosen := self._choose([spec])):
                     continue
-                job = start_locally(spec, self._snapshot())
+                job = start_locally(spec, self._snapshots().get(spec))
             self._announce(spec, job, chosen[spec])
             self._note_end(job, follow_local(job, _output_streamer(job)))
 
@@ -126,9 +127,7 @@ class _Launch:
         decisions = dict(zip(specs, decide(specs, multirun=self._multirun, force=self._force), strict=True))
         for spec, decision in decisions.items():
             if not (decision.submits or self._multirun):
-                raise InputError(
-                    f"{decision.reason}, and has the same config. Use --force to submit another."
-                )
+                raise InputError(f"{decision.reason}. That job has the same config; --force submits another.")
             if not decision.submits:
                 _tell(spec, "left", decision)
             if decision.is_in_doubt:
@@ -146,7 +145,7 @@ class _Launch:
             click.echo("Log directory: none, as HOOKS.TENSORBOARD_SETUP.USE_TENSORBOARD is false")
             return
         followed = " (unless it follows a checkpoint)" if spec.options.follow_checkpoint else ""
-        click.echo(f"Log directory: {spec.log_directory(job.job_id)}{followed}")
+        click.echo(f"Log directory: {spec.record_directory(job.job_id)}{followed}")
 
     def _note_end(self, job: "submitit.Job[Any]", failure: str | None) -> None:
         if failure is None:

@@ -8,10 +8,10 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from vissl_tb.common.file_names import (
     LAST_CHECKPOINT_NAME,
@@ -122,18 +122,21 @@ class _Scan:
 
     def _add(self, name: str, size: int) -> None:
         self.sources[name], self._size = size, self._size + size
-        if len(self.sources) > MOST_FILES or self._size > MOST_BYTES:
-            is_many, parts = len(self.sources) > MOST_FILES, Counter[str]()
-            for source, its_size in self.sources.items():
-                parts[os.path.join(*Path(source).parts[:2]) if not is_many else Path(source).parts[0]] += (
-                    1 if is_many else its_size
-                )
-            limit = f"{MOST_FILES:,} source files" if is_many else f"{MOST_BYTES >> 20} MB of source files"
-            raise InputError(
-                f"{self._project} has more than {limit}, which is too much for a snapshot. Most is in "
-                f"{', '.join(part for part, _ in parts.most_common(3))}. Move that away, let git ignore it, "
-                "or set SLURM.SNAPSHOT=false."
-            )
+        if len(self.sources) > MOST_FILES:
+            self._refuse(f"{MOST_FILES:,} source files", dict.fromkeys(self.sources, 1), depth=1)
+        if self._size > MOST_BYTES:
+            self._refuse(f"{MOST_BYTES >> 20} MB of source files", self.sources, depth=2)
+
+    def _refuse(self, limit: str, amounts: Mapping[str, int], depth: int) -> NoReturn:
+        """Raise an error that names the largest files or folders at a depth below the project."""
+        totals = Counter[str]()
+        for name, amount in amounts.items():
+            totals[os.path.join(*Path(name).parts[:depth])] += amount
+        raise InputError(
+            f"{self._project} has more than {limit}, which is too much for a snapshot. Most is in "
+            f"{', '.join(part for part, _ in totals.most_common(3))}. Move that away, let git ignore it, "
+            "or set SLURM.SNAPSHOT=false."
+        )
 
 
 def _git_files(project: Path, *options: str) -> list[str]:

@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,7 @@ class JobSpec:
     command: Sequence[str] = ()
     overrides: dict[str, str] = field(default_factory=dict)  # those that are hyperparameters
     follows: str = ""  # as in `Submission`
-    is_recorded_anyway: bool = False  # even if it logs nothing, so that a later launch finds it
+    is_in_sweep: bool = False
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -75,16 +75,20 @@ class JobSpec:
         command = masked_words(self.command, without_credentials)
         return short_hash(json.dumps([config, command], sort_keys=True))
 
-    def log_directory(self, job_id: str) -> Path:
-        """Return the folder in which the job will log under an id, unless it follows a checkpoint."""
+    def record_directory(self, job_id: str) -> Path:
+        """Return the folder of the job's record. That is its log, unless it follows a checkpoint.
+
+        A single job that logs nothing leaves the checkpoint folder alone. Its record only stops a twin.
+        """
+        options = self.options
+        if not (options.enabled or self.is_in_sweep):
+            options = replace(options, log_root=str(state_folder() / "unlogged"))
         to_slurm = self.settings["USE_SLURM"]
         env = {
             **job_environment(to_slurm=to_slurm),
             "SLURM_JOB_ID" if to_slurm else "SUBMITIT_LOCAL_JOB_ID": job_id,
         }
-        return log_directory(
-            self.options, explain_job(env, self.options.job_id, self.options.job_resolver)[0].id
-        )
+        return log_directory(options, explain_job(env, options.job_id, options.job_resolver)[0].id)
 
 
 def launch(function: Callable[[Any], Any], cfg: Mapping[Any, Any]) -> "submitit.Job[Any]":
@@ -104,7 +108,7 @@ def launch(function: Callable[[Any], Any], cfg: Mapping[Any, Any]) -> "submitit.
         ValueError: If the project is too large for a snapshot.
     """
     spec = JobSpec(cfg, function)
-    return submit([spec], executor_for(spec.settings), snapshot_for(spec))[0]
+    return submit([spec], executor_for(spec.settings), snapshots_for([spec]).get(spec))[0]
 
 
 def executor_for(settings: dict[str, Any]) -> "Executor":
@@ -114,11 +118,14 @@ def executor_for(settings: dict[str, Any]) -> "Executor":
     return _slurm_executor(settings) if settings["USE_SLURM"] else _local_executor(settings)
 
 
-def snapshot_for(spec: JobSpec) -> Snapshot | None:
-    if not spec.settings["SNAPSHOT"]:
-        return None
+def snapshots_for(specs: Sequence[JobSpec]) -> dict[JobSpec, Snapshot]:
+    """Copy the code of the jobs that ask for it. Each project is read once."""
+    folders = {spec: _code_folder(spec) for spec in specs if spec.settings["SNAPSHOT"]}
+    projects = {folder: project_of(folder) for folder in set(folders.values())}
     # Not beside the checkpoints, where TensorBoard would follow its links into data and other runs.
-    return take_snapshot(project_of(_code_folder(spec)), state_folder() / SNAPSHOTS_FOLDER)
+    store = state_folder() / SNAPSHOTS_FOLDER
+    snapshots = {project: take_snapshot(project, store) for project in set(projects.values())}
+    return {spec: snapshots[projects[folder]] for spec, folder in folders.items()}
 
 
 def submit(
@@ -180,14 +187,13 @@ def submit(
 def _record(spec: JobSpec, submission: Submission) -> str:
     """Let our commands know the job while it waits, and if it dies early. Return the folder of the record."""
     # The job will report the same trouble. But with no record, a sweep would submit it again.
-    with suppress(InputError, *([] if spec.is_recorded_anyway else [OSError])):
-        if spec.options.enabled or spec.is_recorded_anyway:
-            config = _masked_tree(spec.cfg, masked_value)
-            submission.config = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-            submission.identity, submission.follows = spec.identity, spec.follows
-            submission.overrides = {key: masked_value(key, value) for key, value in spec.overrides.items()}
-            write_submission(log := spec.log_directory(submission.job_id), submission)
-            return str(log)
+    with suppress(InputError, *([] if spec.is_in_sweep else [OSError])):
+        config = _masked_tree(spec.cfg, masked_value)
+        submission.config = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        submission.identity, submission.follows = spec.identity, spec.follows
+        submission.overrides = {key: masked_value(key, value) for key, value in spec.overrides.items()}
+        write_submission(folder := spec.record_directory(submission.job_id), submission)
+        return str(folder)
     return ""
 
 

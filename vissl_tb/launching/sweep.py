@@ -66,7 +66,7 @@ def jobs_to_launch(
             None if command else entry_point(cfg, file),
             _filled_in(command, cfg, own),
             own,
-            is_recorded_anyway=multirun,
+            is_in_sweep=multirun,
         )
         for cfg, own in zip(configs, hparams, strict=True)
     ]
@@ -176,36 +176,39 @@ class Decision(NamedTuple):
 
 
 def decide(specs: Sequence[JobSpec], *, multirun: bool, force: bool) -> list[Decision]:
-    """Say which jobs to submit, and why. A sweep's job is told which earlier one it `follows`."""
-    earlier = [[job for job in jobs_in(spec.log_directory) if job.main.launch] for spec in specs]
+    """Say which jobs to submit, and why. A sweep's job is told which ended one it `follows`."""
+    earlier = [[job for job in jobs_in(spec.record_directory) if job.main.launch] for spec in specs]
     ask_scheduler([job for jobs in earlier for job in jobs], about_all=True)
     decisions = []
     for spec, jobs in zip(specs, earlier, strict=True):
-        if multirun and jobs:
-            spec.follows = jobs[-1].name
-        decisions.append(Decision(True, "forced") if force else _decision(spec, jobs, multirun=multirun))
+        decision = _wait_for_unended(spec, jobs, multirun=multirun)
+        if decision is None and multirun and jobs:
+            spec.follows, decision = jobs[-1].name, _go_on_from(spec, jobs[-1])
+        decisions.append(Decision(True, "forced") if force else decision or Decision(True, "new"))
     return decisions
 
 
-def _decision(spec: JobSpec, jobs: Sequence[Job], *, multirun: bool) -> Decision:
-    launches = [(job, job.main.launch) for job in jobs if job.main.launch]
-    for job, launch in reversed(launches):
+def _wait_for_unended(spec: JobSpec, jobs: Sequence[Job], *, multirun: bool) -> Decision | None:
+    """Refuse a job if its twin may be queued or running. In a sweep, any job of its folder counts."""
+    for job, launch in ((job, job.main.launch) for job in reversed(jobs) if job.main.launch):
         is_twin = launch.identity == spec.identity
         record = job.slurm[-1] if job.slurm and launch.scheduler else None
         if not (is_twin or multirun) or (job.state == "finished" and not job.living):
             continue
+        which = f"job {launch.job_id}" + ("" if is_twin else ", with another config,")
         if record is not None and record.state == NO_ANSWER:
-            return Decision(False, f"SLURM does not say whether job {launch.job_id} is still there", True)
-        if job.living or job.state == "queued" or (record is not None and not is_final(job.slurm)):
-            state = (
-                job.state if job.living or job.state in ("queued", "blocked") else "still in SLURM's queue"
-            )
-            return Decision(
-                False, f"job {launch.job_id} is {state}" + ("" if is_twin else ", with another config")
-            )
-    if not (multirun and launches):
-        return Decision(True, "new")
-    job, launch = launches[-1]
+            return Decision(False, f"SLURM does not say whether {which} is still there", True)
+        if job.living or job.state in ("queued", "blocked"):
+            return Decision(False, f"{which} is {job.state}")
+        if record is not None and not is_final(job.slurm):
+            return Decision(False, f"{which} is still in SLURM's queue")
+    return None
+
+
+def _go_on_from(spec: JobSpec, job: Job) -> Decision:
+    """Decide whether a sweep's job that has ended is submitted again."""
+    launch = job.main.launch
+    assert launch is not None
     if launch.identity != spec.identity:
         return Decision(True, f"the config has changed since job {launch.job_id}")
     # The same config would diverge again.
