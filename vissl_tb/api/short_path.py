@@ -1,7 +1,7 @@
 """Takes the common calls of `on_step` and `log` with one guard and one record.
 
 A training step empties the CPU's caches, so what a call costs after it is its number of Python calls.
-This does in one function what the general path in `hook.py` does in thirty, and declines all that is unusual.
+This does in ten calls what the general path in `hook.py` does in thirty, and declines all that is unusual.
 `tests/api/test_short_path.py` gives both paths the same calls, and counts these.
 """
 
@@ -34,8 +34,11 @@ class ShortPath:
         self._has_batch_size, self._rate_count, self._size = False, 0, 0
 
     def expect_steps_like(self, tags: Tags, batch_size: Any) -> None:
-        """Note what the general path of `on_step` has just been given."""
+        """Note what the general path of `on_step` has just been given. With no tags, expect nothing."""
         probes, optimizer = self._training.probes, self._training.setup.optimizer
+        if not tags:
+            self._step_tags, probes.idle_until = (), 0
+            return
         self._has_batch_size = batch_size is not None
         self._rate_count = 0 if optimizer is None else len(optimizer.param_groups)
         speed_tags = probes.prepare_short_path(has_images=self._has_batch_size)
@@ -71,6 +74,7 @@ class ShortPath:
         own = values[: len(tags)]
         if tags is not status.latest_finite_tags or not math.isfinite(sum(own)):
             status.inspect(step, tags, own, weight)
+        # This is `steps.writes`, inlined.
         is_written = step // steps.frequency != steps.step // steps.frequency or step == steps.last_step
         speeds = probes.speed.on_short_step(step, weight[0] if self._has_batch_size else None, is_written)
         if is_written:
