@@ -17,12 +17,10 @@ from vissl_tb.api.attempt import Attempt, LogTarget, joining_lock, open_attempt_
 from vissl_tb.api.script_folders import destination_of
 from vissl_tb.cluster.ranks import is_primary_rank
 from vissl_tb.common.file_names import hparams_sub_run
-from vissl_tb.common.records import Encoded, Scalars
+from vissl_tb.common.records import INT64_LIMIT, Encoded, Scalars
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
-
-_STEP_LIMIT = 1 << 63
 
 
 class EventFileWriter:
@@ -168,7 +166,7 @@ def _speed_up_add_scalar(module: ModuleType) -> None:
             and type(tag) is str
             and tag in below.known_tags
             and below._attempt is not None
-            and 0 <= global_step < _STEP_LIMIT
+            and 0 <= global_step < INT64_LIMIT
             and walltime is None
             and not (args or kwargs)
         ):

@@ -11,12 +11,18 @@ import time
 from typing import Any
 
 from vissl_tb.api.hook_attempt import HookAttempt
-from vissl_tb.common.records import UNIT_WEIGHT, CompletionRule, PackedStep, RankScalars, Tags, scalars_size
+from vissl_tb.common.records import (
+    INT64_LIMIT,
+    UNIT_WEIGHT,
+    CompletionRule,
+    PackedStep,
+    RankScalars,
+    Tags,
+    scalars_size,
+)
 from vissl_tb.device.cuda import UnreadableTensor, gpu
 from vissl_tb.device.values import read_number
 from vissl_tb.probes.learning_rates import rate_tag, rates_of
-
-_INT64_LIMIT = 1 << 63
 
 
 class ShortPath:
@@ -57,7 +63,7 @@ class ShortPath:
             and tuple(metrics) == tags
             and tags
             and (
-                type(batch_size) is int and 0 < batch_size < _INT64_LIMIT
+                type(batch_size) is int and 0 < batch_size < INT64_LIMIT
                 if self._has_batch_size
                 else batch_size is None
             )
@@ -94,7 +100,7 @@ class ShortPath:
         status = attempt.status
         if not (
             type(step) is int
-            and attempt.saved_step < step < _INT64_LIMIT
+            and attempt.saved_step < step < INT64_LIMIT
             and type(metrics) is dict
             and tuple(metrics) == tags
             and tags

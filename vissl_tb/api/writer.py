@@ -18,6 +18,7 @@ from vissl_tb.api.attempt import Attempt, LogTarget, joining_lock
 from vissl_tb.api.event_file_writer import EventFileWriter
 from vissl_tb.common.file_names import PROJECTOR_CONFIG_NAME
 from vissl_tb.common.records import (
+    INT64_LIMIT,
     Embedding,
     Encoded,
     Histograms,
@@ -37,13 +38,12 @@ from vissl_tb.device.transfer import copy_to_host, is_flattened_shard, whole_ten
 from vissl_tb.device.values import read_hparams, read_metrics, read_number, read_tag
 from vissl_tb.log.format.summaries import hparams_summaries
 
-_STEP_LIMIT = 1 << 63
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
 
 def _step_of(global_step: Any) -> int:
     step = 0 if global_step is None else int(global_step)
-    if not -_STEP_LIMIT <= step < _STEP_LIMIT:
+    if not -INT64_LIMIT <= step < INT64_LIMIT:
         raise ValueError(f"step {step} does not fit in 64 bits")
     return step
 
@@ -186,7 +186,7 @@ class LogWriter(SummaryWriter):
             and type(tag) is str  # an enum or NumPy's text may equal a known tag
             and tag in self._known_tags
             and self._attempt is not None
-            and 0 <= global_step < _STEP_LIMIT
+            and 0 <= global_step < INT64_LIMIT
             and self._reporter.pending_error is None
             and not (gpu.is_built and gpu.is_capturing())
         ):

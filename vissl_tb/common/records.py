@@ -14,6 +14,7 @@ Hparam = bool | float | str
 # What to do if a tag already has another value at a step. torch's `SummaryWriter` writes both.
 OnRepeat = Literal["keep_first", "write", "replace"]
 UNIT_WEIGHT = (1.0,)
+INT64_LIMIT = 1 << 63  # an event holds its step in an int64
 _T = TypeVar("_T")
 
 

@@ -17,13 +17,12 @@ import numpy as np
 import torch
 
 from vissl_tb.common.cache import Cache, size_of_tags
-from vissl_tb.common.records import Hparam, PendingValues, Tags
+from vissl_tb.common.records import INT64_LIMIT, Hparam, PendingValues, Tags
 from vissl_tb.common.secrets import masked_value
 from vissl_tb.device.cuda import UnreadableTensor, first_line, gpu, warn_of_skipping
 from vissl_tb.device.transfer import copy_to_host, start_transfer, whole_tensor
 
 Number = float | torch.Tensor  # a tensor is on a device, and has no dimensions
-_INT64_LIMIT = 1 << 63
 _NUMPY_NUMBERS = "biuf"
 _NO_MEMORY_BELOW = 1 << 16  # a view of a freed storage has a tiny address, and reading it would crash
 _known_tags: Cache[tuple[Any, ...], Tags] = Cache()
@@ -128,7 +127,7 @@ def read_step(step: Any) -> int:
             step = operator.index(step)
         except TypeError:
             raise TypeError(f"a step must be a whole number, not {step!r}") from None
-    if not 0 <= step < _INT64_LIMIT:
+    if not 0 <= step < INT64_LIMIT:
         raise ValueError(f"a step must be from 0 to 2**63 - 1, not {step}")
     return step  # type: ignore[no-any-return]
 
@@ -141,7 +140,7 @@ def read_number(name: str, value: Any) -> Number:
                 return float(value.item())
         except (RuntimeError, TypeError):
             pass  # the checks below say what is wrong
-    if type(value) is float or (type(value) is int and -_INT64_LIMIT < value < _INT64_LIMIT):
+    if type(value) is float or (type(value) is int and -INT64_LIMIT < value < INT64_LIMIT):
         return float(value)
     if isinstance(value, torch.Tensor):
         if not value.dtype.is_complex:
@@ -189,7 +188,7 @@ def read_amount(name: str, value: Any) -> Number | None:
 
     One on a GPU is not checked for its sign, as that would mean a wait.
     """
-    if type(value) is int and 0 <= value < _INT64_LIMIT:
+    if type(value) is int and 0 <= value < INT64_LIMIT:
         return float(value)
     try:
         amount = read_number(name, value)

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from vissl_tb.common.records import Scalars, Tags
+from vissl_tb.common.records import INT64_LIMIT, Scalars, Tags
 from vissl_tb.device.cuda import gpu
 from vissl_tb.probes.learning_rates import LearningRates, OptimizerWatch, has_plain_gradients, rates_of
 from vissl_tb.probes.model import Activations, Norms, ParameterHistograms
@@ -14,7 +14,6 @@ from vissl_tb.probes.speed import Memory, Speed
 
 PROBES: tuple[type[Probe], ...] = (Speed, LearningRates, Memory, Norms, ParameterHistograms, Activations)
 _POLL_SEC = 0.001
-_NEVER = 1 << 63
 
 
 class ProbeRunner:
@@ -39,7 +38,7 @@ class ProbeRunner:
         """Set `idle_until`, and return the tags of `Speed.on_short_step`, or none if that cannot be used."""
         step = self._context.status.step or 0
         periods = [it.every for it in self._stepping if not (it is self.speed or it.follows_written_steps)]
-        self.idle_until = min([_NEVER, *(step - step % every + every for every in periods)])
+        self.idle_until = min([INT64_LIMIT, *(step - step % every + every for every in periods)])
         is_settled = self._watch is None or self._watch.is_settled
         return self.speed.short_step_tags(has_images=has_images) if is_settled else ()
 

@@ -25,6 +25,7 @@ from vissl_tb.cluster.collectives import gather_results
 from vissl_tb.cluster.ranks import detect_ranks, is_primary_rank, process_group
 from vissl_tb.common.file_names import TABLE_PART
 from vissl_tb.common.files import replacing
+from vissl_tb.common.records import INT64_LIMIT
 from vissl_tb.common.text import csv_cell
 from vissl_tb.config.options import refuse_url
 
@@ -218,7 +219,9 @@ def read_indices(indices: Any) -> list[int]:
     numbers = _as_list("indices", indices)
     if not set(map(type, numbers)) <= {int}:
         numbers = list(map(_plain, numbers))
-    if not set(map(type, numbers)) <= {int} or (numbers and not 0 <= min(numbers) <= max(numbers) < 1 << 63):
+    if not set(map(type, numbers)) <= {int} or (
+        numbers and not 0 <= min(numbers) <= max(numbers) < INT64_LIMIT
+    ):
         raise ValueError("indices must be whole numbers that are not negative")
     return numbers
 

@@ -7,11 +7,11 @@ from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog, SourceMetadata
 from tensorboard.compat.proto.summary_pb2 import Summary
 
+from vissl_tb.common.records import INT64_LIMIT
 from vissl_tb.log.format.entries import HPARAMS_TAG, Points
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import WRITER_NAME, ArgsNote, HparamsNote, Note, format_body
 
-_LAST_STEP = (1 << 63) - 1
 _LONGEST_ARGS = 1 << 16
 _OURS = SourceMetadata(writer=WRITER_NAME)
 
@@ -61,7 +61,7 @@ def rewinding_own_tags(events: Sequence[Event], wall_time: float) -> list[Event]
     wrapped = [version_event(wall_time, version=1)]
     for event in events:
         wrapped += [
-            Event(wall_time=wall_time, step=min(event.step + 1, _LAST_STEP), summary=Summary()),
+            Event(wall_time=wall_time, step=min(event.step + 1, INT64_LIMIT - 1), summary=Summary()),
             event,
         ]
     return [*wrapped, version_event(wall_time)] if events else []

@@ -8,12 +8,13 @@ from operator import sub
 from pathlib import Path
 from typing import NamedTuple
 
+from vissl_tb.common.records import INT64_LIMIT
 from vissl_tb.log.format.entries import Column, Points
 from vissl_tb.log.read.records import BEGINNING, Position
 from vissl_tb.log.read.timeline import Rewind, Timeline
 
 _DENSE_FRACTION = 0.9
-LOWEST, HIGHEST = -(1 << 63), 1 << 63
+LOWEST, HIGHEST = -INT64_LIMIT, INT64_LIMIT
 _MOST_RANGES = 48
 _KEPT_SMALL = 8  # the latest ones, where a resume looks
 

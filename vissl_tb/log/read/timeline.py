@@ -12,6 +12,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from vissl_tb.common.records import INT64_LIMIT
 from vissl_tb.log.format.entries import (
     HPARAMS_PREFIX,
     Column,
@@ -27,7 +28,7 @@ from vissl_tb.log.read.records import BEGINNING, Damage, Position, read_log
 if TYPE_CHECKING:
     from vissl_tb.log.format.decoder import Decoder
 
-NEVER = 1 << 63  # above every step
+NEVER = INT64_LIMIT  # above every step
 # `Points`, or a plain tuple with its fields.
 Event = tuple[int, float, tuple[str, ...], Sequence[float], bool, int | None]
 
