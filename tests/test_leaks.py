@@ -26,6 +26,7 @@ def leaky_job(folder, masks):
             for name, plain in (
                 ("masked", str),
                 ("masked_value", lambda _, it: it),
+                ("masked_values", dict),
                 ("masked_command", " ".join),
             ):
                 if getattr(module, "__name__", "").startswith("vissl_tb") and hasattr(module, name):

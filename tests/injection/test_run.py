@@ -202,3 +202,23 @@ def test_a_run_goes_on_through_a_dozen_folders_and_a_torn_record(tmp_path):
             next((log / "vissl_tb.folders").iterdir()).with_name("e3b0c44298-11").touch()
     assert curves(log) == {"loss": [(step, step) for step in range(38)]}
     assert [path.parent.name for path in tmp_path.glob("version_*/*")] == ["version_11"]
+
+
+def test_secrets_among_hyperparameters_are_not_stored(tmp_path):
+    source = """
+        import tensorboardX
+        from torch.utils.tensorboard import SummaryWriter, summary
+
+        given = {"note": "use Zq8xW3mK9pL2", "hub_token": "Zq8xW3mK9pL2", "tokenizer": "gpt2", "lr": 0.5}
+        for name, writer_class in (("torch", SummaryWriter), ("x", tensorboardX.SummaryWriter)):
+            with writer_class(name) as writer:
+                writer.add_hparams(given, {"score": 1})
+        with SummaryWriter("lightning") as writer:  # its logger builds the events itself
+            for part in summary.hparams(given, {"score": 1}):
+                writer.file_writer.add_summary(part)
+    """
+    under_run(source, cwd=tmp_path)
+    stored = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert sum(b"gpt2" in it for it in stored) >= 3 and not [it for it in stored if b"Zq8xW3" in it]
+    (row,) = json.loads(command("runs", tmp_path / "lightning", "--json"))
+    assert row["hparams"] == {"note": "use ***", "hub_token": "***", "tokenizer": "gpt2", "lr": 0.5}

@@ -21,6 +21,7 @@ from vissl_tb.common.records import INT64_LIMIT, Encoded, Scalars
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.worker import FlushLevel
 from vissl_tb.config.options import Options
+from vissl_tb.log.format.events import mask_hparams
 
 
 class EventFileWriter:
@@ -90,6 +91,7 @@ class EventFileWriter:
             rest = Event.FromString(event.SerializeToString())
             for place in reversed([at for at, value in enumerate(values) if value.tag in scalars]):
                 del rest.summary.value[place]
+            mask_hparams(rest)
             attempt.put(Encoded(rest, self._sub_run))
 
     def flush(self) -> None:

@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TypeVar
 
@@ -76,6 +76,12 @@ def masked_value(name: str, value: _T) -> _T | str:
     if is_no_word and len(_known) < _MOST_KNOWN and not os.path.isabs(text):
         _known.add(text)
     return MASK
+
+
+def masked_values(values: Mapping[str, _T]) -> dict[str, _T | str]:
+    """Mask hyperparameters. It takes two passes, as one may repeat a secret that a later name gives away."""
+    once = {name: masked_value(name, value) for name, value in values.items()}
+    return {name: masked_value(name, value) for name, value in once.items()}
 
 
 def without_credentials(name: str, value: _T) -> _T | str:

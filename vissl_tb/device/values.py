@@ -18,7 +18,7 @@ import torch
 
 from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.common.records import INT64_LIMIT, Hparam, PendingValues, Tags
-from vissl_tb.common.secrets import masked_value
+from vissl_tb.common.secrets import masked_values
 from vissl_tb.device.cuda import UnreadableTensor, first_line, gpu, warn_of_skipping
 from vissl_tb.device.transfer import copy_to_host, start_transfer, whole_tensor
 
@@ -270,9 +270,7 @@ def read_hparams(mapping: Any) -> dict[str, Hparam]:
     if not isinstance(mapping, Mapping):
         kind = type(mapping).__name__
         raise TypeError(f"hyperparameters must be a mapping, a Namespace or a dataclass, not a {kind}")
-    # Twice, since a value may repeat a secret that only a later name gives away.
-    leaves = [(name, masked_value(name, value)) for name, value in _leaves(mapping, "")]
-    return {name: masked_value(name, value) for name, value in leaves}
+    return masked_values(dict(_leaves(mapping, "")))
 
 
 def _is_dataclass_instance(value: Any) -> bool:

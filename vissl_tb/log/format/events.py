@@ -2,17 +2,22 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
+from google.protobuf.message import DecodeError
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog, SourceMetadata
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from vissl_tb.common.records import INT64_LIMIT
+from vissl_tb.common.records import INT64_LIMIT, Hparam
+from vissl_tb.common.secrets import masked_values
 from vissl_tb.log.format.entries import HPARAMS_TAG, Points
 from vissl_tb.log.format.framing import frame
 from vissl_tb.log.format.notes import WRITER_NAME, ArgsNote, HparamsNote, Note, format_body
 
 _LONGEST_ARGS = 1 << 16
+_PLAIN_KINDS = ("bool_value", "number_value", "string_value")
 _OURS = SourceMetadata(writer=WRITER_NAME)
 
 
@@ -79,9 +84,28 @@ def hparams_note(event: Event) -> HparamsNote | ArgsNote | None:
     value = next((value for value in event.summary.value if value.tag == HPARAMS_TAG), None)
     if value is None:
         return None
+    return HparamsNote(json.dumps(_plain_hparams(_plugin_data(value)), sort_keys=True))
+
+
+def mask_hparams(event: Event) -> None:
+    """Mask the secrets among the hyperparameters of an event that another library has built."""
+    for value in (it for it in event.summary.value if it.tag == HPARAMS_TAG):
+        with suppress(DecodeError):  # then it is some other data under that tag
+            data = _plugin_data(value)
+            given = _plain_hparams(data)
+            for name, shown in masked_values(given).items():
+                if shown is not given[name] and shown != given[name]:
+                    data.session_start_info.hparams[name].string_value = shown
+            value.metadata.plugin_data.content = data.SerializeToString(deterministic=True)
+
+
+def _plugin_data(value: Summary.Value) -> Any:
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData  # seldom needed
 
-    given = HParamsPluginData.FromString(value.metadata.plugin_data.content).session_start_info.hparams
+    return HParamsPluginData.FromString(value.metadata.plugin_data.content)
+
+
+def _plain_hparams(data: Any) -> dict[str, Hparam]:
+    given = data.session_start_info.hparams
     kinds = {name: it.WhichOneof("kind") for name, it in given.items()}
-    plain = [name for name, kind in kinds.items() if kind in ("bool_value", "number_value", "string_value")]
-    return HparamsNote(json.dumps({name: getattr(given[name], kinds[name]) for name in sorted(plain)}))
+    return {name: getattr(given[name], kind) for name, kind in kinds.items() if kind in _PLAIN_KINDS}
