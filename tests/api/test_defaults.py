@@ -190,13 +190,20 @@ def test_a_branch_keeps_its_checkpoints_apart(tmp_path):
 def test_a_task_with_a_folder_of_its_own_logs_there_and_resumes(tmp_path):
     def task(rank, folder, start):
         with fake_job(rank=rank, world_size=3), TensorboardHook(tmp_path / folder) as hook:
+            checkpointer = AtomicCheckpointer(torch.nn.Linear(1, 1), tmp_path / folder, hook=hook)
+            assert checkpointer.resume_or_load("").get("next_step", 0) == start
             hook.on_start(start)
             hook.log(start, {"rank": rank})
+            checkpointer.save(f"rank{rank}", next_step=start + 1)
 
-    for arguments in ((0, "shared", 0), (2, "shared", 0), (1, "own", 0), (1, "own", 1)):
+    for arguments in ((0, "shared", 0), (2, "shared", 1), (1, "own", 0), (1, "own", 1)):
         Child(task, *arguments).result()
     assert curves(tmp_path / "shared/tb_logs/1234") == {"rank": [(0, 0)]}
     assert curves(tmp_path / "own/tb_logs/1234") == {"rank": [(0, 1), (1, 1)]}
+    assert {str(it.relative_to(tmp_path)) for it in tmp_path.glob("*/*.pth")} == {
+        "shared/rank0.pth",
+        "own/rank1.pth",
+    }
 
 
 @pytest.mark.slow

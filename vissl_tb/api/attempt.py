@@ -241,7 +241,8 @@ class Attempt:
         self.log: EventLog | None = None  # only the primary rank has one
         self.local_sink: Sink = NullSink()  # takes values that need no merge across ranks
         locator: Locator | None = target.script_folder
-        if self.ranks.rank and may_be_a_lone_task():
+        self.may_be_lone_task = bool(self.ranks.rank) and may_be_a_lone_task()
+        if self.may_be_lone_task:
             locator, self.ranks = LoneTask(self.directory, self.ranks.rank), Ranks()
         if self.ranks.rank == 0:
             self.local_sink = self.log = self._open_log(target, max_steps, observers, sums, locator)

@@ -135,6 +135,18 @@ class TensorboardHook:
         """The option `branch`, by which an `AtomicCheckpointer` keeps its files apart from the parent's."""
         return self._options.branch
 
+    def is_lone_task(self) -> bool:
+        """Find out whether this task has its folder to itself, though it is not rank 0. This may flush.
+
+        Returns:
+            Whether it is a run of its own, with no process group. An `AtomicCheckpointer` then saves for it.
+        """
+        attempt = self._attempt
+        if attempt is None or attempt.log is None or not attempt.may_be_lone_task:
+            return False
+        attempt.flush()
+        return attempt.log.is_open
+
     @property
     def writer(self) -> SummaryWriter:
         """A `SummaryWriter` for this log, for images, text and the like. On other ranks it does nothing.

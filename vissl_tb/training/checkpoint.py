@@ -85,6 +85,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
         save_dir: The checkpoint folder. If it is empty, nothing is saved. If a hook among the parts has a
             `branch`, the files go to `branches/<name>` in it.
         save_to_disk: Whether this process saves. By default only rank 0 does, so all ranks may call `save`.
+            So does a task whose hook, among the parts, finds that it has its folder to itself.
         **checkpointables: Anything with `state_dict` and `load_state_dict`, such as the optimizer and the
             hook.
 
@@ -104,6 +105,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
     ) -> None:
         refuse_url("save_dir", save_dir)
         self._saves_shards = save_to_disk is True  # then each rank may have a folder of its own
+        self._may_be_lone_task = save_to_disk is None
         self._reporter = WarningReporter()
         self._refuse_shards(model, lambda it: whole_tensor(it) is None)
         save_to_disk = is_primary_rank() if save_to_disk is None else save_to_disk
@@ -145,7 +147,7 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
             OSError: If the file cannot be written. The earlier checkpoint is then still whole.
         """
         self._refuse_shards(self.model, lambda it: is_flattened_shard(it) or whole_tensor(it) is None)
-        if not self.save_dir or not self.save_to_disk:
+        if not self.save_dir or not (self.save_to_disk or self._is_lone_task()):
             return
         if os.sep in name:
             raise ValueError(f"a checkpoint's name cannot hold a folder: {name!r}")
@@ -164,6 +166,11 @@ class AtomicCheckpointer(Checkpointer):  # type: ignore[misc]
         """Make `last_checkpoint` name this file, in one atomic step."""
         with replacing(Path(self.save_dir, LAST_CHECKPOINT_NAME)) as file:
             file.write(os.fsencode(last_filename_basename))
+
+    def _is_lone_task(self) -> bool:
+        """Ask a hook whether no rank 0 has come to this task's folder, so that nobody else saves there."""
+        hooks = [part for part in self.checkpointables.values() if hasattr(part, "is_lone_task")]
+        return self._may_be_lone_task and any(hook.is_lone_task() for hook in hooks)
 
     def _load_file(self, f: str) -> Any:
         state = _load_safely(f)

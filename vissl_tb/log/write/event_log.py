@@ -162,6 +162,11 @@ class EventLog(StorageWorker):
         return None if self._opened is None else self._opened.main.overview.end
 
     @property
+    def is_open(self) -> bool:
+        """Return whether the log has been opened, and no other attempt has taken it since."""
+        return self._opened is not None and not self._is_taken_over
+
+    @property
     def event_file(self) -> Path:
         """Return the file that is being written. It exists after a flush."""
         return next(iter(self._written_files()), self.directory)
