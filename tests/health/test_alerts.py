@@ -204,6 +204,7 @@ def test_on_a_gpu(stream, started, tmp_path, log_dir, monkeypatch):
         nvmlInit=bool, nvmlDeviceGetHandleByUUID=str, nvmlDeviceGetUtilizationRates=unsupported
     )
     nvml.nvmlDeviceGetPowerUsage = lambda gpu: 300_000
+    nvml.nvmlDeviceGetCurrentClocksThrottleReasons = lambda gpu: 0x4  # at its power cap, as when it is busy
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     with started(log_frequency=2, log_system_every_sec=0.1) as hook:
         stream.is_held = True
@@ -215,6 +216,7 @@ def test_on_a_gpu(stream, started, tmp_path, log_dir, monkeypatch):
             stream.run()
             time.sleep(0.1)
     found = read_scalars(log_dir)
+    assert {value for _, value in found["System/GPU_throttled_worst"]} == {0}
     assert found["Speed/forward_ms"] == [(step, pytest.approx(20)) for step in range(0, 16, 2)]
     assert {value for _, value in found["System/GPU_power_W_worst"]} == {300} and asked == ["GPU-1"]
     job = job_in(tmp_path)

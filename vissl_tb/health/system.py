@@ -23,7 +23,8 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 # For version 2 and version 1 of cgroups: the files of the limit and of the use, and the file cache's field.
 _V2 = ("memory.max", "memory.current", "file")
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache")
-_THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80  # by the power cap, by heat, or by the hardware's brakes
+# By heat, or by the hardware's brakes. The power cap, 0x4, is left out, as any busy GPU reaches it.
+_THROTTLED = 0x8 | 0x20 | 0x40 | 0x80
 _UTILIZATION = "GPU_utilization_percent"  # the one field whose worst is its lowest
 
 
@@ -94,6 +95,7 @@ class SystemSampler:
             gpu: Any = pynvml.nvmlDeviceGetHandleByUUID(self._status.gpu_uuid)
         except Exception:
             return {}
+        # CUDA 14 is to remove the last two calls, but older drivers lack their successors.
         return {
             _UTILIZATION: lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
             "GPU_power_W": lambda: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
