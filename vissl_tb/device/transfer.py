@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from vissl_tb.device.cuda import RING, UnreadableTensor, first_line, gpu, require_values
 
-RING_BYTES = 48 << 20
+RING_BYTES = 64 << 20  # torch rounds pinned memory up to a power of two
 _WORD = 8
 _ALIGNMENT = 64
 _MOST_SLOTS = 4096  # beyond these, the sender reads old ones itself: nobody else may want them
