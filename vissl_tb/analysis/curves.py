@@ -175,12 +175,13 @@ def group_curve(curves: Sequence[tuple[Any, Any]]) -> GroupCurve:
     own_steps = [np.asarray(curve[0]) for curve in curves]
     others = [it for it in own_steps if not np.array_equal(it, own_steps[0])]  # mostly none, or few
     steps = np.unique(np.concatenate([own_steps[0], *others]))
-    usual_places = np.searchsorted(steps, own_steps[0])
-    parts = []
+    parts: list[tuple[slice | NDArray[np.intp], NDArray[np.float64]]] = []
     for own, (_, given) in zip(own_steps, curves, strict=True):
-        places = usual_places if np.array_equal(own, own_steps[0]) else np.searchsorted(steps, own)
         is_finite = np.isfinite(values := np.asarray(given, np.float64))
-        parts.append((places, values) if is_finite.all() else (places[is_finite], values[is_finite]))
+        if len(own) == len(steps) and is_finite.all():  # a slice is many times faster than indices
+            parts.append((slice(None), values))
+        else:
+            parts.append((np.searchsorted(steps, own[is_finite]), values[is_finite]))
     n, sums, squares = np.zeros(len(steps), np.int64), np.zeros(len(steps)), np.zeros(len(steps))
     with np.errstate(all="ignore"):
         for places, values in parts:
@@ -217,9 +218,9 @@ class _Curve:
         self._sorted_count = 0  # so many of the first points are known to have ascending steps
 
     def extend(self, column: Column) -> None:
-        self.steps.frombytes(np.asarray(column.steps, np.int64).tobytes())
-        self._values.frombytes(np.asarray(column.values, np.float64).tobytes())
-        self._wall_times.frombytes(np.asarray(column.wall_times, np.float64).tobytes())
+        self.steps.frombytes(np.ascontiguousarray(column.steps, np.int64).view(np.uint8).data)
+        self._values.frombytes(np.ascontiguousarray(column.values, np.float64).view(np.uint8).data)
+        self._wall_times.frombytes(np.ascontiguousarray(column.wall_times, np.float64).view(np.uint8).data)
 
     def cut(self, step: int) -> Column:
         """Remove the points from this step on, and return them."""

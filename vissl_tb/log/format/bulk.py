@@ -21,7 +21,7 @@ from vissl_tb.common.cache import Cache, size_of_tags
 from vissl_tb.log.format.decoder import Decoder
 from vissl_tb.log.format.entries import Column, Entry, ScalarColumns
 from vissl_tb.log.format.framing import FOOTER_BYTES, HEADER_BYTES, MASK_DELTA, Split, header_of, split
-from vissl_tb.log.format.scalars import CLOCK_BYTES, CLOCK_KEY, STEP_OFFSET, ScalarLayout
+from vissl_tb.log.format.scalars import CLOCK_BYTES, CLOCK_KEY, STEP_OFFSET, ScalarLayout, layout_of
 
 Indices = NDArray[np.int64]
 _FIRST_BYTE = 0x09  # every writer's events begin with their wall time, whose field has this code
@@ -151,7 +151,7 @@ class BulkDecoder(Decoder):
         for size in distinct[(distinct > 0) & (counts >= _FEWEST_OF_A_LENGTH)].tolist():
             records = np.flatnonzero(sizes == size)
             summaries = at_every_offset(payloads.data, f"V{size}")[summary_starts[records]]
-            if (layout := _layout_of(summaries[0].tobytes())) is not None:
+            if (layout := _layout_of_summary(summaries[0].tobytes())) is not None:
                 found.append(self._points_of(records, summaries, layout, tag_numbers))
         joined = _FoundPoints(*map(np.concatenate, zip(*found, strict=True)))
         return joined.at(np.argsort(joined.records, kind="stable"))
@@ -178,18 +178,18 @@ class BulkDecoder(Decoder):
     def _layout_of_skeleton(self, skeleton: bytes) -> ScalarLayout | None:
         if skeleton in self._skeletons:
             return self._skeletons[skeleton]
-        layout = _layout_of(skeleton)
+        layout = _layout_of_summary(skeleton)
         size = len(skeleton) + 3 * size_of_tags(layout.tags if layout else ())
         return self._skeletons.keep(skeleton, layout, size)
 
 
-def _layout_of(summary: bytes) -> ScalarLayout | None:
+def _layout_of_summary(summary: bytes) -> ScalarLayout | None:
     """Return the layout of an event's summary field, or None unless it is just scalars of different tags."""
     try:
         tags = tuple(value.tag for value in Event.FromString(summary).summary.value)
     except (DecodeError, UnicodeDecodeError):
         return None
-    layout = ScalarLayout(tags) if tags else None
+    layout = layout_of(tags) if tags else None
     return layout if layout and not layout.has_repeats and layout.decode(summary) else None
 
 
