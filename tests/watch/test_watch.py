@@ -251,3 +251,24 @@ def test_slurm_is_not_asked_again_about_a_known_end(tmp_path, jobs, look, monkey
     assert kinds(look()) == [("7", "killed")] and look() == []
     (tmp_path / "bin/sacct.txt").write_text("")
     assert "ran out of memory" in command("why", jobs) and sorted(calls()) == ["sacct", "squeue"]
+
+
+def test_a_folder_that_vanishes_under_a_running_job_is_told_once(tmp_path, jobs, look):
+    with vissl_tb.TensorboardHook(jobs, job_id="running") as hook:
+        hook.on_start(0)
+        hook.flush()
+        assert look() == []
+        jobs.rename(tmp_path / "elsewhere")
+        jobs.mkdir()  # as a mount point is left
+        assert [kinds(look()), look()] == [[("jobs", "unreadable")], []]
+        (tmp_path / "elsewhere").replace(jobs)
+        assert look() == []
+
+
+def test_a_watcher_that_fails_says_so(tmp_path, jobs, monkeypatch):
+    def full_disk(_):
+        raise OSError("no space")
+
+    monkeypatch.setattr(watcher_module.Watcher, "look", full_disk)
+    command("watch", jobs, "--state", tmp_path / "state", "--command", f"cat > {tmp_path}/sent", code=2)
+    assert "The watcher has failed" in json.loads((tmp_path / "sent").read_text())["message"]

@@ -3,11 +3,13 @@
 import os
 import time
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
 from vissl_tb.cli.common import check_output
 from vissl_tb.cluster.slurm import REFRESH_SEC
+from vissl_tb.common.secrets import masked
 from vissl_tb.watch.delivery import NOTIFY_VARIABLE, Receiver, receivers_of
 from vissl_tb.watch.events import StateFile, WatchEvent, default_state_path
 from vissl_tb.watch.watcher import Watcher
@@ -76,11 +78,23 @@ def watch(
     state_file = StateFile(state or default_state_path(absolute))
     with state_file.locked():
         watcher = Watcher(absolute, state_file, receivers, grace, click.echo, slurm_age_sec=REFRESH_SEC / 2)
-        while not once:
-            watcher.look()
-            time.sleep(every)
+        if not once:
+            _keep_looking(watcher, every, receivers)
         if not watcher.look():
             raise SystemExit(1)
+
+
+def _keep_looking(watcher: Watcher, every_sec: float, receivers: list[Receiver]) -> NoReturn:
+    """Look until the process is ended. An error is told first, or the silence would mean that all is well."""
+    try:
+        while True:
+            watcher.look()
+            time.sleep(every_sec)
+    except Exception as error:
+        message = masked(f"The watcher has failed, and no job is watched any more: {error!r}")
+        for receiver in receivers:
+            receiver.deliver([WatchEvent("vissl-tb", "failed", message=message, log=os.getcwd())])
+        raise
 
 
 def _send_test_message(receivers: list[Receiver]) -> None:

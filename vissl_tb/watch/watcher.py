@@ -162,6 +162,7 @@ class Watcher:
         """Look once, and return whether every receiver has had all of its events."""
         memory = self._memory
         scan = self._scanner.scan(self._folders, memory.jobs)
+        self._note_vanished(scan)
         events = self._news(scan)
         has_changed = self._forget_removed(scan) or bool(scan.runs or events)
         has_changed |= self._hand_over_what_is_owed()
@@ -174,6 +175,14 @@ class Watcher:
             self._state_file.save(memory)  # first, so that a kill during a delivery loses nothing
         delivered = [self._deliver(receiver) for receiver in self._receivers]
         return all(delivered)
+
+    def _note_vanished(self, scan: Scan) -> None:
+        """Count a folder as unreadable if all its logs have gone while one of its jobs had not ended."""
+        unended = [log for log, told in self._memory.jobs.items() if not told.settled_as]
+        for folder in map(str, self._folders):
+            has_logs = any(_is_inside(log, folder) for log in scan.signatures)
+            if not has_logs and any(_is_inside(log, folder) for log in unended):
+                scan.unreadable[folder] = "its logs have gone before their jobs ended. Is it still mounted?"
 
     def _news(self, scan: Scan) -> list[WatchEvent]:
         memory, events = self._memory, []
