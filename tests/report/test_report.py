@@ -80,6 +80,30 @@ def test_the_best_value_wins_and_not_the_last(tmp_path):
     assert "vissl-tb plot" in command("report", tmp_path, "-o", tmp_path / "figure.pdf", code=2)
 
 
+@pytest.mark.parametrize(
+    ("options", "winner"),
+    [
+        (["--metric=top@1:max"], ("Best", "good")),
+        (["--metric=top@1@val/loss:min"], ("Best", "good")),
+        (["--metric=val/loss@top@1:max"], ("Best", "good")),
+        (["--metric=top@1", "--metric=val/loss"], ("Best", "good")),
+        (["--metric=top@1", "--sort=top@1"], ("Lowest", "bad")),
+        (["--metric=top@1", "--sort=-top@1"], ("Highest", "good")),
+        (["--sort=-val/loss"], ("Highest", "bad")),
+        (["--metric=top@1"], None),
+    ],
+)
+def test_a_run_is_called_best_only_if_the_better_end_is_known(tmp_path, options, winner):
+    for name, accuracy in (("bad", 0.1), ("good", 0.9)):
+        with SummaryWriter(tmp_path / "runs" / name) as writer:
+            for step in range(3):
+                writer.add_scalar("top@1", accuracy, step)
+                writer.add_scalar("val/loss", 1 - accuracy, step)
+    page = report(tmp_path / "runs", *options, output=tmp_path / "report.html")
+    assert re.findall(r'class="winner">\n.*?>(\w+)</span> <a .*?>(\w+)<', page) == [winner] * bool(winner)
+    assert ("give --metric top@1:max" in page) == (winner is None)
+
+
 def test_errors_that_differ_in_a_number_are_both_shown(tmp_path):
     for number, code in enumerate((2, 700, 700)):
         with pytest.raises(OSError), vissl_tb.TensorboardHook(tmp_path / str(number)) as hook:

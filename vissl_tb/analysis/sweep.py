@@ -107,6 +107,10 @@ class Query:
     def sorting_metric(self) -> str | None:
         return None if self.sort is None else self._metric_named(self.sort.removeprefix("-"))
 
+    @property
+    def descends(self) -> bool:
+        return _descends(self.sort or "", self.sorting_metric or "")
+
     def select(self, experiments: Sequence[Experiment]) -> list[Experiment]:
         """Return those that meet all conditions, in order."""
         conditions = [self._condition(text, experiments) for text in self.where]
@@ -207,9 +211,12 @@ def _sorted(
 ) -> list[_Row]:
     """Sort upwards, but a `TAG:max` with the best first. A `-` before the column turns that round."""
     valued = [(_order(value_of(row)), row) for row in rows]
-    descends = column.startswith("-") != (split_metric(metric)[1] == "max")
-    valued.sort(key=lambda pair: pair[0], reverse=descends)
+    valued.sort(key=lambda pair: pair[0], reverse=_descends(column, metric))
     return [row for _, row in sorted(valued, key=lambda pair: pair[0][0] == _MISSING)]
+
+
+def _descends(column: str, metric: str) -> bool:
+    return column.startswith("-") != (split_metric(metric)[1] == "max")
 
 
 _NUMBER, _TEXT, _MISSING = range(3)

@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from vissl_tb.analysis.experiments import Experiment, differing_keys, hparam_text, split_metric
+from vissl_tb.analysis.experiments import (
+    Experiment,
+    differing_keys,
+    hparam_text,
+    split_metric,
+    tags_in_metric,
+)
 from vissl_tb.analysis.jobs import Job
 from vissl_tb.analysis.runs import matches
 from vissl_tb.analysis.story import (
@@ -105,6 +111,7 @@ class Winner(NamedTuple):
     name: str
     result: str
     remarks: list[str]  # sentences on how far to trust it
+    title: str = "Best"  # or "Lowest" or "Highest", if `--sort` has asked for an order of its own
 
 
 def with_default_metrics(query: Query, experiments: Sequence[Experiment], patterns: Sequence[str]) -> Query:
@@ -119,8 +126,22 @@ def with_default_metrics(query: Query, experiments: Sequence[Experiment], patter
             break
         tells_apart = len({found.value for it in experiments if (found := it.metric(metric))}) > 1
         metrics += [metric] if tells_apart or len(experiments) == 1 or not metrics else []
-    can_rank = metrics and (query.metrics or is_loss(metrics[0]))
-    return replace(query, metrics=metrics, sort=query.sort or (metrics[0] if can_rank else None))
+    candidates = metrics if query.metrics else metrics[:1]
+    sort = query.sort or next(filter(None, (_deciding_metric(it, experiments) for it in candidates)), None)
+    metrics += [sort] if sort and not query.sort and sort not in metrics else []
+    return replace(query, metrics=metrics, sort=sort)
+
+
+def _deciding_metric(metric: str, experiments: Sequence[Experiment]) -> str | None:
+    """Return the metric that picks the best run for this one, or None if its better end is not known.
+
+    For `test/acc@val/loss:min` that is `val/loss:min`, which picks the run as it picks the step.
+    """
+    parts = (tags_in_metric(metric, it.curve_named) for it in experiments)
+    shown, chooser, statistic = next(filter(None, parts), ("", "", "last"))
+    if statistic != "last":
+        return f"{chooser}:{statistic}"
+    return metric if is_loss(shown) else None
 
 
 def metric_title(metric: str) -> str:
@@ -153,6 +174,9 @@ def winner_of(ranked: Sequence[Experiment], query: Query) -> Winner | None:
         winner.remarks.append(f"There is no such value for {counted(lacking, 'run')}.")
     if winner is not None and (going := sum(it.state in ("running", "queued", "signalled") for it in ranked)):
         winner.remarks.append(f"The order may change, with {counted(going, 'run')} still to finish.")
+    is_reversed = (query.sort or "").startswith("-")
+    if winner is not None and (is_reversed or _deciding_metric(metric, ranked) != metric):
+        return winner._replace(title="Highest" if query.descends else "Lowest")
     return winner
 
 
@@ -162,7 +186,7 @@ def _best_run(ranked: Sequence[Experiment], metric: str) -> Winner | None:
         return None
     remarks = [f"Next is {second.name}, with {it.value:.4g}." for it in [second.metric(metric)] if it]
     if (last := first.metric(split_metric(metric)[0])) is not None and last.step != best.step:
-        remarks.append(f"The winner's last value is {last.value:.4g}, at step {last.step}.")
+        remarks.append(f"Its last value is {last.value:.4g}, at step {last.step}.")
     if first.state != "finished":
         remarks.append(f"Its state is {first.state}.")
     remarks.append("This compares single runs. --across seed compares means.")

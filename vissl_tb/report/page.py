@@ -116,6 +116,10 @@ def render_report(
         overview.left_out.append(
             f"There is no chart of {counted(len(known) - len(tags), 'more tag')}. Choose tags with --tag."
         )
+    if query.sort is None and query.metrics and len(experiments) > 1:
+        overview.left_out.append(
+            f"No run is called the best. To rank them, give --metric {query.metrics[0]}:max, or :min."
+        )
     names = [it.name for it in experiments]
     context = {
         "title": title,
