@@ -253,3 +253,11 @@ def test_a_secret_is_masked_where_it_comes_before_its_name(project, queue, flags
     cli("launch", "job.yaml", *flags, ON_SLURM, "NOTE=login hunter2-is-a-secret")
     (record,) = project.glob("out/**/tb_logs/*/*")
     assert "login" in record.read_text() and "hunter2" not in f"{record} {record.read_text()}"
+
+
+def test_a_sweep_that_is_reached_through_a_link_is_the_same_sweep(project, queue):
+    words = [ON_SLURM, "SEED=0,1", "--", "true", "{SEED}", "--out={dir}/x"]
+    command(*SWEEP, *words)
+    (project / "link").symlink_to("out")
+    assert command(*SWEEP, "CHECKPOINT.DIR=link", *words).count("(job 1_") == 2
+    assert "another config" not in command(*SWEEP, "CHECKPOINT.DIR=link", *words)

@@ -68,11 +68,15 @@ class JobSpec:
 
     @cached_property
     def identity(self) -> str:
-        """Return a hash of what the job computes. Its resources and its credentials may change."""
+        """Return a hash of what the job computes. Its resources, credentials and folder may change.
+
+        Only the records in one folder are compared, and that may have moved, or be reached through a link.
+        """
         config = _masked_tree(self.cfg, without_credentials)
         config["SLURM"] = None
-        config["CHECKPOINT"] = {**(config.get("CHECKPOINT") or {}), "DIR": self.options.checkpoint_dir}
-        command = masked_words(self.command, without_credentials)
+        config["CHECKPOINT"] = {**(config.get("CHECKPOINT") or {}), "DIR": None}
+        words = [word.replace(self.options.checkpoint_dir, "{dir}") for word in self.command]
+        command = masked_words(words, without_credentials)
         return short_hash(json.dumps([config, command], sort_keys=True))
 
     def record_directory(self, job_id: str) -> Path:
