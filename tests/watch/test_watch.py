@@ -272,3 +272,11 @@ def test_a_watcher_that_fails_says_so(tmp_path, jobs, monkeypatch):
     monkeypatch.setattr(watcher_module.Watcher, "look", full_disk)
     command("watch", jobs, "--state", tmp_path / "state", "--command", f"cat > {tmp_path}/sent", code=2)
     assert "The watcher has failed" in json.loads((tmp_path / "sent").read_text())["message"]
+
+
+def test_a_folder_of_links_to_a_jobs_log_is_no_second_job(jobs, look):
+    train(jobs, "job", ending="raise")
+    (path,) = event_files(jobs / "tb_logs/job")
+    (jobs / "script").mkdir()
+    (jobs / "script" / path.name).symlink_to(path)
+    assert [kinds(look()), look()] == [[("job", "failed")], []]

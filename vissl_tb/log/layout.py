@@ -8,7 +8,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,14 +49,18 @@ def find_logs(root: Path, belongs: Callable[[str], bool] = is_event_file) -> lis
     """List every folder at or under `root` that has event files, but for those that only link to another."""
     found = {Path(folder): list(filter(belongs, names)) for folder, names in _walk(root)}
     logs = [folder for folder, names in found.items() if names]
-    linking = [log for log in logs if all((log / name).is_symlink() for name in found[log])]
-    real = {log.resolve() for log in logs} if linking else set()
-    repeated = {
+    linking = {log: found[log] for log in logs if all((log / name).is_symlink() for name in found[log])}
+    return sorted(set(logs) - repeated_logs(linking, logs))
+
+
+def repeated_logs(linking: Mapping[Path, list[str]], logs: Iterable[str | Path]) -> set[Path]:
+    """Of some folders whose files are all links, return those that only lead to another of `logs`."""
+    real = {Path(log).resolve() for log in logs} if linking else set()
+    return {
         log
-        for log in linking
-        if all((log / it).resolve().parent in real - {log.resolve()} for it in found[log])
+        for log, names in linking.items()
+        if all((target := (log / it).resolve().parent) in real and target != log.resolve() for it in names)
     }
-    return sorted(set(logs) - repeated)
 
 
 def _walk(root: Path) -> Iterator[tuple[str, list[str]]]:

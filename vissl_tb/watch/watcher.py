@@ -14,6 +14,7 @@ from vissl_tb.analysis.verdicts import Process
 from vissl_tb.common.file_names import CSV_FOLDER
 from vissl_tb.common.reporting import WarningReporter, logger
 from vissl_tb.common.text import counted
+from vissl_tb.log.layout import repeated_logs
 from vissl_tb.log.read.attempts import LivenessChecker
 from vissl_tb.watch.delivery import Receiver, format_line
 from vissl_tb.watch.events import JobMemory, StateFile, WatchEvent, is_settled, news_of
@@ -59,14 +60,14 @@ class Scanner:
         def visit(folder: str) -> list[str]:
             with os.scandir(folder) as found:
                 entries = list(found)
-            files = [it.stat() for it in entries if belongs_to_a_job(it.name) and it.is_file()]
-            if files:
+            own = [it for it in entries if belongs_to_a_job(it.name) and it.is_file()]
+            if own and all(it.is_symlink() for it in own):
+                linking[Path(folder)] = [it.name for it in own]
+            if files := [it.stat() for it in own]:
                 signature = (
                     f"{len(files)} {sum(it.st_size for it in files)} {max(it.st_mtime_ns for it in files)}"
                 )
                 scan.signatures[folder] = signature
-                if folder not in known or known[folder].settled_as != signature:
-                    changed.append(folder)
             skipped = CSV_FOLDER if files else ""
             inner = [it for it in entries if it.name != skipped and it.is_dir()]
             return [it.path for it in inner if not it.is_symlink() or is_new_target(it.path)]
@@ -80,9 +81,20 @@ class Scanner:
         def read_stderr(folder: str) -> list[str]:
             return scan.jobs[folder].stderr_tail[:0]  # it may be on another mount, which may hang
 
-        changed: list[str] = []
+        def drop_repeats(_: str) -> list[str]:
+            for log in repeated_logs(linking, list(scan.signatures)):
+                del scan.signatures[str(log)]
+            return []
+
+        linking: dict[Path, list[str]] = {}  # as is the folder of a script under `run --checkpoint-dir`
         targets = [Path(os.path.realpath(folder)) for folder in folders]
         self._for_each([str(folder) for folder in folders], visit, scan)
+        self._for_each([str(self._base)] if linking else [], drop_repeats, scan)
+        changed = [
+            folder
+            for folder, signature in dict(scan.signatures).items()
+            if folder not in known or known[folder].settled_as != signature
+        ]
         self._for_each(sorted(changed, reverse=True), load, scan)
         self._for_each(_relatives(scan), load, scan)
         runs = dict(scan.runs)  # an abandoned thread may yet add to it
