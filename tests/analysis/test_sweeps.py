@@ -226,3 +226,31 @@ def test_keras_folders_are_one_experiment_and_versions_sort_by_number(tmp_path):
                 writer.add_scalar("loss", len(folder), step)
     rows = [line.split() for line in command("runs", tmp_path, "--metric=validation/loss").splitlines()[1:]]
     assert [row[0] for row in rows] == ["keras", "logs/version_2", "logs/version_10"] and "16" in rows[0]
+
+
+def test_diff_pairs_the_results_of_add_hparams_by_their_order(tmp_path):
+    for name, score in (("a", 2), ("same", 2), ("other", 3)):
+        with vissl_tb.open_writer(tmp_path / name, start_step=0) as writer:
+            writer.add_scalar("score", 1, 0)  # so the result gets a sub-run
+            writer.add_hparams({"out": name}, {"score": score})
+    assert "agree: 2 tags" in command("diff", tmp_path / "a", tmp_path / "same")
+    shown = command("diff", tmp_path / "a", tmp_path / "other", code=1)
+    assert "hparams-1: score at step 0: 2.0 in A, 3.0 in B" in shown
+
+
+def test_folders_from_a_shells_star_count_each_experiment_once(tmp_path, warned):
+    write(tmp_path / "job", {"lr": 1}, [1])
+    (path,) = tmp_path.glob("job/tb_logs/*/*tfevents*")
+    for name in ("script", "submitit", "empty"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "script" / path.name).symlink_to(path)
+    assert len(json.loads(command("runs", *sorted(tmp_path.iterdir()), "--json"))) == 1
+    assert [it.endswith("empty") and "submitit" not in it for it in warned()] == [True]
+    assert "no event file" in command("runs", tmp_path / "empty", tmp_path / "submitit", code=2)
+
+
+def test_a_group_is_named_once_by_an_override_that_the_script_repeats(tmp_path):
+    for rate, seed in ((1, 0), (1, 1), (2, 0)):
+        write(tmp_path / f"{rate}{seed}", {"LR": rate, "lr": rate, "SEED": seed, "seed": seed}, [1])
+    groups = json.loads(command("runs", tmp_path, "--across=seed", "--json"))
+    assert [it["group"] for it in groups] == [{"LR": 1}, {"LR": 2}]

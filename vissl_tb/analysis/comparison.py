@@ -10,6 +10,7 @@ from typing import NamedTuple
 from vissl_tb.analysis.point_store import PointStore, point_store
 from vissl_tb.analysis.runs import matches
 from vissl_tb.analysis.segments import Segment
+from vissl_tb.common.file_names import HPARAMS_SUB_RUN
 
 MAY_DIFFER = ("Speed/*", "Memory/*", "Job/*", "System/*")
 _POINTS_AT_ONCE = 1000
@@ -45,7 +46,7 @@ def compare(
     *sides: Mapping[str, Sequence[Segment]], ignore: Sequence[str] = (), rtol: float = 0.0
 ) -> Comparison:
     """Compare two experiments' runs, by their names, in little memory. Timings and the like are left out."""
-    comparison = Comparison()
+    comparison, sides = Comparison(), tuple(map(_with_numbered_calls, sides))
     for name in sorted({name for side in sides for name in side}):
         with point_store(lambda tag: not matches(tag, (*MAY_DIFFER, *ignore))) as store:
             for number, side in enumerate(sides):
@@ -54,6 +55,17 @@ def compare(
             _compare_runs(store, name, rtol, comparison)
     comparison.differences.sort(key=lambda difference: difference[:2])
     return comparison
+
+
+def _with_numbered_calls(runs: Mapping[str, Sequence[Segment]]) -> dict[str, Sequence[Segment]]:
+    """Name the sub-runs of `add_hparams` by their order, as their own names hash the hyperparameters."""
+
+    def logged_at(name: str) -> float:
+        return min((it.first_time for it in runs[name][0].run.overview.summaries.values()), default=0.0)
+
+    calls = sorted(filter(HPARAMS_SUB_RUN.search, runs), key=logged_at)
+    names = {name: HPARAMS_SUB_RUN.sub(f"hparams-{number}", name) for number, name in enumerate(calls, 1)}
+    return {names.get(name, name): segments for name, segments in runs.items()}
 
 
 def _compare_runs(store: PointStore, name: str, rtol: float, comparison: Comparison) -> None:

@@ -220,7 +220,7 @@ def experiments_under(
     read, and of all.
     """
     base, checker, runs = common_folder(folders), LivenessChecker(), []
-    logs = {os.path.realpath(log): log for folder in folders for log in logs_under(folder, belongs_to_a_job)}
+    logs = {os.path.realpath(log): log for log in logs_under(*folders, belongs=belongs_to_a_job)}
     for done, log in enumerate(logs.values()):
         on_progress(done, len(logs))
         try:

@@ -18,6 +18,7 @@ from vissl_tb.common.file_names import (
     COPIED_EVENT_FILE,
     LAUNCHED_NAME,
     LOGS_FOLDER,
+    SUBMITIT_FOLDER,
     SUBMITTED_NAME,
     is_event_file,
 )
@@ -25,7 +26,14 @@ from vissl_tb.common.reporting import InputError, logger
 from vissl_tb.common.secrets import masked_value
 from vissl_tb.common.text import what_there_is
 from vissl_tb.log.format.notes import AlertNote, masked_alert
-from vissl_tb.log.layout import FolderRecords, Submission, event_files, find_logs, read_submission
+from vissl_tb.log.layout import (
+    FolderRecords,
+    Submission,
+    event_files,
+    find_logs,
+    read_submission,
+    repeated_logs,
+)
 from vissl_tb.log.read.attempts import (
     AttemptInfo,
     Liveness,
@@ -104,11 +112,21 @@ def logs_nearby(under: Path) -> list[Path]:
     return found
 
 
-def logs_under(folder: Path, belongs: Callable[[str], bool] = is_event_file) -> list[Path]:
-    logs = find_logs(folder, belongs)
-    if not logs:
-        raise InputError(f"there is no event file under {folder}")
-    return logs
+def logs_under(*folders: Path, belongs: Callable[[str], bool] = is_event_file) -> list[Path]:
+    """List the logs under some folders. One with none, as a shell's `*` may give, only costs a warning."""
+    found = {folder: find_logs(folder, belongs) for folder in folders}
+    empty = ", ".join(str(it) for it, logs in found.items() if not logs and it.name != SUBMITIT_FOLDER)
+    if not any(found.values()):
+        raise InputError(f"there is no event file under {empty or folders[0]}")
+    if empty:
+        logger.warning("vissl_tb: skipping what has no event file: %s", empty)
+    logs = list(dict.fromkeys(log for logs in found.values() for log in logs))
+    files = {log: event_files(log) for log in logs if len(folders) > 1}  # one may link into another
+    linking = {
+        log: [it.name for it in own] for log, own in files.items() if own and all(map(Path.is_symlink, own))
+    }
+    repeated = repeated_logs(linking, logs)
+    return [log for log in logs if log not in repeated]
 
 
 def is_logs_folder(folder: Path) -> bool:

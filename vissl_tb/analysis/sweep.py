@@ -137,7 +137,10 @@ class Query:
             differing_keys((it.hparams for it in experiments), ignoring_names=True) if self.across else []
         )
         ignored = [key for key in differing if any(_is_alias(key, it, experiments) for it in self.across)]
-        keys = [*self.group_by, *(key for key in differing if key not in (*ignored, *self.group_by))]
+        keys = list(self.group_by)
+        for key in (it for it in differing if it not in ignored):
+            if not any(_is_alias(key, it, experiments) for it in keys):
+                keys.append(key)
         by_text: dict[tuple[str, ...], Group] = {}
         for experiment in experiments:
             values = {key: experiment.hparams.get(key) for key in keys}

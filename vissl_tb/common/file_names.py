@@ -50,6 +50,7 @@ SORTED_VIEW = re.compile(r"(?P<prefix>.*)\.sorted-(?P<parts>\d{9})-(?P<revision>
 LAST_CHECKPOINT_NAME = "last_checkpoint"
 BRANCHES_FOLDER = "branches"
 SUBMITIT_FOLDER = "submitit"
+HPARAMS_SUB_RUN = re.compile(r"hparams-[0-9a-f]{10}-\d+$")  # as `hparams_sub_run` names it
 REQUEUE_COUNT_NAME = "{}_requeues"
 FILE_STORE_NAME = ".{}.vissl_tb"  # beside the file of a process group's `FileStore`
 TABLE_PART = ".{table}.{token}.part"  # one rank's rows of a `SampleTable`
