@@ -4,13 +4,10 @@ A folder inside an earlier one, as `add_scalars` makes, is a sub-run of that one
 every other folder gets a run in the job's log. `docs/unchanged-scripts.md` says which.
 """
 
-import itertools
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from difflib import SequenceMatcher
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -25,26 +22,10 @@ from vissl_tb.injection import CHECKPOINT_DIR_VARIABLE
 from vissl_tb.log.format.notes import Process, StartNote
 from vissl_tb.log.layout import FolderRecord, FolderRecords, event_files, safe_names
 from vissl_tb.log.read.attempts import Liveness, LivenessChecker, is_alive
+from vissl_tb.log.read.folder_matching import Candidate, continued_run, names_for
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.index import load_index
-from vissl_tb.log.read.resume import PATIENCE_POINTS, AtPoints, NewSteps, plan_resume
-
-_WORD = re.compile(r"\d+|[^\W\d_]+")
-
-
-class Candidate(NamedTuple):
-    """A run that was cut short and has no living writer. `histories` has it under "", and its sub-runs."""
-
-    record: FolderRecord
-    histories: dict[str, History]
-
-    @property
-    def was_closed(self) -> bool:
-        return self.histories[""].attempts[-1].closed_cleanly
-
-    @property
-    def processes(self) -> set[Process]:
-        return {attempt.process for attempt in self.histories[""].attempts}
+from vissl_tb.log.read.resume import NewSteps
 
 
 def load_candidate(log: Path, record: FolderRecord, own: StartNote) -> Candidate | None:
@@ -63,61 +44,6 @@ def load_candidate(log: Path, record: FolderRecord, own: StartNote) -> Candidate
     names = [name for name in index.overview.sub_runs if (run / name).is_dir() and not history.tags]
     sub_runs = {name: History.of(run / name, load_index(run / name).overview) for name in names}
     return Candidate(record, {"": history, **sub_runs})
-
-
-def continued_run(
-    folder: Path, new: Mapping[str, NewSteps], candidates: list[Candidate], *, is_final: bool
-) -> Candidate | bool:
-    """Return the run that these points go on with, False if there is none, or True if more are needed."""
-    has_patience = not is_final and all(
-        len(it) < PATIENCE_POINTS for run in new.values() for it in run.values()
-    )
-    # Folds and trials that take turns begin at the same step, as a run that starts over does.
-    may_start_over = not any(candidate.was_closed for candidate in candidates)
-    for candidate in sorted(candidates, key=lambda it: _rank(it, folder)):
-        for history, steps in _shared_parts(candidate, new):
-            has_patience = False
-            if candidate.was_closed and all(it[0] <= history.tags[tag].lowest for tag, it in steps.items()):
-                continue  # it is the next fold or trial
-            plan = plan_resume(AtPoints(steps, is_final), history)
-            if plan is None and not is_final and not _is_too_long(steps):
-                return True
-            if plan is None or plan.start_step is None or _leaves_a_gap(history, steps):
-                continue
-            if may_start_over if plan.starts_over else bool(history.dense) or not candidate.was_closed:
-                return candidate
-    # A run that was killed before its first point is anybody's.
-    empty = (it for it in candidates if not any(history.tags for history in it.histories.values()))
-    return bool(has_patience and candidates) or next(empty, False)
-
-
-def _shared_parts(candidate: Candidate, new: Mapping[str, NewSteps]) -> Iterator[tuple[History, NewSteps]]:
-    for name, history in candidate.histories.items():
-        if steps := {tag: it for tag, it in new.get(name, {}).items() if tag in history.tags}:
-            yield history, steps
-
-
-def _is_too_long(new: NewSteps) -> bool:
-    return any(len(steps) > 100 for steps in new.values())
-
-
-def _leaves_a_gap(history: History, new: NewSteps) -> bool:
-    tags = {tag: history.dense[tag] for tag in new.keys() & history.dense.keys()}
-    return any(new[tag][0] > old.highest + 2 * old.usual_stride for tag, old in tags.items())
-
-
-def _rank(candidate: Candidate, folder: Path) -> tuple[float, ...]:
-    """Sort the run whose path is most alike first, and of equals the one that the latest process left open.
-
-    A number counts as a whole, since `version_20` is no more like `version_2` than like `version_19`.
-    """
-    old, last = candidate.record.folder, candidate.histories[""].attempts[-1]
-    same_parts = sum(one == other for one, other in zip(Path(old).parts, folder.parts, strict=False))
-    likeness = SequenceMatcher(
-        None, _WORD.findall(old), _WORD.findall(os.fspath(folder)), autojunk=False
-    ).ratio()
-    has_no_curve = not any(history.dense for history in candidate.histories.values())
-    return -same_parts, -likeness, has_no_curve, -(last.process_started_at or 0), candidate.was_closed
 
 
 class ScriptFolder:
@@ -220,17 +146,11 @@ class ScriptFolder:
         raise AssertionError("the names never end")
 
     def _names(self) -> Iterator[str]:
-        """Yield names for a new run: the job's own, and then ever more of the path's end."""
-        parts = [it if safe_names([it]) else path_component(it) for it in self.path.parts[1:]] or ["root"]
-        others = [Path(record.folder).parts for record in self._records()]
-        if self.key == self.log or not _folders.keys() - {self.path}:
-            yield from [""] if not (self.log / parts[-1]).is_dir() else []
-        taken = {record.run for record in self._records()}
-        for count in range(1, len(parts) + 1):
-            is_telling = all(other[-count:] != self.path.parts[-count:] for other in others)
-            if is_telling and not (count > 1 and parts[-count] in taken):  # or it would be inside that run
-                yield "/".join(parts[-count:])
-        yield from (f"{parts[-1]}-{number}" for number in itertools.count(2))
+        """Yield names for a new run. The job's first folder gets the job's own."""
+        is_first = self.key == self.log or not _folders.keys() - {self.path}
+        if is_first and not (self.log / _inner_name(self.path, self.path.parent)).is_dir():
+            yield ""
+        yield from names_for(self.path, self._records())
 
 
 class Destination(NamedTuple):
