@@ -19,7 +19,12 @@ from typing import NamedTuple
 import torch.utils.tensorboard
 
 import vissl_tb
+from vissl_tb.analysis.curves import CurveReaders
+from vissl_tb.analysis.experiments import experiments_under
+from vissl_tb.analysis.segments import segments_of
+from vissl_tb.common.file_names import LAUNCHED_NAME
 from vissl_tb.injection import swap_variables
+from vissl_tb.log.layout import Submission, write_submission
 from vissl_tb.patches import patch
 
 from support.children import Child, die
@@ -88,9 +93,9 @@ def lanes_of(rng, kind, stamp):
     return [training(rng, f"log{stamp}", "", closes_each_epoch=kind == "writer for each epoch")]
 
 
-def random_script(seed):
+def random_script(seed, ways=WAYS):
     rng, values = random.Random(seed), itertools.count(1)
-    script = Script(rng.choice(KINDS), rng.choice(WAYS))
+    script = Script(rng.choice(KINDS), rng.choice(ways))
     stamp = "-{}" if script.way == "run --checkpoint-dir" and rng.random() < 0.7 else ""
     lanes = lanes_of(rng, script.kind, stamp)
     starts = [0] * len(lanes)
@@ -121,10 +126,10 @@ def random_script(seed):
     return script
 
 
-def run_process(root, script, number, lanes, is_killed, siblings=0):
+def run_process(root, script, number, lanes, is_killed, siblings=0, job_id="job"):
     logging.disable(logging.WARNING)
     sys.stderr, writer_class = io.StringIO(), vissl_tb.SummaryWriter
-    os.environ.update(VISSL_TB_JOB_ID="job")
+    os.environ.update(VISSL_TB_JOB_ID=job_id)
     if script.way != "import":
         os.environ.update(swap_variables(root if "checkpoint" in script.way else None))
         patch(torch.utils.tensorboard.writer)
@@ -168,21 +173,48 @@ def visible(root):
     return {run: (curves(run), vissl_tb.read_scalars(run)) for run in sorted(runs)}
 
 
-def check(root, seed):
-    """Run one script, assert the invariant, and return whether its curves are also exact."""
-    script = random_script(seed)
+def play_attempts(root, script, job_id_of=lambda number: "job"):
+    """Run the script, and return the points that survive, by folder and tag."""
     root.mkdir()
     for number, (lanes, is_killed) in enumerate(script.attempts):
         processes = [[lane] for lane in lanes] if script.kind == "siblings" else [lanes]
-        children = [
-            Child(run_process, root, script, number, it, is_killed, len(processes) - 1) for it in processes
-        ]
-        for child in children:
+        rest = (is_killed, len(processes) - 1, job_id_of(number))
+        for child in [Child(run_process, root, script, number, it, *rest) for it in processes]:
             child.result(-9 * is_killed)
-    runs, expected = visible(root), defaultdict(list)
+    expected = defaultdict(list)
     for point in script.surviving:
         expected[point.folder, point.tag].append((point.step, point.value))
     assert expected
+    return expected
+
+
+def check_resubmitted(root, seed):
+    """Do what `check` does with a new job for each attempt, and judge the curves that our commands join."""
+    script = random_script(seed, WAYS[-1:])
+    expected, what = play_attempts(root, script, str), f"resubmitted script {seed} ({script.kind})"
+    trainings = 1 + sum(is_killed for _, is_killed in script.attempts)
+    logs = [log for number in range(trainings) if (log := root / "tb_logs" / str(number)).is_dir()]
+    for earlier, log in itertools.pairwise(logs if seed % 2 else ()):  # as a sweep's `launch` records it
+        write_submission(log, Submission(follows=earlier.name), LAUNCHED_NAME)
+    readers = CurveReaders(lambda tag: True)
+    joined = [
+        (tag, list(zip(column.steps, column.values, strict=True)))
+        for experiment in experiments_under(root / "tb_logs", asks_slurm=False)
+        for runs in experiment.runs.values()
+        for tag, column in readers.joined(segments_of(runs)).items()
+    ]
+    seen = {point for _, curve in joined for point in curve}
+    lost = [it for it in script.surviving if (it.step, it.value) not in seen]
+    assert not lost, f"{what} has lost {lost[:3]}"
+    inexact = [key for key, curve in expected.items() if (key[1], curve) not in joined]
+    assert not (script.is_plain and inexact), f"{what} is not exact in {inexact}"
+    return not inexact
+
+
+def check(root, seed):
+    """Run one script, assert the invariant, and return whether its curves are also exact."""
+    script = random_script(seed)
+    expected, runs = play_attempts(root, script), visible(root)
     what = f"script {seed} ({script.kind}, {script.way})"
     seen = {point for python, _ in runs.values() for curve in python.values() for point in curve}
     lost = [it for it in script.surviving if (it.step, it.value) not in seen]

@@ -193,6 +193,9 @@ def run_scripts(seeds, root):
     for count, seed in enumerate(seeds, 1):
         exact += random_scripts.check(root / f"script-{seed}", seed)
         shutil.rmtree(root / f"script-{seed}")
+        if seed % 5 == 0:
+            random_scripts.check_resubmitted(root / f"jobs-{seed}", seed)
+            shutil.rmtree(root / f"jobs-{seed}")
         if count % 500 == 0 or count == len(seeds):
             print(f"{count} scripts have lost no point, and {exact} are exact", flush=True)
 

@@ -21,6 +21,7 @@ from functools import cached_property
 from pathlib import Path
 
 from vissl_tb.analysis.jobs import Job, ask_scheduler, jobs_of
+from vissl_tb.analysis.run_paths import paths_across_jobs
 from vissl_tb.analysis.runs import (
     Hparams,
     Role,
@@ -98,13 +99,12 @@ class Experiment:
             for path, runs in self.parent.runs.items():
                 found[path] = [run for run in runs if run not in earlier and run.role is not Role.HPARAMS]
         inherited = {path: len(runs) for path, runs in found.items()}
-        for job, root in [
-            *((it, it.main.log) for it in self.jobs),
-            *((it, it.main.log.parent) for it in self.helpers),
-        ]:
+        counted = [[run for run in job.runs if run.is_counted] for job in self.jobs]
+        for run, path in paths_across_jobs(counted).items():
+            found[path].append(run)
+        for job in self.helpers:
             for run in (it for it in job.runs if it.is_counted):
-                path = os.path.relpath(run.log, root).removeprefix("../")
-                found["" if path == os.curdir else path].append(run)
+                found[os.path.relpath(run.log, job.main.log.parent).removeprefix("../")].append(run)
         return {path: runs for path, runs in found.items() if len(runs) > inherited.get(path, 0)}
 
     @cached_property

@@ -1,7 +1,7 @@
 """Any script keeps each point that it has not abandoned, and a plain resume is exact."""
 
 import pytest
-from random_scripts import check
+from random_scripts import check, check_resubmitted
 
 
 @pytest.mark.parametrize(
@@ -28,3 +28,9 @@ def test_each_surviving_point_can_be_seen(tmp_path, first):
 )
 def test_scripts_that_need_a_rule_of_their_own(tmp_path, seed):
     check(tmp_path / "script", seed)  # it asserts that no point is lost
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [range(10), (41, 124, 141, 181, 199, 228, 423)], ids=["any", "hard"])
+def test_the_jobs_of_a_resubmitted_script_are_joined_with_no_loss(tmp_path, seeds):
+    assert any([check_resubmitted(tmp_path / str(seed), seed) for seed in seeds])

@@ -21,7 +21,7 @@ _WORD = re.compile(r"\d+|[^\W\d_]+")
 
 
 class Candidate(NamedTuple):
-    """A run that was cut short and has no living writer. `histories` has it under "", and its sub-runs."""
+    """A run that a new folder may go on with. `histories` has it under "", and its sub-runs."""
 
     record: FolderRecord
     histories: dict[str, History]
@@ -31,8 +31,18 @@ class Candidate(NamedTuple):
         return self.histories[""].attempts[-1].closed_cleanly
 
     @property
+    def was_cut_short(self) -> bool:
+        history = self.histories[""]
+        return history.was_cut_short(history.attempts[-1].process)
+
+    @property
     def processes(self) -> set[Process]:
         return {attempt.process for attempt in self.histories[""].attempts}
+
+    def parts_shared_with(self, folder: Path) -> int:
+        return sum(
+            one == other for one, other in zip(Path(self.record.folder).parts, folder.parts, strict=False)
+        )
 
 
 def continued_run(
@@ -44,7 +54,7 @@ def continued_run(
     )
     # Folds and trials that take turns begin at the same step, as a run that starts over does.
     may_start_over = not any(candidate.was_closed for candidate in candidates)
-    for candidate in sorted(candidates, key=lambda it: _rank(it, folder)):
+    for candidate in sorted(candidates, key=lambda it: rank(it, folder)):
         for history, steps in _shared_parts(candidate, new):
             has_patience = False
             if candidate.was_closed and all(it[0] <= history.tags[tag].lowest for tag, it in steps.items()):
@@ -76,18 +86,23 @@ def _leaves_a_gap(history: History, new: NewSteps) -> bool:
     return any(new[tag][0] > old.highest + 2 * old.usual_stride for tag, old in tags.items())
 
 
-def _rank(candidate: Candidate, folder: Path) -> tuple[float, ...]:
+def rank(candidate: Candidate, folder: Path) -> tuple[float, ...]:
     """Sort the run whose path is most alike first, and of equals the one that the latest process left open.
 
     A number counts as a whole, since `version_20` is no more like `version_2` than like `version_19`.
     """
     old, last = candidate.record.folder, candidate.histories[""].attempts[-1]
-    same_parts = sum(one == other for one, other in zip(Path(old).parts, folder.parts, strict=False))
     likeness = SequenceMatcher(
         None, _WORD.findall(old), _WORD.findall(os.fspath(folder)), autojunk=False
     ).ratio()
     has_no_curve = not any(history.dense for history in candidate.histories.values())
-    return -same_parts, -likeness, has_no_curve, -(last.process_started_at or 0), candidate.was_closed
+    return (
+        -candidate.parts_shared_with(folder),
+        -likeness,
+        has_no_curve,
+        -(last.process_started_at or 0),
+        candidate.was_closed,
+    )
 
 
 def names_for(folder: Path, records: Sequence[FolderRecord]) -> Iterator[str]:

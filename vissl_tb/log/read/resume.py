@@ -89,19 +89,26 @@ def rewind_to_step(step: int, history: History) -> Rewind:
     return Rewind(by_tag={tag: it for tag, it in plan.replaceable.items() if it >= step} | plan.rewinds)
 
 
+def first_steps(history: History) -> NewSteps:
+    """Return the steps with which each of a log's tags began, as far as its summary tells."""
+    return {
+        tag: range(it.lowest, it.highest + 1, it.usual_stride)[:PATIENCE_POINTS]
+        for tag, it in history.tags.items()
+    }
+
+
 def redone_by(later: History, history: History) -> Rewind:
     """Return what a later job with a log of its own has redone of this one."""
-    new = {tag: range(it.lowest, it.highest + 1, it.usual_stride) for tag, it in later.tags.items()}
+    new = first_steps(later)
     named = [it.start_step for it in later.attempts if it.start_step is not None and not it.means_to_train]
     if named and not later.attempts[0].foreign:
         rewinds = dict(rewind_to_step(min(named), history).by_tag)
     else:
-        plan = _plan_at_points(
-            AtPoints({tag: it[:PATIENCE_POINTS] for tag, it in new.items()}, True), history
-        )
-        rewinds = (
-            dict.fromkeys(plan.tags, LOWEST) if plan and plan.starts_over else plan.rewinds if plan else {}
-        )
+        plan = _plan_at_points(AtPoints(new, True), history)
+        rewinds = plan.rewinds if plan else {}
+        if plan and plan.starts_over:  # with no archive here, another process's tags must stay
+            writers = set(map(history.writer_of, new.keys() & history.tags.keys()))
+            rewinds = {tag: LOWEST for tag in plan.tags if history.writer_of(tag) in writers}
     # A tag that the plan does not know of, as in a sub-run by epochs, goes on from its first new point.
     shared = new.keys() & history.tags.keys()
     firsts = {
