@@ -60,6 +60,8 @@ def has_evidence_of_health(process, state):
         return state not in ("DEADLINE", "NODE_FAIL", "PREEMPTED", "TIMEOUT")
     if process in (Process.RETURNED, Process.FELL_SHORT):
         return state not in BAD_ENDS
+    if process is Process.CLOSED:
+        return state in (*ACTIVE, "COMPLETED")
     return (process, state) == (Process.EXITED, "COMPLETED") or (
         process is Process.UNSTARTED and state in ACTIVE
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import vissl_tb
 from vissl_tb.common.file_names import LAUNCHED_NAME
 from vissl_tb.launching.sweep import jobs_to_launch, split_values
 from vissl_tb.log.layout import read_submission
@@ -261,3 +262,46 @@ def test_a_sweep_that_is_reached_through_a_link_is_the_same_sweep(project, queue
     (project / "link").symlink_to("out")
     assert command(*SWEEP, "CHECKPOINT.DIR=link", *words).count("(job 1_") == 2
     assert "another config" not in command(*SWEEP, "CHECKPOINT.DIR=link", *words)
+
+
+SEARCH = """\
+import os, sys, time
+from pathlib import Path
+from tensorboardX import SummaryWriter
+from tensorboardX.summary import hparams
+
+out, kill_at = Path(sys.argv[1]), tuple(map(int, sys.argv[2].split("-")))
+out.mkdir(parents=True, exist_ok=True)
+for trial in range(3):
+    saved = out / f"saved-{trial}"
+    if (start := int(saved.read_text()) if saved.exists() else 0) == 30:
+        continue
+    writer = None
+    for step in range(start, 30):
+        if (trial, step) == kill_at and not (out / "killed").exists():
+            (out / "killed").touch()
+            writer and writer.flush()
+            os.kill(os.getpid(), 9)
+        if writer is None:
+            writer = SummaryWriter(f"{out}/{os.getpid()}/trial{trial}")
+            writer.file_writer.add_summary(hparams({"trial": trial}, {})[1])
+        writer.add_scalar("loss", 100 * trial + step, step)
+        if step % 10 == 9:
+            saved.write_text(str(step + 1))
+    writer.close()
+"""
+
+
+@pytest.mark.slow
+def test_a_search_that_is_killed_in_a_later_trial_goes_on_with_one_experiment_for_each(project):
+    write(project, {"search.py": SEARCH})
+    words = [*SWEEP, "NOTE=1-15,1-0", "--", sys.executable, "search.py", "{dir}", "{NOTE}"]
+    cli(*words, code=1)
+    assert cli(*words).stdout.count("submitted as") == 2
+    assert command(*words).count("is finished") == 2
+    for folder in project.glob("out/NOTE*"):
+        frame = vissl_tb.read_dataframe(folder)
+        curves = [(set(it["hparams/trial"]), list(it.value)) for _, it in frame.groupby("experiment")]
+        expected = [({trial}, [100 * trial + step for step in range(30)]) for trial in range(3)]
+        assert sorted(curves, key=lambda it: it[1]) == expected
+    command("runs", "out", "--check")

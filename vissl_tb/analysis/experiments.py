@@ -268,7 +268,10 @@ def jobs_with_id(job_id: str, under: Path) -> list[Job]:
 
 
 def jobs_in(log_of: Callable[[str], Path]) -> list[Job]:
-    """Return the jobs that log where `log_of(job id)` says, oldest first, each named by its folder."""
+    """Return the jobs that log where `log_of(job id)` says, oldest first, each named by its folder.
+
+    A search counts as one job, whose state is that of its latest trial.
+    """
     one, other = log_of("1").parts, log_of("2").parts
     pattern = os.path.join(
         *(glob.escape(part) if part == same else "*" for part, same in zip(one, other, strict=True))
@@ -279,7 +282,7 @@ def jobs_in(log_of: Callable[[str], Path]) -> list[Job]:
             load_run(log, run_name(log, folder.parent), checker)
             for log in find_logs(folder, belongs_to_a_job)
         ]
-        jobs += [job for job in jobs_of(runs) if job.main.log == folder]
+        jobs += [job for job in jobs_of(runs, splits_trials=False) if job.main.log == folder]
     return sorted(jobs, key=lambda job: job.main.launch.submitted_at if job.main.launch else job.began)
 
 
@@ -287,8 +290,14 @@ def assemble(runs: Sequence[Run], *, stitch: bool = False) -> list[Experiment]:
     """Arrange loaded runs into experiments, in the order of their names."""
     jobs = sorted(jobs_of(runs), key=lambda job: job.began)
     families: defaultdict[tuple[Path, str], list[Job]] = defaultdict(list)
+    of_trials: dict[tuple[Path, str], tuple[Path, str]] = {}  # their families, by folder and hyperparameters
     for job in jobs:
-        families[_family_of(job, stitch=stitch)].append(job)
+        family = _family_of(job, stitch=stitch)
+        if job.main.role is Role.MAIN and (hparams := job.main.overview.hparams_json):
+            # A search that is submitted again may go on with a trial under another name, or as its main run.
+            family = of_trials.get((family[0], hparams), family)
+            of_trials |= {(family[0], hparams): family} if family[1] else {}
+        families[family].append(job)
     experiments = []
     for (folder, branch), members in families.items():
         linked = _linked(members, stitch=stitch)
@@ -333,6 +342,8 @@ def _linked(jobs: list[Job], *, stitch: bool) -> list[Experiment]:
         named = [by_id[it.resumed_from] for it in job.main.overview.attempts[:1] if it.resumed_from in by_id]
         ended_last = sorted(experiments[-32:], key=lambda it: -it.job.last_seen)
         resubmitted = by_id.get(job.main.launch.follows) if job.main.launch else None
+        if resubmitted is not None and _is_next_trial(resubmitted.job, job):
+            resubmitted.job.has_next_trial, resubmitted = True, None
         earlier = resubmitted or next(
             (it for it in [*named, *ended_last] if stitch or _goes_on(it.job, job, is_named=it in named)),
             None,
@@ -351,6 +362,13 @@ def _linked(jobs: list[Job], *, stitch: bool) -> list[Experiment]:
         else:
             own.helpers.append(job)
     return experiments
+
+
+def _is_next_trial(earlier: Job, job: Job) -> bool:
+    """Return whether a job has other hyperparameters than a run that was complete when its search ended."""
+    last = earlier.main.deciding
+    is_complete = last is not None and last.closed_cleanly and not last.has_process_finished
+    return is_complete and bool(differing_keys([earlier.main.hparams, job.main.hparams], ignoring_names=True))
 
 
 def _only_evaluates(job: Job) -> bool:

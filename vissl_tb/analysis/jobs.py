@@ -43,6 +43,8 @@ class Job:
     runs: list[Run]
     slurm: list[SlurmRecord] = field(default_factory=list)  # oldest first
     resumed_by: "Job | None" = None  # the later job that went on from this one
+    has_next_trial: bool = False  # its search went on, so the end of its process says nothing about it
+    first_trial: Run | None = None  # of the search that this trial has ended; that holds the launch's record
 
     @property
     def main(self) -> Run:
@@ -106,6 +108,8 @@ class Job:
             return self._process_before_start()
         if attempt is None or run.overview.attempts[-1].foreign:
             return Process.UNKNOWN
+        if self.has_next_trial and attempt.closed_cleanly and attempt.max_steps is None:
+            return Process.COMPLETED
         if any(run.alerts_of(it, "failure") for it in run.living):
             return Process.RAISED
         if self.living:
@@ -122,13 +126,16 @@ class Job:
             )
         if cause or run.alerts_of(attempt, "failure"):
             return Process.RAISED
-        if self.main.outcome == "error":  # a command has failed, though not in the process that logged
+        launch, outcome = self._launched.launch, self._launched.outcome
+        if outcome == "error":  # a command has failed, though not in the process that logged
             return Process.RAISED
-        has_succeeded = self.main.outcome == "success"
+        has_succeeded = outcome == "success"
         if not (attempt.ended or has_succeeded):
             return Process.KILLED
         if attempt.is_early_stop or attempt.has_reached_max_steps(run.overview.end):
             return Process.COMPLETED
+        if launch and launch.result and not (has_succeeded or attempt.has_process_finished):
+            return Process.ALIVE if self._is_running_here() else Process.CLOSED
         if attempt.at_exit and not has_succeeded:
             return Process.EXITED
         return Process.RETURNED if attempt.max_steps is None else Process.FELL_SHORT
@@ -237,15 +244,23 @@ class Job:
         return quiet_sec > limit and all(it.is_plain for it in self.living)
 
     def _process_before_start(self) -> Process:
-        submission, outcome = self.main.submission, self.main.outcome
-        assert submission is not None
-        if outcome in ("success", "error"):
+        if outcome := self.main.outcome:
             return Process.RETURNED if outcome == "success" else Process.DIED_UNOPENED
-        is_local = not submission.scheduler and submission.host == socket.gethostname()
-        if is_local and re.fullmatch(r"\d{1,9}", submission.job_id):  # that is its controller's process id
-            controller = process_status(int(submission.job_id))
-            return Process.DIED_UNOPENED if controller is None or controller.has_ended else Process.UNSTARTED
-        return Process.UNSTARTED
+        return Process.DIED_UNOPENED if self._is_running_here() is False else Process.UNSTARTED
+
+    @property
+    def _launched(self) -> Run:
+        return self.first_trial or self.main
+
+    def _is_running_here(self) -> bool | None:
+        """Return whether a job that was launched on this machine still runs, or None for any other job."""
+        launch = self._launched.launch
+        if launch is None or launch.scheduler or launch.host != socket.gethostname():
+            return None
+        if not re.fullmatch(r"\d{1,9}", launch.job_id):  # that is its controller's process id
+            return None
+        controller = process_status(int(launch.job_id))
+        return controller is not None and not controller.has_ended
 
 
 def ask_scheduler(jobs: Sequence[Job], *, about_all: bool = False, max_age_sec: float = 0.0) -> None:
@@ -323,11 +338,11 @@ def _has_outlasted(attempt: AttemptInfo, earlier: list[AttemptInfo]) -> bool:
     )
 
 
-def jobs_of(runs: Sequence[Run]) -> list[Job]:
-    """Set each run's role. A run that is a part of no other is the first of a job."""
+def jobs_of(runs: Sequence[Run], *, splits_trials: bool = True) -> list[Job]:
+    """Set each run's role. A run that is a part of no other is the first of a job, and so may be a trial."""
     by_folder = {run.log.absolute(): run for run in runs}
     outer_of = {run: _outer(folder, by_folder) for folder, run in by_folder.items()}
-    trials = _trials(outer_of)
+    trials = _trials(outer_of) if splits_trials else set()
     jobs: dict[Run, Job] = {}
     # Outer runs come first, and Keras's `train` before its `validation`.
     for folder in sorted(by_folder, key=lambda it: (len(it.parts), it.name not in _TRAINING_FOLDERS, it)):
@@ -339,6 +354,15 @@ def jobs_of(runs: Sequence[Run]) -> list[Job]:
         else:
             jobs[run] = jobs[outer]
             jobs[run].runs.append(run)
+    searches: defaultdict[Job, list[Job]] = defaultdict(list)
+    for run in trials:
+        if (outer := outer_of[run]) is not None and jobs[run].main is run:
+            searches[jobs[outer]].append(jobs[run])
+    for first, others in searches.items():
+        *earlier, last = sorted([first, *others], key=lambda job: job.began)
+        last.first_trial = first.main
+        for job in earlier:
+            job.has_next_trial = True
     return list(dict.fromkeys(jobs.values()))
 
 

@@ -23,6 +23,7 @@ class Process(Enum):
     RETURNED = auto()  # it came to its end with no error, and has no `max_steps`
     FELL_SHORT = auto()  # the same, but short of `max_steps`
     EXITED = auto()  # it ended with an exit code that we could not see, and its log open
+    CLOSED = auto()  # it was launched and has closed its log, as between two folds, but has left no result
     INTERRUPTED = auto()  # by Ctrl-C
     SIGNALLED = auto()
     RAISED = auto()
@@ -44,6 +45,7 @@ _BY_PROCESS = {  # where the scheduler adds nothing
     Process.RETURNED: Verdict("finished", False),
     Process.FELL_SHORT: Verdict("stopped", False),
     Process.EXITED: Verdict("exited", True),
+    Process.CLOSED: Verdict("killed", True),
     Process.INTERRUPTED: Verdict("signalled", False),
     Process.SIGNALLED: Verdict("signalled", True),
     Process.RAISED: Verdict("failed", True),
@@ -51,7 +53,7 @@ _BY_PROCESS = {  # where the scheduler adds nothing
 }
 _SPEAKS_FOR_ITSELF = (Process.UNKNOWN, Process.ALIVE, Process.STALLED, Process.COMPLETED)
 _UNOPENED = (Process.UNSTARTED, Process.DIED_UNOPENED)
-_CLOSED_CLEANLY = (Process.RETURNED, Process.FELL_SHORT, Process.EXITED)
+_CLOSED_CLEANLY = (Process.RETURNED, Process.FELL_SHORT, Process.EXITED, Process.CLOSED)
 _QUEUED = Verdict("queued", False)
 
 
@@ -80,11 +82,13 @@ def _with_the_scheduler(process: Process, standing: Standing) -> Verdict | None:
             return Verdict("blocked", True)
         case Standing.ACTIVE if process is Process.UNSTARTED:
             return _QUEUED
-        case Standing.NO_ANSWER if process is Process.UNSTARTED:
+        case Standing.ACTIVE if process is Process.CLOSED:
+            return Verdict("running", False)
+        case Standing.NO_ANSWER if process in (Process.UNSTARTED, Process.CLOSED):
             return Verdict("unknown", True)
-        case Standing.COMPLETED if process is Process.EXITED:
+        case Standing.COMPLETED if process in (Process.EXITED, Process.CLOSED):
             return Verdict("finished", False)
-        case Standing.STEP_COMPLETED if process in (Process.EXITED, Process.KILLED):
+        case Standing.STEP_COMPLETED if process in (Process.EXITED, Process.CLOSED, Process.KILLED):
             return Verdict("finished", False)
         case Standing.CUT_OFF if process in _CLOSED_CLEANLY:  # the script has a signal handler of its own
             return Verdict("signalled", True)

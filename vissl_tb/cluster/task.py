@@ -118,9 +118,8 @@ class Task:
         received = outlive_child(child.send_signal if under_local_executor() else lambda number: None)
         code = child.wait()
         code = 128 - code if code < 0 else code  # as a shell gives it
-        if code == 128 + signal.SIGUSR2 and received == {
-            signal.SIGUSR2
-        }:  # the time limit's warning killed it
+        is_ended_by_time_warning = code == 128 + signal.SIGUSR2 and received == {signal.SIGUSR2}
+        if is_ended_by_time_warning:
             _requeue_unguarded(os.getpid(), signal.SIGUSR2, None)
         if code and (received or code > 128):
             raise SystemExit(code)

@@ -198,7 +198,7 @@ def _wait_for_unended(spec: JobSpec, jobs: Sequence[Job], *, multirun: bool) -> 
         which = f"job {launch.job_id}" + ("" if is_twin else ", with another config,")
         if record is not None and record.state == NO_ANSWER:
             return Decision(False, f"SLURM does not say whether {which} is still there", True)
-        if job.living or job.state in ("queued", "blocked"):
+        if job.living or job.state in ("queued", "blocked", "running"):
             return Decision(False, f"{which} is {job.state}")
         if record is not None and not is_final(job.slurm):
             return Decision(False, f"{which} is still in SLURM's queue")

@@ -20,7 +20,7 @@ from vissl_tb.common.typed_json import from_json, to_json
 from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.read.attempts import DEAD_AFTER_SEC, numbers_of
 
-_CUT_SHORT = (Process.KILLED, Process.SIGNALLED)
+_CUT_SHORT = (Process.KILLED, Process.SIGNALLED, Process.CLOSED)
 
 
 @dataclass
@@ -163,7 +163,7 @@ def news_of(job: Job, told: JobMemory, grace_sec: float, *, is_first_look: bool)
 def is_settled(job: Job, told: JobMemory) -> bool:
     """Return whether nothing more can be told of a job until its files change."""
     is_with_slurm = bool(job.slurm) and not is_final(job.slurm)
-    is_undecided = job.process is Process.UNSTARTED and job.state in ("queued", "unknown")
+    is_undecided = job.state in ("queued", "running", "unknown") and job.process is not Process.UNKNOWN
     return not (job.living or is_with_slurm or is_undecided or told.suspect_since is not None)
 
 
