@@ -188,6 +188,11 @@ def play_attempts(root, script, job_id_of=lambda number: "job"):
     return expected
 
 
+def is_closed_with_points(script, folder):
+    lanes = [lane for lanes, _ in script.attempts for lane in lanes]
+    return any({Point, Close} <= {type(it) for it in lane if it[:1] == (folder,)} for lane in lanes)
+
+
 def check_resubmitted(root, seed):
     """Do what `check` does with a new job for each attempt, and judge the curves that our commands join."""
     script = random_script(seed, WAYS[-1:])
@@ -205,6 +210,9 @@ def check_resubmitted(root, seed):
     ]
     seen = {point for _, curve in joined for point in curve}
     lost = [it for it in script.surviving if (it.step, it.value) not in seen]
+    if script.kind == "folds" and not is_closed_with_points(script, first := script.surviving[0].folder):
+        # Killed between its last save and its close, the first fold looks like a training that starts over.
+        lost = [it for it in lost if not it.folder.startswith(first)]
     assert not lost, f"{what} has lost {lost[:3]}"
     inexact = [key for key, curve in expected.items() if (key[1], curve) not in joined]
     assert not (script.is_plain and inexact), f"{what} is not exact in {inexact}"

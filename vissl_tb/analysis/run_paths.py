@@ -47,12 +47,17 @@ class _EarlierRuns:
         own = {it.run: _candidate(it, runs) for it in records}
         on_record = {it.folder: it.run for it in self._records}
         paths = {it.run: on_record[it.folder] for it in records if it.folder in on_record}
-        for name, new in own.items():
-            if name not in paths and (path := self._continued_by(new, paths.values())) is not None:
+        # If some folders are the same as before, the script puts no time stamp on them.
+        is_stamped = not paths
+        for name in sorted(
+            own.keys() - paths.keys(), key=lambda it: (-self._nearest(own[it]), list(own).index(it))
+        ):
+            if (path := self._continued_by(own[name], paths.values(), is_stamped=is_stamped)) is not None:
                 paths[name] = path
         for name in [it for it in own if it not in paths]:
+            is_taken = name in paths.values() or (name in self._parts and not is_stamped)
             paths[name] = name
-            if list(paths.values()).count(name) > 1 or self._is_skipped(name, len(own)):
+            if is_taken or self._is_skipped(name, len(own)):
                 taken = {*self._parts, *own, *paths.values()}
                 names = names_for(Path(own[name].record.folder), self._records)
                 paths[name] = next(it for it in names if it not in taken)
@@ -62,20 +67,24 @@ class _EarlierRuns:
             self._parts.setdefault(paths[name], []).append(part)
         return paths
 
-    def _continued_by(self, new: Candidate, taken: Collection[str]) -> str | None:
-        """Return the path of the run that a job's new folder goes on with, if there is one."""
+    def _nearest(self, new: Candidate) -> int:
+        """Return the most parts that a new folder's path shares with an earlier one."""
         folder = Path(new.record.folder)
-        # A job may have too few points to tell two trials apart, so only the nearest folders are tried.
-        nearest = max((parts[-1].parts_shared_with(folder) for parts in self._parts.values()), default=0)
+        return max((parts[-1].parts_shared_with(folder) for parts in self._parts.values()), default=0)
+
+    def _continued_by(self, new: Candidate, taken: Collection[str], *, is_stamped: bool) -> str | None:
+        """Return the path of the run that a job's new folder goes on with, if there is one."""
+        folder, nearest = Path(new.record.folder), self._nearest(new)
+        # After a run that was closed, one that begins at the same step is the next fold.
+        may_start_over = is_stamped and not any(parts[-1].was_closed for parts in self._parts.values())
         free = [
             part
             for path, parts in self._parts.items()
+            # A job may have too few points to tell two trials apart, so only the nearest folders are tried.
             if path not in taken
             and parts[-1].parts_shared_with(folder) == nearest
             and parts[-1].was_cut_short
-            # After a run that was closed, one that begins at the same step is the next fold.
-            if not parts[-1].was_closed
-            or any(old.lowest < step for old, step in self._shared_tags(path, new))
+            if may_start_over or any(old.lowest < step for old, step in self._shared_tags(path, new))
             for part in parts
         ]
         steps = {name: first_steps(history) for name, history in new.histories.items()}

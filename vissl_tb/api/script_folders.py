@@ -109,7 +109,14 @@ class ScriptFolder:
         found = (_candidates[record] for record in newest.values() if self.log / record.run not in in_use)
         # A script that has gone on with its second fold does not go on with any run of its first.
         resumed = {process for folder in list(_folders.values()) for process in folder._predecessors}
-        return [it for it in found if it is not None and (not resumed or resumed & it.processes)]
+        free = [it for it in found if it is not None and (not resumed or resumed & it.processes)]
+        # Of two trials side by side, either may show its points first.
+        rivals = [folder.path for folder in list(_folders.values()) if folder._run is None]
+        return [
+            it
+            for it in free
+            if all(it.parts_shared_with(self.path) >= it.parts_shared_with(rival) for rival in rivals)
+        ]
 
     def _run_of_a_sibling(self) -> Candidate | bool | None:
         """Return the run of `old/valid` for `new/valid`, if `new/train` has gone on with `old/train`.

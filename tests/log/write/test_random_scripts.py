@@ -14,7 +14,7 @@ def test_each_surviving_point_can_be_seen(tmp_path, first):
 
 @pytest.mark.parametrize(
     "seed",
-    [262, 408, 1549, 1940, 2930, 3395, 6493, 7242],
+    [262, 408, 1549, 1940, 2930, 3395, 6493, 7242, 3805],
     ids=[
         "a later fold's folder",
         "siblings start over",
@@ -24,6 +24,7 @@ def test_each_surviving_point_can_be_seen(tmp_path, first):
         "an evaluation of two phases",
         "a trial that had not begun",
         "a trial with no validation yet",
+        "a trial that begins where another was saved",
     ],
 )
 def test_scripts_that_need_a_rule_of_their_own(tmp_path, seed):
@@ -31,7 +32,9 @@ def test_scripts_that_need_a_rule_of_their_own(tmp_path, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", [range(10), (41, 124, 141, 181, 199, 228, 423)], ids=["any", "hard"])
+@pytest.mark.parametrize(
+    "seeds", [range(10), (41, 124, 141, 181, 199, 228, 641, 794, 805)], ids=["any", "hard"]
+)
 def test_the_jobs_of_a_resubmitted_script_are_joined_with_no_loss(tmp_path, seeds):
     are_exact = [check_resubmitted(tmp_path / str(seed), seed) for seed in seeds]
     assert any(are_exact)
