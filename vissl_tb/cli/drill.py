@@ -6,8 +6,7 @@ import click
 
 from vissl_tb.cli.common import ignore_option, rtol_option
 from vissl_tb.cluster.signals import treat_term_as_ctrl_c
-from vissl_tb.drill.procedure import Drill, DrillFailure
-from vissl_tb.drill.targets import Command, ConfiguredJob
+from vissl_tb.drill.procedure import Command, ConfiguredJob, Drill, DrillFailure
 
 
 class _WithCommand(click.Command):
