@@ -387,7 +387,7 @@ def test_a_gather_uses_the_device_that_its_group_is_bound_to(monkeypatch):
     monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
     monkeypatch.setattr(dist, "all_gather", note)
     group = SimpleNamespace(bound_device_id=torch.device("meta"), size=lambda: 2)
-    monkeypatch.setattr("vissl_tb.cluster.collectives.process_group", lambda: group)
+    monkeypatch.setattr("vissl_tb.training.gather.process_group", lambda: group)
     with pytest.raises(KeyError, match="meta"):
         gather_and_merge({"a": 1})
 

@@ -21,13 +21,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from vissl_tb.cluster.collectives import gather_results
 from vissl_tb.cluster.ranks import detect_ranks, is_primary_rank, process_group
 from vissl_tb.common.file_names import TABLE_PART
 from vissl_tb.common.files import replacing
 from vissl_tb.common.records import INT64_LIMIT
 from vissl_tb.common.text import csv_cell
 from vissl_tb.config.options import refuse_url
+from vissl_tb.training.gather import gather_results
 
 Row = tuple[int, bytes]
 _RUN_BYTES = 32 << 20
