@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from vissl_tb.common.file_names import SNAPSHOT_DIFF_NAME
 from vissl_tb.injection import boot_variables
 from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE
 from vissl_tb.launching import snapshot
@@ -48,6 +50,19 @@ def test_source_is_copied_once_and_the_rest_is_linked(tmp_path, has_git):
     assert (first.folder / "slurm-1.out").read_text() == "later"
     write(tmp_path, {"pkg/a.py": "edited"})
     assert take_snapshot(tmp_path, tmp_path / "store").folder != first.folder
+
+
+def test_json_is_copied_if_it_is_a_config(tmp_path):
+    configs = ["ds_config.json", "configs/vit/base.json", "pkg/model_configs/a.json", "pkg/config.json"]
+    others = ["results.json", "pkg/confusion.json", "out/checkpoint-5/config.json", "configs/labels.json"]
+    write(tmp_path, dict.fromkeys(["pkg/a.py", *configs[1:], *others], "{}"))
+    commit_all(tmp_path)
+    write(tmp_path, dict.fromkeys([*configs[:2], others[0]], "[]"))
+    os.truncate(tmp_path / "configs/labels.json", 2 << 20)
+    folder = take_snapshot(tmp_path, tmp_path / "store").folder
+    assert copied(folder) == sorted(["pkg/a.py", *configs])
+    changed = re.findall(r"^\+\+\+ b/(.*)", (folder / SNAPSHOT_DIFF_NAME).read_text(), re.MULTILINE)
+    assert changed == sorted(configs[:2])
 
 
 def test_a_data_set_is_not_walked_to_its_end(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ All else in the project is linked, so code that looks beside itself still finds 
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -28,6 +29,8 @@ SOURCE_SUFFIXES = (
     *(".yaml", ".yml", ".toml", ".cfg", ".ini", ".gin"),
 )
 MOST_FILES, MOST_BYTES = 20_000, 100 << 20
+_CONFIG_FOLDER = re.compile(r"(^|[/_-])(configs?|conf|cfg)(/|$)")
+_LARGEST_JSON_CONFIG = 1 << 20
 # A folder is taken for data once this many of its entries have shown no source file. One folder inside
 # it counts for a tenth of that at most, so that code beside a data set is found.
 _ENTRIES_OF_DATA = 5000
@@ -98,7 +101,8 @@ class _Scan:
             entries = sorted(listing, key=lambda entry: entry.name)
             names, seen = {entry.name for entry in entries}, len(entries)
             is_output = names & _MARKS_OF_NO_SOURCE or any(map(is_event_file, names))
-            if folder and is_output and not any(name.endswith(".py") for name in names):
+            has_code = any(name.endswith(".py") for name in names)
+            if folder and is_output and not has_code:
                 return seen
             for entry in (it for it in entries if it.name not in ("__pycache__", SNAPSHOT_DIFF_NAME)):
                 name = os.path.join(folder, entry.name)
@@ -106,7 +110,7 @@ class _Scan:
                     others.append(name)
                 elif entry.is_dir(follow_symlinks=False):
                     folders.append(name)
-                elif name.endswith(SOURCE_SUFFIXES) and entry.is_file():
+                elif _is_source(entry, folder, is_beside_code=has_code or not folder):
                     self._add(name, entry.stat().st_size)
                 else:
                     others.append(name)
@@ -139,6 +143,14 @@ class _Scan:
         )
 
 
+def _is_source(entry: os.DirEntry[str], folder: str, *, is_beside_code: bool) -> bool:
+    """Return whether to copy a file. JSON also holds data and results, so it must look like a config."""
+    if entry.name.endswith(".json"):
+        is_config = _CONFIG_FOLDER.search(folder) or (is_beside_code and "config" in entry.name)
+        return bool(is_config) and entry.is_file() and entry.stat().st_size <= _LARGEST_JSON_CONFIG
+    return entry.name.endswith(SOURCE_SUFFIXES) and entry.is_file()
+
+
 def _git_files(project: Path, *options: str) -> list[str]:
     """List files that git does not track."""
     listed = git(project, "ls-files", "-z", "--others", "--exclude-standard", *options)
@@ -148,6 +160,7 @@ def _git_files(project: Path, *options: str) -> list[str]:
 def _diff(project: Path, sources: Collection[str]) -> bytes:
     """Return a patch that turns the commit's source files into the project's, untracked ones included."""
     patterns = ["--", *(f"*{suffix}" for suffix in SOURCE_SUFFIXES)]
+    patterns += [f":(literal){name}" for name in sources if not name.endswith(SOURCE_SUFFIXES)]
     untracked = [os.fsencode(name) for name in _git_files(project, *patterns) if name in sources]
     with tempfile.TemporaryDirectory() as folder:
         index = os.path.join(folder, "index")  # a copy, so the user's stays as it is
