@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+import subprocess
 import sys
 
 import pytest
@@ -37,6 +38,7 @@ def leaky_job(folder, masks):
     with pytest.raises(OSError), vissl_tb.TensorboardHook(folder, csv=True) as hook:
         nested = {"api_key": f"{SECRET}4", "url": f"https://me:{SECRET}5@example.org/x"}
         hook.log_hparams({"logger": nested, "tokenizer": "gpt2", "eos_token": "</s>"})
+        hook.log_hparams({"secrets": {"wandb": f"{SECRET}9"}})
         hook.on_start(0)
         hook.on_step(0, {"loss": 1.0})
         hook.writer.add_hparams({"password": f"{SECRET}6"}, {"score": 1})
@@ -71,6 +73,13 @@ def test_a_secret_in_any_input_reaches_no_output(tmp_path, masks):
         [f"AZURE=BlobEndpoint=x;SharedAccessSignature=sv=1&sig={SECRET}"],
         ["--header", f"X-Api-Key {SECRET}"],
         ["--config", json.dumps({"hub": {"token": SECRET}})],
+        [f"HF_TOKEN_2={SECRET}"],
+        ["--config", json.dumps({"secrets": {"a": "b", "wandb": SECRET}})],
+        [f"api_keys=['a', '{SECRET}']"],
+        [repr(subprocess.CalledProcessError(1, ["hf", "login", "--token", SECRET]))],
+        ["-c", f"curl -u me:{SECRET} https://example.org"],
+        ["--request", json.dumps(json.dumps({"token": SECRET}))],
+        [f"-----BEGIN PRIVATE KEY-----\nabc\n{SECRET}\n-----END PRIVATE KEY-----"],
     ],
 )
 def test_each_kind_of_secret_is_masked_in_a_command_and_in_text(monkeypatch, words):
@@ -85,6 +94,7 @@ def test_ordinary_names_and_text_stay():
         ("pad_token", "<pad>"),
         ("sort_key", "loss"),
         ("use_auth", True),
+        ("special_token_2", "<a>"),
     ):
         assert masked_value(name, value) == value
     for text in (
@@ -92,12 +102,15 @@ def test_ordinary_names_and_text_stay():
         "Missing key(s) in state_dict",
         "s3://bucket/data",
         "the next token is x",
+        "['token', 'mask'] in python -u train.py",
     ):
         assert masked(text) == text
 
 
 @pytest.mark.timeout(60)
-@pytest.mark.parametrize("unit", ["a", "token", "token=", 'key="', "a://", "-key ", "hf_", "bearer "])
+@pytest.mark.parametrize(
+    "unit", ["a", "token", "token=", 'key="', "a://", "-key ", "hf_", "bearer ", "key={", "-u a"]
+)
 def test_a_megabyte_of_near_misses_is_masked(unit):
     assert len(masked(unit * (10**6 // len(unit)))) < 2 * 10**6
 

@@ -19,10 +19,12 @@ _T = TypeVar("_T")
 
 # A name counts if it ends in one of these words, so `--hf-token` does, and `max_tokens` does not.
 _WORD = (
-    r"(?:token|secret|passw(?:or)?d|passphrase|pwd|(?<![a-z])pass|key|(?:api|access|secret)[_-]?keys|"
+    r"(?:token|secrets?|passw(?:or)?ds?|passphrase|pwd|(?<![a-z])pass|key|(?:api|access|secret)[_-]?keys|"
     r"credentials?|auth|authorization|webhook|notify|signature|(?<![a-z])sig|connection[_-]?string|cookie)"
 )
 _NAME = re.compile(rf"{_WORD}$", re.IGNORECASE)
+_NUMBERING = r"(?:_\d{1,2})?"  # as in `HF_TOKEN_2`
+_SECRET_SECTION = re.compile(r"(?:^|[./])(?:secrets|credentials|passwords|api[_-]?keys)[./]", re.IGNORECASE)
 _HARMLESS_NAME = re.compile(
     r"(?:(?<![a-z])(?:[be]os|pad|unk|cls|sep|mask|stop|start|end|special|class|per|next|image)[_-]?token|"
     r"(?:sort|metric|monitor|label|text|image|input|output|target|data|loss|state|cache|group|primary)[_-]?key|"
@@ -32,12 +34,23 @@ _HARMLESS_NAME = re.compile(
 _ANY_KEY = re.compile(r"(?<!api)(?<!access)(?<!secret)(?<!private)key$", re.IGNORECASE)
 _USER_IN_URL = re.compile(r"://[^\s/@]{1,500}@")
 _SETTING = re.compile(r"true|false|none|null|\d{1,3}|", re.IGNORECASE)  # as in `--auth true`
-_ASSIGNMENT = re.compile(rf"""({_WORD})["']?(?:[ \t]{{0,8}}[=:][ \t]{{0,8}}|[ \t]{{1,8}})""", re.IGNORECASE)
+# After the name come `=`, `:` or a space, or a comma in a list of arguments, as `subprocess` prints one.
+_ASSIGNMENT = re.compile(
+    rf"""({_WORD}){_NUMBERING}(?:\\?["'])?(?:[ \t]{{0,8}}[=:][ \t]{{0,8}}|(?<=["']), |[ \t]{{1,8}})""",
+    re.IGNORECASE,
+)
 _VALUE = re.compile(
-    r"""(?:(?:bearer|basic|token) )?(?:"[^"\n]{0,4000}"|'[^'\n]{0,4000}'|\S+)""", re.IGNORECASE
+    r"""(?:(?:bearer|basic|token) )?"""
+    r"""(?:"[^"\n]{0,4000}"|'[^'\n]{0,4000}'|(?:\[[^\[\]\n]{0,4000}\]|\{[^{}\n]{0,4000}\})\S*|\S+)""",
+    re.IGNORECASE,
 )
 _LAST_WORD = re.compile(r"[\w.-]*$")
-_BEARER = re.compile(r"(bearer )[\w.~+/=-]{8,}", re.IGNORECASE)
+_AFTER_A_PREFIX = re.compile(
+    r"(bearer )[\w.~+/=-]{8,}|"
+    r"""((?<![\w-])-(?:u|-user)['", ]{1,4}[\w.@-]{1,100}:)[^\s'"]+|"""  # as curl takes a password
+    r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)[^-]+",
+    re.IGNORECASE,
+)
 _URL = re.compile(r"""(?<![a-z0-9+])([a-z0-9+]{1,20})://([^\s"'<>]+)""", re.IGNORECASE)
 # In any other scheme, such as `slack://` or `tgram://`, the whole address is the secret.
 _PLAIN_SCHEMES = re.compile(
@@ -54,7 +67,7 @@ def masked(text: str) -> str:
     _learn_own_secrets(os.getpid())
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    text = _BEARER.sub(rf"\1{MASK}", _KNOWN_TOKEN.sub(MASK, _URL.sub(_masked_url, text)))
+    text = _AFTER_A_PREFIX.sub(rf"\1\2\3{MASK}", _KNOWN_TOKEN.sub(MASK, _URL.sub(_masked_url, text)))
     parts, done = [], 0
     for match in _ASSIGNMENT.finditer(text):
         if match.start() >= done and _names_a_secret(match) and (value := _VALUE.match(text, match.end())):
@@ -68,7 +81,7 @@ def masked_value(name: str, value: _T) -> _T | str:
     """Mask the value of a hyperparameter, an option or a variable."""
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
     is_number = isinstance(value, int | float) and "pass" not in name.lower()
-    if not _is_secret_name(name):
+    if not (_is_secret_name(name) or _SECRET_SECTION.search(name)):
         return masked(value) if isinstance(value, str) else value
     if _SETTING.fullmatch(text) or is_number:
         return value
@@ -89,7 +102,7 @@ def without_credentials(name: str, value: _T) -> _T | str:
 
     `masked_value` also hides what merely may be one, such as a URL's query or the value of `DATASET_KEY`.
     """
-    if _is_secret_name(name) and not _ANY_KEY.search(re.sub("[_-]", "", name[-40:])):
+    if _is_secret_name(name) and not _ANY_KEY.search(re.sub(r"[_\d-]", "", name[-40:])):
         return masked_value(name, value)
     return _USER_IN_URL.sub("://", value) if isinstance(value, str) else value
 
@@ -114,7 +127,8 @@ def masked_words(words: Sequence[str], mask: Callable[[str, str], str]) -> list[
 
 
 def _is_secret_name(name: str) -> bool:
-    return bool(_NAME.search(name[-40:])) and not _HARMLESS_NAME.search(name[-40:])
+    end = re.sub(f"{_NUMBERING}$", "", name[-40:])
+    return bool(_NAME.search(end)) and not _HARMLESS_NAME.search(end)
 
 
 def _names_a_secret(match: "re.Match[str]") -> bool:

@@ -209,7 +209,7 @@ def learn_secrets(cfg: Mapping[Any, Any]) -> None:
 def _masked_tree(value: Any, mask: Callable[[str, Any], Any], name: str = "") -> Any:
     """Turn any config into plain values, and give each to `mask` with its name."""
     if isinstance(value, Mapping):
-        return {str(key): _masked_tree(child_of(value, key), mask, str(key)) for key in value}
+        return {str(key): _masked_tree(child_of(value, key), mask, f"{name}.{key}") for key in value}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [_masked_tree(item, mask, name) for item in value]
     return mask(name, value if type(value) in (bool, int, float, type(None)) else str(value))
