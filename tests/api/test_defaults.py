@@ -147,6 +147,22 @@ def test_the_rate_and_the_gradients_are_those_that_the_optimizer_used(tmp_path, 
     assert not optimizer._optimizer_step_pre_hooks
 
 
+def test_the_gradients_of_a_closure_are_those_of_its_own_step(tmp_path, log_dir):
+    model = torch.nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+
+    def closure():
+        optimizer.zero_grad()
+        model(torch.tensor([step + 1.0])).sum().backward()
+
+    with TensorboardHook(tmp_path, log_frequency=1, log_norms_every_n_iters=1) as hook:
+        hook.on_start(0, model=model, optimizer=optimizer)
+        for step in range(4):
+            optimizer.step(closure) if step % 2 else optimizer.step(closure=closure)
+            hook.on_step(step)
+    assert curves(log_dir)["Training/Gradient_norm"] == [(step, step + 1) for step in range(4)]
+
+
 def test_changed_hyperparameters_are_shown_with_their_step(started, tmp_path, warned):
     for rate, steps in ((0.1, range(10)), (0.001, range(10, 20))):
         with started(steps[0]) as hook:

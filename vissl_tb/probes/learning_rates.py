@@ -47,8 +47,10 @@ def rates_of(optimizer: Any) -> list[Any]:
     return rates
 
 
-def has_plain_gradients(optimizer: Any) -> bool:
-    return getattr(optimizer, "grad_scale", None) is None and _first_gradient(optimizer) is not None
+def has_final_gradients(optimizer: Any, closure: object) -> bool:
+    """Return whether a step will use the gradients as they are. A fused optimizer unscales them by itself."""
+    is_unscaled = getattr(optimizer, "grad_scale", None) is None
+    return is_unscaled and closure is None and _first_gradient(optimizer) is not None
 
 
 def _first_gradient(optimizer: Any) -> torch.Tensor | None:
@@ -63,7 +65,7 @@ class OptimizerWatch:
     scaler has skipped a step, it gets new ones.
     """
 
-    def __init__(self, optimizer: Any, before_step: Callable[[Any], None]) -> None:
+    def __init__(self, optimizer: Any, before_step: Callable[[Any, object], None]) -> None:
         self.is_settled = False
         self._optimizer, self._before_step = optimizer, before_step
         self._seen: weakref.ref[torch.Tensor] | None = None
@@ -76,11 +78,11 @@ class OptimizerWatch:
     def close(self) -> None:
         self._handle.remove()
 
-    def _pre_hook(self, optimizer: Any, args: object, kwargs: object) -> None:
+    def _pre_hook(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if is_compiling() or (gpu.is_built and gpu.is_capturing()):
             return
         if not self.is_settled:
             self.is_settled, seen = True, self._seen and self._seen()
             if seen is not None and seen is _first_gradient(optimizer):
-                self._before_step = lambda optimizer: None
-        self._before_step(optimizer)
+                self._before_step = lambda optimizer, closure: None
+        self._before_step(optimizer, args[1] if len(args) > 1 else kwargs.get("closure"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from vissl_tb.common.records import INT64_LIMIT, Scalars, Tags
 from vissl_tb.device.cuda import gpu
-from vissl_tb.probes.learning_rates import LearningRates, OptimizerWatch, has_plain_gradients, rates_of
+from vissl_tb.probes.learning_rates import LearningRates, OptimizerWatch, has_final_gradients, rates_of
 from vissl_tb.probes.model import Activations, Norms, ParameterHistograms
 from vissl_tb.probes.probe import Backward, Probe, ProbeContext, Step, TrainingSetup
 from vissl_tb.probes.sections import Section, Sections
@@ -74,16 +74,16 @@ class ProbeRunner:
         if backward.has_learning_rates and self._context.training.optimizer is not None:
             self.rates = rates_of(self._context.training.optimizer)
 
-    def _before_optimizer_step(self, optimizer: Any) -> None:
+    def _before_optimizer_step(self, optimizer: Any, closure: object) -> None:
         self.rates = rates_of(optimizer)
         status = self._context.status
         step = (self._context.training.start_step or 0) if status.step is None else status.step + 1
         if step < self.idle_until:
             return
-        # Only `on_step` can tell a step that jumps. A fused optimizer unscales the gradients by itself.
+        # Only `on_step` can tell a step that jumps.
         for every in self._gradient_periods:
             is_due = step % every == 0 and self.backward is None and status.step_size == 1
-            if is_due and has_plain_gradients(optimizer):
+            if is_due and has_final_gradients(optimizer, closure):
                 self.on_backward(Backward(step))
 
     def on_step(self, step: Step) -> None:
