@@ -143,6 +143,16 @@ def test_the_last_step_has_the_built_in_tags_too(started, log_dir):
         assert [step for step, _ in found[tag]] == [0, 10, 13]
 
 
+def test_the_last_step_has_its_statistics_and_totals_with_no_max_steps(started, log_dir):
+    for steps in (range(14), range(14, 22)):
+        with started(steps[0], log_frequency=10, aggregate=["max"], log_totals=True) as hook:
+            for step in steps:
+                hook.on_step(step, {"loss": 9.0 if step == 12 else 1.0}, batch_size=2)
+    found = curves(log_dir)
+    assert found["loss/max"] == [(0, 1), (10, 1), (13, 9), (20, 9), (21, 1)]
+    assert found["Training/Samples_seen"] == [(step, 2 * step + 2) for step, _ in found["loss"]]
+
+
 def test_a_bad_statistic_is_refused():
     with pytest.raises(ValueError, match="aggregate must be a list from mean, min, max"):
         vissl_tb.TensorboardHook(".", aggregate=["median"])

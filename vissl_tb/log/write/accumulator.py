@@ -89,6 +89,11 @@ class Accumulator:
         if found:
             yield Scalars(sums.step, self._wall_time, tuple(found), tuple(found.values()))
 
+    def last_tags(self) -> Iterator[Scalars]:
+        """Yield the tags of the step that has turned out to be the last. Call `note` first."""
+        self._has_due_tags = self._has_values and not self._is_written
+        yield from self.due_tags()
+
     def note(self) -> None:
         """Put the sums into the log, unless it has them. Call `due_tags` first."""
         if not self._is_noted:

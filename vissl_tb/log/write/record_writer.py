@@ -125,6 +125,8 @@ class RecordWriter:
         """Add what belongs at the very end of the attempt."""
         if self._accumulator is not None:
             self._accumulator.warn_if_unused()
+            if not stop.cause:  # the hook has then written its last step
+                self._add_all(self._accumulator.last_tags())
         self.main.settle(is_closing=True)
         self.main.add_note(stop)
         self._side_outputs.stop(replace(stop, last_step=None), deadline)
