@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import math
 import random
@@ -205,10 +206,19 @@ def test_compact_says_that_it_leaves_out_kerass_embeddings(tmp_path, warned):
 
 @pytest.mark.parametrize(
     ("condition", "text"),
-    [("lr", "must be a column"), ("lr<1", "opt/lr"), ("__import__('os')=1", "There are")],
+    [
+        ("lr", "must be a column"),
+        ("lr<1", "opt/lr"),
+        ("__import__('os')=1", "There are"),
+        ("seed=0,1", "is a number"),
+    ],
 )
 def test_a_bad_condition_names_what_there_is(sweep, condition, text):
     assert text in command("runs", *sweep, "--where", condition, code=2)
+
+
+def test_conditions_that_no_run_meets_are_told(sweep):
+    assert command("runs", *sweep, "--where", "seed>7") == "None of 4 runs meets the conditions.\n"
 
 
 def test_a_loop_of_links_and_a_looping_yaml_cost_a_warning(tmp_path, warned):
@@ -254,3 +264,13 @@ def test_a_group_is_named_once_by_an_override_that_the_script_repeats(tmp_path):
         write(tmp_path / f"{rate}{seed}", {"LR": rate, "lr": rate, "SEED": seed, "seed": seed}, [1])
     groups = json.loads(command("runs", tmp_path, "--across=seed", "--json"))
     assert [it["group"] for it in groups] == [{"LR": 1}, {"LR": 2}]
+
+
+def test_across_tells_a_runs_name_from_a_hyperparameter_that_looks_like_one(tmp_path):
+    for number, (name, rate, seed) in enumerate(itertools.product(("resnet", "vit"), (1, 2), (0, 1))):
+        names = {"dist_url": f"file:///{number}", "wandb": {"id": f"x{number}"}, "host": f"n{number // 5}"}
+        write(tmp_path / str(number), {"name": name, "lr": rate, "seed": seed, **names}, [1])
+    groups = json.loads(command("runs", tmp_path, "--across=seed", "--json"))
+    assert [(*it["group"].values(), len(it["runs"])) for it in groups] == [
+        (rate, name, 2) for rate in (1, 2) for name in ("resnet", "vit")
+    ]

@@ -409,11 +409,13 @@ def _goes_on(earlier: Job, job: Job, *, is_named: bool) -> bool:
     return have_same_hparams and (is_unfinished or (first is None and is_stopped))
 
 
-# These only tell one run from another.
+# As a rule, these only tell one run from another.
 _NAMING_KEY = re.compile(
-    r"(^|[_./-])(host(name)?|pid|port|time(stamp)?|date|(job|run|slurm|exp|experiment)_?(id|name)|"
-    r"(log(ging)?|out(put)?|save|work|ckpt|checkpoint|results?|run|exp|root)[_./]?(dir|folder|path))$|"
-    r"^(name|id|dir|out|output|resume|resume_from_checkpoint)$",
+    r"(^|[_./-])(host(name)?|pid|port|time(stamp)?|date|uuid|dist_url|master_addr|local_rank|"
+    r"(job|run|slurm|exp|experiment|trial|wandb)[_./]?(id|name)|"
+    r"(log(ging|s)?|out(put)?|save|work|ckpt|checkpoint|results?|run|exp|root|job|tb|tensorboard|cache|tmp)"
+    r"[_./]?(dir|folder|path))$|"
+    r"^(name|id|dir|out|output|resume|resume_from(_checkpoint)?|gpu|device)$",
     re.IGNORECASE,
 )
 

@@ -16,7 +16,7 @@ from vissl_tb.analysis.experiments import (
     split_metric,
     tags_in_metric,
 )
-from vissl_tb.analysis.runs import parse_value
+from vissl_tb.analysis.runs import Hparams, parse_value
 from vissl_tb.common.reporting import InputError
 from vissl_tb.common.text import json_number, natural_order, what_there_is
 from vissl_tb.log.format.entries import is_built_in, is_loss
@@ -133,13 +133,9 @@ class Query:
         for key in (*self.group_by, *self.across) if experiments else ():
             if key not in known:
                 raise InputError(f"no run has the hyperparameter {key!r}{what_there_is(key, known)}")
-        differing = (
-            differing_keys((it.hparams for it in experiments), ignoring_names=True) if self.across else []
-        )
-        ignored = [key for key in differing if any(_is_alias(key, it, experiments) for it in self.across)]
         keys = list(self.group_by)
-        for key in (it for it in differing if it not in ignored):
-            if not any(_is_alias(key, it, experiments) for it in keys):
+        for key in _swept_keys([it.hparams for it in experiments]) if self.across else ():
+            if not any(_is_alias(key, it, experiments) for it in (*self.across, *keys)):
                 keys.append(key)
         by_text: dict[tuple[str, ...], Group] = {}
         for experiment in experiments:
@@ -187,7 +183,10 @@ class Query:
                 f"--where {text!r} must be a column, one of {' '.join(_OPERATORS)} and a value, as in lr<0.01"
             )
         (column, _), compare = self._column(match[1], experiments), _OPERATORS.get(match[2], operator.eq)
-        wanted = parse_value(match[3])
+        wanted, values = parse_value(match[3]), [it for it in map(column, experiments) if it is not None]
+        is_word = isinstance(wanted, str) and wanted not in ("-", "None", "nan", "inf", "-inf")
+        if is_word and values and not any(isinstance(it, str) for it in values):
+            raise InputError(f"--where {text!r}: {match[1]} is a number, and {match[3]!r} is not")
 
         def holds(experiment: Experiment) -> bool:
             value = column(experiment)
@@ -229,6 +228,25 @@ def _order(value: Any) -> tuple[int, Any]:
     if isinstance(value, str):
         return _TEXT, natural_order(value)
     return (_MISSING, 0) if value is None or math.isnan(value) else (_NUMBER, value)
+
+
+def _swept_keys(all_hparams: Sequence[Hparams]) -> list[str]:
+    """Return the keys that differ, but for those that only name a run.
+
+    One that looks like a name counts if runs share its values, and it multiplies the combinations of the
+    others, as `name=resnet,vit` does.
+    """
+
+    def combinations(*keys: str) -> int:
+        return len({tuple(hparam_text(it.get(key)) for key in keys) for it in all_hparams})
+
+    swept = differing_keys(all_hparams, ignoring_names=True)
+    names = [it for it in differing_keys(all_hparams) if it not in swept]
+    shared = [it for it in names if combinations(it) < len(all_hparams)]
+    for key in sorted(shared, key=lambda it: (-combinations(*swept, it), combinations(it))):
+        if 2 * combinations(*swept, key) > 3 * combinations(*swept):  # some of a grid may not have run
+            swept.append(key)
+    return sorted(swept)
 
 
 def _is_alias(key: str, other: str, experiments: Sequence[Experiment]) -> bool:

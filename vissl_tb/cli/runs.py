@@ -29,7 +29,7 @@ from vissl_tb.analysis.tables import (
 from vissl_tb.cli.common import folders_argument, progress_bar, query_options
 from vissl_tb.cluster.slurm import REFRESH_SEC
 from vissl_tb.common.reporting import InputError
-from vissl_tb.common.text import natural_order
+from vissl_tb.common.text import counted, natural_order
 
 _WATCH_SEC = 5
 
@@ -68,7 +68,8 @@ def runs(folders: tuple[Path, ...], query: Query, watch: bool, check: bool, **op
             shown = "\n".join(view.lines(experiments))
         if watch:
             click.clear()
-        click.echo(shown)
+        is_empty = query.where and not (experiments or view.as_json)
+        click.echo(f"None of {counted(len(found), 'run')} meets the conditions." if is_empty else shown)
         if check and any(it.needs_attention for it in experiments):
             raise SystemExit(1)
         if not watch:
