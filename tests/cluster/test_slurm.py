@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 import time
 
@@ -267,13 +268,24 @@ def test_a_sweep_ends_on_pinned_code_after_preemptions_and_a_crash(slurm, tmp_pa
     ]
 
 
-def test_a_command_is_requeued_at_the_time_limits_warning(slurm, tmp_path):
-    script = 'echo "$RANK" >> starts; [ "$SLURM_RESTART_COUNT" ] || sleep 300'
-    write(make_project(tmp_path), {"job.sh": script})
-    launch = [*VISSL_TB, "launch", "job.yaml", "SLURM.USE_SLURM=true", "DISTRIBUTED.NUM_NODES=2"]
-    job = slurm.run(*launch, "--", "bash", "job.sh", cwd=tmp_path).stdout.split()[2]
+@pytest.mark.parametrize("event", ["time limit", "preemption with grace"])
+def test_a_command_is_requeued_though_another_rank_ends_first(slurm, tmp_path, event):
+    script = """\
+[ "$RANK" = 0 ] && trap 'sleep 3; touch saved; exit 143' TERM
+echo "$RANK" >> starts
+[ "$SLURM_RESTART_COUNT" ] || sleep 300
+"""
+    busy_controller = f'#!/bin/sh\nsleep 2\nexec {shutil.which("scontrol")} "$@"\n'
+    write(make_project(tmp_path), {"job.sh": script, "bin/scontrol": busy_controller})
+    (tmp_path / "bin/scontrol").chmod(0o755)
+    options = ["SLURM.USE_SLURM=true", "SLURM.PARTITION=grace", "DISTRIBUTED.NUM_NODES=2"]
+    launch = [*VISSL_TB, "launch", "job.yaml", *options, "--", "bash", "job.sh"]
+    job = slurm.run(
+        *launch, cwd=tmp_path, env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    ).stdout.split()[2]
     write(tmp_path, {"job.sh": "false"})
     wait_for(lambda: (tmp_path / "starts").exists() and len((tmp_path / "starts").read_text().split()) == 2)
-    slurm.run("scancel", "--signal=USR2", job)
+    slurm.run("scancel", "--signal=USR2", job) if event == "time limit" else slurm.preempt()
     slurm.wait_for_state(job, "COMPLETED")
     assert sorted((tmp_path / "starts").read_text().split()) == ["0", "0", "1", "1"]
+    assert (tmp_path / "saved").exists() == (event != "time limit")

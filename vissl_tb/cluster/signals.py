@@ -75,10 +75,14 @@ def treat_term_as_ctrl_c() -> None:
             signal.signal(number, signal.default_int_handler)
 
 
+def time_limit_warning() -> signal.Signals:
+    """Return the signal that submitit has SLURM send before a job's time limit."""
+    return signal.Signals["SIG" + (os.environ.get("SUBMITIT_PREEMPT_SIGNAL") or "USR2").removeprefix("SIG")]
+
+
 def set_up_launched_rank(on_time_limit_warning: Handler) -> None:
     """Replace submitit's handlers in a rank that `launch` has started."""
-    name = "SIG" + (os.environ.get("SUBMITIT_PREEMPT_SIGNAL") or "USR2").removeprefix("SIG")
-    signal.signal(signal.Signals[name], on_time_limit_warning)
+    signal.signal(time_limit_warning(), on_time_limit_warning)
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # it was inherited as ignored
     _lasting_filters.append(ChildSignalFilter([signal.SIGTERM]))  # for workers forked before any guard

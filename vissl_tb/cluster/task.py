@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -29,12 +30,13 @@ from vissl_tb.cluster.schedulers import (
     REQUEUE_COUNT_FILE_VARIABLE,
     under_local_executor,
 )
-from vissl_tb.cluster.signals import outlive_child, set_up_launched_rank, signal_behind
+from vissl_tb.cluster.signals import outlive_child, set_up_launched_rank, signal_behind, time_limit_warning
 from vissl_tb.common.file_names import REQUEUE_COUNT_NAME
 from vissl_tb.injection import boot_variables, swap_variables
 from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE, pin_imports, pinned
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below the range that the kernel hands out
+_WAIT_FOR_RANK_0_SEC, _POLL_SEC = 600, 0.1
 
 
 @dataclass(frozen=True)
@@ -118,9 +120,10 @@ class Task:
         received = outlive_child(child.send_signal if under_local_executor() else lambda number: None)
         code = child.wait()
         code = 128 - code if code < 0 else code  # as a shell gives it
-        is_ended_by_time_warning = code == 128 + signal.SIGUSR2 and received == {signal.SIGUSR2}
-        if is_ended_by_time_warning:
-            _requeue_unguarded(os.getpid(), signal.SIGUSR2, None)
+        is_warned = code == 128 + time_limit_warning() and signal.SIGTERM not in received
+        if is_warned or (code and signal.SIGTERM in received):
+            _prepare_for_requeue(env.global_rank, received, is_warned=is_warned)
+            raise SystemExit(code)
         if code and (received or code > 128):
             raise SystemExit(code)
         if code:
@@ -163,6 +166,22 @@ class Task:
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
         store = meet_at(host, port, env.global_rank, env.num_tasks, dist.default_pg_timeout)
         dist.init_process_group(backend, store=store, rank=env.global_rank, world_size=env.num_tasks)
+
+
+def _prepare_for_requeue(rank: int, received: set[int], *, is_warned: bool) -> None:
+    """Do what a guard would after the scheduler's signal has ended a command. Rank 0 tells the scheduler.
+
+    The first rank to exit ends the whole job. So the others wait for the TERM that this brings.
+    """
+    if rank and not under_local_executor():
+        received.discard(signal.SIGTERM)
+        deadline = time.monotonic() + _WAIT_FOR_RANK_0_SEC
+        while signal.SIGTERM not in received and time.monotonic() < deadline:
+            time.sleep(_POLL_SEC)
+    elif is_warned:
+        _requeue_unguarded(os.getpid(), time_limit_warning(), None)
+    elif (before_final_exit := detect_preemption().before_final_exit) is not None:
+        before_final_exit()
 
 
 def _with_pinned_file(word: str) -> str:
