@@ -75,7 +75,7 @@ $(HEAVY)/.installed: pyproject.toml constraints-heavy.txt
 	test -x $(HEAVY)/bin/pip || $(PYTHON) -m venv $(HEAVY)
 	$(HEAVY)/bin/pip install --quiet --constraint constraints-heavy.txt --editable '.[vissl,deepspeed]' \
 		pytest pytest-timeout mmengine stable-baselines3 transformers accelerate lightning tensorboardX optuna \
-		'ray[tune]' skrl tianshou
+		'ray[tune]' skrl tianshou pytorch-ignite
 	$(HEAVY)/bin/pip install --quiet --constraint constraints-heavy.txt --no-deps vissl classy-vision
 	touch $@
 

@@ -23,11 +23,15 @@ def train(subject, folder, *kill):
     return {tag: curve for tag, curve in vissl_tb.read_scalars(log).items() if not tag.endswith(TIMINGS)}
 
 
+def own_files(folder):
+    return [path for path in folder.rglob("*tfevents*") if not path.is_symlink()]
+
+
 def without(curve, step):
     return [point for point in curve if point[0] != step]
 
 
-@pytest.mark.parametrize("subject", ["mmengine", "sb3", "transformers"])
+@pytest.mark.parametrize("subject", ["accelerate", "ignite", "mmengine", "sb3", "transformers"])
 def test_a_killed_job_reads_like_an_unbroken_one(tmp_path, subject):
     unbroken, found = train(subject, tmp_path / "unbroken"), {}
     assert len(unbroken) >= 4
@@ -54,8 +58,9 @@ def test_a_killed_job_reads_like_an_unbroken_one(tmp_path, subject):
     with boards(tmp_path) as servers:
         for kill, resumed in found.items():
             log = f"{kill}/tb_logs/local"
-            files = [path for path in (tmp_path / kill).rglob("*tfevents*") if not path.is_symlink()]
-            assert [path.parent for path in files] == [tmp_path / log]
+            assert (
+                len(own_files(tmp_path / kill)) == len(own_files(tmp_path / "unbroken")) <= 2
+            )  # with hparams
             assert {tag: curves(tmp_path / log)[tag] for tag in resumed} == resumed
             for board in servers:
                 for tag, curve in resumed.items():

@@ -1,4 +1,4 @@
-"""real_code.py mmengine|sb3|transformers FOLDER [later|at_save]: real training code with its own logging.
+"""real_code.py SUBJECT FOLDER [later|at_save]: real training code with its own logging.
 
 Nothing here imports vissl_tb. The kill comes either well after a checkpoint, or 50 ms after it is whole.
 """
@@ -133,6 +133,57 @@ def transformers():
     )
     trainer = Trainer(Model(), arguments, train_dataset=rows, eval_dataset=rows, callbacks=[Killer()])
     trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
+
+
+def ignite():
+    from ignite.engine import Events, create_supervised_evaluator, create_supervised_trainer
+    from ignite.handlers import Checkpoint, DiskSaver, TensorboardLogger, global_step_from_engine
+    from ignite.handlers.tensorboard_logger import WeightsScalarHandler
+    from ignite.metrics import Accuracy
+
+    model, loader = torch.nn.Linear(4, 6), torch.utils.data.DataLoader(data(), batch_size=4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    trainer = create_supervised_trainer(model, optimizer, torch.nn.CrossEntropyLoss())
+    evaluator = create_supervised_evaluator(model, {"accuracy": Accuracy()})
+    parts = {"model": model, "optimizer": optimizer, "trainer": trainer}
+    for path in sorted(folder.glob("checkpoint*.pt"), key=os.path.getmtime)[-1:]:
+        Checkpoint.load_objects(parts, torch.load(path))
+    with TensorboardLogger(log_dir=str(folder / f"logs-{time.time()}")) as logger:
+        logger.attach_output_handler(trainer, Events.ITERATION_COMPLETED, "train", output_transform=float)
+        logger.attach_opt_params_handler(trainer, Events.ITERATION_STARTED, optimizer)
+        logger.attach(trainer, WeightsScalarHandler(model), Events.ITERATION_COMPLETED(every=5))
+        epoch = global_step_from_engine(trainer)
+        logger.attach_output_handler(evaluator, Events.COMPLETED, "val", "all", global_step_transform=epoch)
+        trainer.on(Events.EPOCH_COMPLETED)(lambda: evaluator.run(loader))
+        trainer.on(Events.EPOCH_COMPLETED(every=2))(Checkpoint(parts, DiskSaver(folder, require_empty=False)))
+        trainer.on(Events.EPOCH_COMPLETED)(lambda: die_if("at_save", trainer.state.epoch == 2))
+        trainer.on(Events.ITERATION_COMPLETED)(lambda: die_if("later", trainer.state.iteration == 37))
+        trainer.run(loader, max_epochs=6)
+
+
+def accelerate():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(log_with="tensorboard", project_dir=str(folder), cpu=True)
+    accelerator.init_trackers("project", config={"lr": 0.1})
+    model, (inputs, labels) = torch.nn.Linear(4, 6), data().tensors
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    saved = max((int(path.name[5:]) for path in folder.glob("step_*")), default=0)
+    if saved:
+        accelerator.load_state(folder / f"step_{saved}")
+    for step in range(saved + 1, 61):
+        optimizer.zero_grad()
+        accelerator.backward(loss := torch.nn.functional.cross_entropy(model(inputs), labels))
+        optimizer.step()
+        accelerator.log({"loss": loss.item(), "norm": model.weight.norm().item()}, step)
+        accelerator.log({"loss_by_tokens": loss.item()}, 4096 * step)
+        if step % 10 == 0:
+            accelerator.log({"val": loss.item()}, step // 10)
+        if step % 20 == 0:
+            accelerator.save_state(folder / f"step_{step}")
+        die_if("at_save", step == 20)
+        die_if("later", step == 37)
+    accelerator.end_training()
 
 
 globals()[subject]()
