@@ -49,15 +49,17 @@ class _EarlierRuns:
         paths = {it.run: on_record[it.folder] for it in records if it.folder in on_record}
         # If some folders are the same as before, the script puts no time stamp on them.
         is_stamped = not paths
-        for name in sorted(
-            own.keys() - paths.keys(), key=lambda it: (-self._nearest(own[it]), list(own).index(it))
-        ):
-            if (path := self._continued_by(own[name], paths.values(), is_stamped=is_stamped)) is not None:
+        unmatched = {name: it for name, it in own.items() if name not in paths}
+        nearest_to = {path: _nearest_folders(parts[-1], unmatched) for path, parts in self._parts.items()}
+        for name in sorted(unmatched, key=lambda it: -self._nearest(own[it])):
+            taken = {*paths.values(), *(path for path, names in nearest_to.items() if name not in names)}
+            if (path := self._continued_by(own[name], taken, is_stamped=is_stamped)) is not None:
                 paths[name] = path
         for name in [it for it in own if it not in paths]:
-            is_taken = name in paths.values() or (name in self._parts and not is_stamped)
+            is_taken = name in paths.values()
+            is_anothers = name in self._parts and not (is_stamped and name in nearest_to[name])
             paths[name] = name
-            if is_taken or self._is_skipped(name, len(own)):
+            if is_taken or is_anothers or self._is_skipped(name, len(own)):
                 taken = {*self._parts, *own, *paths.values()}
                 names = names_for(Path(own[name].record.folder), self._records)
                 paths[name] = next(it for it in names if it not in taken)
@@ -117,6 +119,13 @@ class _EarlierRuns:
             folder_count < len(self._parts) or (last.was_closed and last.was_cut_short)
             for last in self._parts.get(path, [])[-1:]
         )
+
+
+def _nearest_folders(earlier: Candidate, new: Mapping[str, Candidate]) -> set[str]:
+    """Return the names of those new runs whose folders share the most parts with an earlier run's."""
+    shared = {name: earlier.parts_shared_with(Path(it.record.folder)) for name, it in new.items()}
+    most = max(shared.values(), default=0)
+    return {name for name, count in shared.items() if count == most}
 
 
 def _candidate(record: FolderRecord, runs: Mapping[str, Run]) -> Candidate:
