@@ -100,6 +100,7 @@ def first_steps(history: History) -> NewSteps:
 def redone_by(later: History, history: History) -> Rewind:
     """Return what a later job with a log of its own has redone of this one."""
     new = first_steps(later)
+    shared = new.keys() & history.tags.keys()
     named = [it.start_step for it in later.attempts if it.start_step is not None and not it.means_to_train]
     if named and not later.attempts[0].foreign:
         rewinds = dict(rewind_to_step(min(named), history).by_tag)
@@ -107,10 +108,12 @@ def redone_by(later: History, history: History) -> Rewind:
         plan = _plan_at_points(AtPoints(new, True), history)
         rewinds = plan.rewinds if plan else {}
         if plan and plan.starts_over:  # with no archive here, another process's tags must stay
-            writers = set(map(history.writer_of, new.keys() & history.tags.keys()))
+            writers = set(map(history.writer_of, shared))
             rewinds = {tag: LOWEST for tag in plan.tags if history.writer_of(tag) in writers}
+            # The last point of the phase before may share its step, and so its time, with this one's first.
+            began = min(history.tags[tag].first_time for tag in shared)
+            rewinds = {tag: LOWEST for tag in rewinds if tag in new or history.tags[tag].last_time != began}
     # A tag that the plan does not know of, as in a sub-run by epochs, goes on from its first new point.
-    shared = new.keys() & history.tags.keys()
     firsts = {
         tag: new[tag][0] for tag in shared if history.tags[tag].lowest < new[tag][0] and len(new[tag]) > 1
     }
