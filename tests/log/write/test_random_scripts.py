@@ -1,7 +1,13 @@
 """Any script keeps each point that it has not abandoned, and a plain resume is exact."""
 
+from functools import partial
+
 import pytest
 from random_scripts import check, check_resubmitted
+
+import vissl_tb
+
+from support.children import die, until_killed
 
 
 @pytest.mark.parametrize(
@@ -38,3 +44,19 @@ def test_scripts_that_need_a_rule_of_their_own(tmp_path, seed):
 def test_the_jobs_of_a_resubmitted_script_are_joined_with_no_loss(tmp_path, seeds):
     are_exact = [check_resubmitted(tmp_path / str(seed), seed) for seed in seeds]
     assert any(are_exact)
+
+
+def test_a_process_that_starts_over_in_a_later_job_leaves_the_others_points(tmp_path):
+    def log_and_die(job, tag, steps):
+        writer = vissl_tb.SummaryWriter(tmp_path / "tb_logs" / job)
+        for step in steps:
+            writer.add_scalar(tag, 1.0, step)
+        writer.flush()
+        die()
+
+    # The first is so quick that the two do not seem to have run side by side.
+    for call in (("1", "b", range(4)), ("1", "a", range(12)), ("2", "b", range(20)), ("2", "a", [9])):
+        until_killed(partial(log_and_die, *call))
+    frame = vissl_tb.read_dataframe(tmp_path)
+    assert frame["experiment"].nunique() == 1
+    assert set(frame[frame["tag"] == "a"]["step"]) >= set(range(10))

@@ -100,24 +100,33 @@ def first_steps(history: History) -> NewSteps:
 def redone_by(later: History, history: History) -> Rewind:
     """Return what a later job with a log of its own has redone of this one."""
     new = first_steps(later)
-    shared = new.keys() & history.tags.keys()
     named = [it.start_step for it in later.attempts if it.start_step is not None and not it.means_to_train]
     if named and not later.attempts[0].foreign:
         rewinds = dict(rewind_to_step(min(named), history).by_tag)
     else:
         plan = _plan_at_points(AtPoints(new, True), history)
         rewinds = plan.rewinds if plan else {}
-        if plan and plan.starts_over:  # with no archive here, another process's tags must stay
-            writers = set(map(history.writer_of, shared))
-            rewinds = {tag: LOWEST for tag in plan.tags if history.writer_of(tag) in writers}
-            # The last point of the phase before may share its step, and so its time, with this one's first.
-            began = min(history.tags[tag].first_time for tag in shared)
-            rewinds = {tag: LOWEST for tag in rewinds if tag in new or history.tags[tag].last_time != began}
+        if plan and plan.starts_over:
+            rewinds = dict.fromkeys(plan.tags & _started_over(new, history), LOWEST)
     # A tag that the plan does not know of, as in a sub-run by epochs, goes on from its first new point.
+    shared = new.keys() & history.tags.keys()
     firsts = {
         tag: new[tag][0] for tag in shared if history.tags[tag].lowest < new[tag][0] and len(new[tag]) > 1
     }
     return Rewind(by_tag=firsts | rewinds)
+
+
+def _started_over(new: NewSteps, history: History) -> set[str]:
+    """Return the tags that a later job's fresh start replaces. With no archive, all others must stay."""
+    again = {
+        tag: old
+        for tag, old in history.tags.items()
+        if tag in new and _is_at_beginning(old, _Return(new[tag][0], new[tag][:2][-1] - new[tag][0]))
+    }
+    writers, began = set(map(history.writer_of, again)), {old.first_time for old in again.values()}
+    # The last point of the phase before may share its step, and so its time, with this one's first.
+    beside = (tag for tag, old in history.tags.items() if tag in new or old.last_time not in began)
+    return {tag for tag in beside if history.writer_of(tag) in writers}
 
 
 def _plan_at_step(start: AtStep, history: History) -> Plan | None:
