@@ -10,11 +10,14 @@ from pathlib import Path
 import pytest
 
 import vissl_tb
+from vissl_tb.analysis.curves import CurveReaders
+from vissl_tb.analysis.experiments import experiments_under
+from vissl_tb.analysis.segments import segments_of
 from vissl_tb.injection import swap_variables
 from vissl_tb.testing import fake_job
 
 from support.commands import command
-from support.fork_server import TORCH
+from support.fork_server import TORCH, run_together
 from support.logs import curves, event_files
 from support.processes import PROGRAMS, cli, forked_python, isolated, run
 from support.scripts import each_tenth, expected_curves, loop
@@ -222,3 +225,37 @@ def test_secrets_among_hyperparameters_are_not_stored(tmp_path):
     assert sum(b"gpt2" in it for it in stored) >= 3 and not [it for it in stored if b"Zq8xW3" in it]
     (row,) = json.loads(command("runs", tmp_path / "lightning", "--json"))
     assert row["hparams"] == {"note": "use ***", "hub_token": "***", "tokenizer": "gpt2", "lr": 0.5}
+
+
+@pytest.mark.parametrize("jobs", ["1 1 1", "1 2 3"], ids=["requeued", "resubmitted"])
+@pytest.mark.parametrize("variable", ["RANK", "WORKER"])
+def test_processes_that_resume_at_the_same_moment_each_go_on_with_a_run(tmp_path, variable, jobs):
+    source = """
+        import os, pathlib, sys, time
+        from torch.utils.tensorboard import SummaryWriter
+
+        number, rank = int(sys.argv[1]), int(os.getenv("RANK") or os.environ["WORKER"])
+        writer = SummaryWriter(f"runs/{number}-host{(rank + number) % 3}")
+
+        def meet(name):
+            pathlib.Path(f"{name}-{number}-{rank}").touch()
+            while len(list(pathlib.Path().glob(f"{name}-{number}-*"))) < 3:
+                time.sleep(0.001)
+
+        meet("ready")
+        for step in range(10 * number, 10 * number + 15):
+            writer.add_scalar("loss", rank if "RANK" in os.environ else 0, step)
+        writer.flush()
+        meet("done")
+        os._exit(0)
+    """
+    (script := tmp_path / "train.py").write_text(textwrap.dedent(source))
+    for number, job in enumerate(jobs.split()):
+        env = {**os.environ, **swap_variables(tmp_path), "VISSL_TB_JOB_ID": job, "WORLD_SIZE": "3"}
+        environments = [{**env, variable: str(rank)} for rank in range(3)]
+        assert run_together(TORCH, [script, number], environments, tmp_path / "output", tmp_path) == [0] * 3
+    (experiment,) = experiments_under(tmp_path / "tb_logs")
+    joined = [CurveReaders(bool).joined(segments_of(runs))["loss"] for runs in experiment.runs.values()]
+    assert sorted((list(it.values), list(it.steps)) for it in joined) == [
+        ([rank * (variable == "RANK")] * 35, list(range(35))) for rank in range(3)
+    ]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from vissl_tb.analysis.runs import Run
 from vissl_tb.log.layout import FolderRecord, FolderRecords
-from vissl_tb.log.read.folder_matching import Candidate, continued_run, names_for, rank
+from vissl_tb.log.read.folder_matching import Candidate, continued_run, distance, names_for
 from vissl_tb.log.read.resume import first_steps
 from vissl_tb.log.read.tags import TagSummary
 
@@ -89,11 +89,12 @@ class _EarlierRuns:
             if may_start_over or any(old.lowest < step for old, step in self._shared_tags(path, new))
             for part in parts
         ]
+        rank = new.histories[""].attempts[0].rank
         steps = {name: first_steps(history) for name, history in new.histories.items()}
-        if isinstance(found := continued_run(folder, steps, free, is_final=True), Candidate):
+        if isinstance(found := continued_run(folder, rank, steps, free, is_final=True), Candidate):
             return found.record.run
         # A folder with few points, such as `valid`, shows no resume. It may still go on where one has ended.
-        ranked = (it.record.run for it in sorted(free, key=lambda it: rank(it, folder)))
+        ranked = (it.record.run for it in sorted(free, key=lambda it: distance(it, folder, rank)))
         return next((path for path in ranked if self._ends_before(path, new)), None)
 
     def _ends_before(self, path: str, new: Candidate) -> bool:

@@ -8,12 +8,14 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from vissl_tb.cluster.jobs import detect_job, restart_of_this_job, scheduler_job
 from vissl_tb.cluster.log_paths import log_directory
+from vissl_tb.cluster.ranks import own_rank
 from vissl_tb.common.file_names import is_event_file
 from vissl_tb.common.text import path_component, printable
 from vissl_tb.common.worker import wake_all_workers
@@ -21,7 +23,7 @@ from vissl_tb.config.options import Options
 from vissl_tb.injection import CHECKPOINT_DIR_VARIABLE
 from vissl_tb.log.format.notes import Process, StartNote
 from vissl_tb.log.layout import FolderRecord, FolderRecords, event_files, safe_names
-from vissl_tb.log.read.attempts import Liveness, LivenessChecker, is_alive
+from vissl_tb.log.read.attempts import Liveness, LivenessChecker, is_alive, this_process
 from vissl_tb.log.read.folder_matching import Candidate, continued_run, names_for
 from vissl_tb.log.read.history import History
 from vissl_tb.log.read.index import load_index
@@ -37,13 +39,25 @@ def load_candidate(log: Path, record: FolderRecord, own: StartNote) -> Candidate
     if not history.attempts or not history.was_cut_short((last := history.attempts[-1]).process):
         return None
     # Another host's heartbeat outlasts its process, so it counts only within one start of the job.
-    is_of_this_start = (last.job_id, last.restart) == (own.job_id, own.restart)
-    is_unseen = is_of_this_start and not last.ended and is_alive(last) is None
+    is_unseen = not last.ended and _is_unseen_sibling(last, own)
     if is_unseen and LivenessChecker().liveness(last, run / index.end.file) is Liveness.ALIVE:
+        return None
+    claimant = record.claimant or last
+    is_about_to_write = claimant.process not in {attempt.process for attempt in history.attempts}
+    if is_about_to_write and (is_alive(claimant) or _is_unseen_sibling(claimant, own)):
         return None
     names = [name for name in index.overview.sub_runs if (run / name).is_dir() and not history.tags]
     sub_runs = {name: History.of(run / name, load_index(run / name).overview) for name in names}
     return Candidate(record, {"": history, **sub_runs})
+
+
+def _is_unseen_sibling(writer: StartNote, own: StartNote) -> bool:
+    """Return whether a process belongs to this start of the job, and ran where we cannot look."""
+    return (writer.job_id, writer.restart) == (own.job_id, own.restart) and is_alive(writer) is None
+
+
+def _own_process() -> StartNote:
+    return replace(this_process(), job_id=scheduler_job().id, restart=restart_of_this_job(), rank=own_rank())
 
 
 class ScriptFolder:
@@ -66,7 +80,7 @@ class ScriptFolder:
                 self._run = run
                 break
             if (found := self._run_of_a_sibling()) is None:
-                found = continued_run(self.path, new, self._candidates(), is_final=is_final)
+                found = continued_run(self.path, own_rank(), new, self._candidates(), is_final=is_final)
             if found is True:
                 return None
             if found is False:
@@ -102,11 +116,12 @@ class ScriptFolder:
 
     def _candidates(self) -> list[Candidate]:
         newest = {record.run: record for record in self._records()}
-        for record in newest.values() - _candidates.keys():
-            own = StartNote(job_id=scheduler_job().id, restart=restart_of_this_job())
-            _candidates[record] = load_candidate(self.log, record, own)
+        for record in (it for it in newest.values() if (it.run, it.generation) not in _candidates):
+            _candidates[record.run, record.generation] = load_candidate(self.log, record, _own_process())
         in_use = {folder._run for folder in list(_folders.values())}
-        found = (_candidates[record] for record in newest.values() if self.log / record.run not in in_use)
+        found = (
+            _candidates[run, it.generation] for run, it in newest.items() if self.log / run not in in_use
+        )
         # A script that has gone on with its second fold does not go on with any run of its first.
         resumed = {process for folder in list(_folders.values()) for process in folder._predecessors}
         free = [it for it in found if it is not None and (not resumed or resumed & it.processes)]
@@ -137,8 +152,11 @@ class ScriptFolder:
         return False if is_renamed else None
 
     def _take_over(self, candidate: Candidate) -> None:
-        _candidates[old := candidate.record] = None
-        if _records_of(self.log).claim(FolderRecord(old.run, str(self.path), old.generation + 1)):
+        old = candidate.record
+        _candidates[old.run, old.generation] = None
+        if _records_of(self.log).claim(
+            FolderRecord(old.run, str(self.path), old.generation + 1, _own_process())
+        ):
             self._run, self._predecessors = self.log / old.run, candidate.processes
             earlier = (it for it in self._records() if it.run == old.run and it.generation <= old.generation)
             self.continues = [Path(it.folder) for it in earlier]
@@ -146,7 +164,7 @@ class ScriptFolder:
 
     def _new_run(self) -> Path:
         for name in self._names():
-            if _records_of(self.log).claim(FolderRecord(name, str(self.path))):
+            if _records_of(self.log).claim(FolderRecord(name, str(self.path), 0, _own_process())):
                 return self.log / name
             if (run := self._run_on_record()) is not None:  # another rank has the same folder
                 return run
@@ -170,7 +188,7 @@ class Destination(NamedTuple):
 
 _destinations: dict[Path, Destination] = {}
 _folders: dict[Path, ScriptFolder] = {}
-_candidates: dict[FolderRecord, Candidate | None] = {}
+_candidates: dict[tuple[str, int], Candidate | None] = {}  # by run and generation
 _records_of = cache(FolderRecords)
 
 

@@ -27,6 +27,7 @@ from vissl_tb.common.files import replacing
 from vissl_tb.common.reporting import logger
 from vissl_tb.common.text import short_hash
 from vissl_tb.common.typed_json import from_json, to_json
+from vissl_tb.log.format.notes import StartNote
 
 _IS_SAFE = re.compile(r"(?!\.)[^\0]{1,255}")
 _BEING_WRITTEN_SEC = 2.0
@@ -136,6 +137,7 @@ class FolderRecord(NamedTuple):
     run: str  # its path in the job's log; empty for the job's own run
     folder: str
     generation: int = 0
+    claimant: StartNote | None = None  # the process that has named the folder; it may not have written yet
 
 
 class FolderRecords:
@@ -159,7 +161,7 @@ class FolderRecords:
         path = self._directory / f"{short_hash(record.run)}-{record.generation}"
         try:
             with open(path, "x") as file:
-                json.dump(record, file)
+                json.dump(record, file, default=to_json)
         except FileExistsError:
             return False
         except OSError:

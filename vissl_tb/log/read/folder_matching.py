@@ -46,7 +46,7 @@ class Candidate(NamedTuple):
 
 
 def continued_run(
-    folder: Path, new: Mapping[str, NewSteps], candidates: list[Candidate], *, is_final: bool
+    folder: Path, rank: int, new: Mapping[str, NewSteps], candidates: list[Candidate], *, is_final: bool
 ) -> Candidate | bool:
     """Return the run that these points go on with, False if there is none, or True if more are needed."""
     has_patience = not is_final and all(
@@ -54,7 +54,7 @@ def continued_run(
     )
     # Folds and trials that take turns begin at the same step, as a run that starts over does.
     may_start_over = not any(candidate.was_closed for candidate in candidates)
-    for candidate in sorted(candidates, key=lambda it: rank(it, folder)):
+    for candidate in sorted(candidates, key=lambda it: distance(it, folder, rank)):
         for history, steps in _shared_parts(candidate, new):
             has_patience = False
             if candidate.was_closed and all(it[0] <= history.tags[tag].lowest for tag, it in steps.items()):
@@ -86,9 +86,10 @@ def _leaves_a_gap(history: History, new: NewSteps) -> bool:
     return any(new[tag][0] > old.highest + 2 * old.usual_stride for tag, old in tags.items())
 
 
-def rank(candidate: Candidate, folder: Path) -> tuple[float, ...]:
+def distance(candidate: Candidate, folder: Path, rank: int) -> tuple[float, ...]:
     """Sort the run whose path is most alike first, and of equals the one that the latest process left open.
 
+    Each rank may have a folder, whose time stamp and host say less than the `rank` that has named it.
     A number counts as a whole, since `version_20` is no more like `version_2` than like `version_19`.
     """
     old, last = candidate.record.folder, candidate.histories[""].attempts[-1]
@@ -98,6 +99,7 @@ def rank(candidate: Candidate, folder: Path) -> tuple[float, ...]:
     has_no_curve = not any(history.dense for history in candidate.histories.values())
     return (
         -candidate.parts_shared_with(folder),
+        last.rank != rank,
         -likeness,
         has_no_curve,
         -(last.process_started_at or 0),
