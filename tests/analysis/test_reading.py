@@ -165,7 +165,7 @@ def test_diff_streams(tmp_path):
             step % 1000 or hook.flush()
     tracemalloc.start()
     try:
-        assert "20 tags, 400000 points" in command("diff", tmp_path, tmp_path)
+        assert "20 tags, 400,000 points" in command("diff", tmp_path, tmp_path)
         assert tracemalloc.get_traced_memory()[1] < 40e6  # the curves alone take 80 MB
     finally:
         tracemalloc.stop()

@@ -67,9 +67,9 @@ PLAIN = [str(PROGRAMS / "plain_job.py"), "{dir}"]
 @pytest.mark.parametrize(
     ("command", "code", "text"),
     [
-        ([sys.executable, *PLAIN], 0, "resumes exactly: 1 tags and 60 points"),
+        ([sys.executable, *PLAIN], 0, "resumes exactly: 1 tag and 60 points"),
         ([sys.executable, *PLAIN, "forgetful"], 1, "points to optimizer"),
-        ([sys.executable, *PLAIN, "stock"], 0, "resumes exactly: 1 tags and 60 points"),
+        ([sys.executable, *PLAIN, "stock"], 0, "resumes exactly: 1 tag and 60 points"),
         ([sys.executable, *PLAIN, "stock recounting"], 1, "step counter starts again"),
         ([sys.executable, *PLAIN, "stock clock"], 1, "the step of 'lap' went far back"),
         ([sys.executable, *PLAIN, "stock late"], 1, "Log first, and then save"),

@@ -9,7 +9,7 @@ from vissl_tb.analysis.experiments import differing_keys, hparam_text, only_expe
 from vissl_tb.analysis.segments import segments_of
 from vissl_tb.cli.common import FOLDER, ignore_option, rtol_option
 from vissl_tb.common.reporting import InputError
-from vissl_tb.common.text import printable
+from vissl_tb.common.text import counted, printable
 from vissl_tb.log.format.entries import is_built_in
 
 _MOST_SHOWN = 20
@@ -43,9 +43,9 @@ def diff(a: Path, b: Path, rtol: float, ignore: tuple[str, ...]) -> None:
         first, second = (hparam_text(it.hparams.get(key)) for it in experiments)
         click.echo(printable(f"  {key}: {first} in A, {second} in B"))
     if not found.differences:
-        click.echo(f"The runs agree: {found.tags} tags, {found.points} points.")
+        click.echo(f"The runs agree: {counted(found.tags, 'tag')}, {counted(found.points, 'point')}.")
         return
-    click.echo(f"The runs differ in {len(found.differences)} of {found.tags} tags, first at:")
+    click.echo(f"The runs differ in {len(found.differences)} of {counted(found.tags, 'tag')}, first at:")
     own_first = sorted(found.differences, key=lambda it: is_built_in(it.tag.removeprefix(f"{it.run}: ")))
     for difference in own_first[:_MOST_SHOWN]:
         click.echo(printable(f"  {difference.describe('A', 'B')}"))

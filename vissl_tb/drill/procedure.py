@@ -25,6 +25,7 @@ from vissl_tb.analysis.segments import Segment
 from vissl_tb.cluster.environment import changed_environment
 from vissl_tb.common.file_names import ARCHIVE_PREFIX, ASIDE_PREFIX, LOGS_FOLDER
 from vissl_tb.common.reporting import InputError
+from vissl_tb.common.text import counted
 from vissl_tb.config import load_config
 from vissl_tb.drill.injected_signal import InjectedSignal
 from vissl_tb.injection import swap_variables
@@ -251,7 +252,7 @@ class Drill:
             )
         shutil.rmtree(self.scratch, ignore_errors=True)
         within = f", within rtol={self.rtol:g}" if self.rtol else ""
-        compared = f"{found.tags} tags and {found.points} points"
+        compared = f"{counted(found.tags, 'tag')} and {counted(found.points, 'point')}"
         return f"The job resumes exactly{within}: {compared}, over {killed} kills."
 
     def _attempt(
