@@ -158,6 +158,14 @@ if os.environ["RANK"] == "0":
 
 
 @pytest.mark.slow
+def test_a_commands_own_error_is_the_cause(project):
+    write(project, {"plain.py": "import missing_module"})
+    error = cli("launch", "job.yaml", "--", sys.executable, "plain.py", code=1).stderr
+    assert "exited with code 1" in error and "submission.py" not in error
+    assert "Cause: ModuleNotFoundError: No module named 'missing_module'." in command("why", "out")
+
+
+@pytest.mark.slow
 def test_an_unchanged_script_runs_on_each_rank_with_its_text_and_its_code(project):
     write(project, {"plain.py": SCRIPT, "model.py": "VERSION = 1"})
     text = 'it\'s a/b $(touch x); "y"'

@@ -6,6 +6,7 @@ Queued jobs have pickled `Task` and `EntryPoint`, so their names, fields and thi
 import importlib
 import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -32,6 +33,7 @@ from vissl_tb.cluster.schedulers import (
 )
 from vissl_tb.cluster.signals import outlive_child, set_up_launched_rank, signal_behind, time_limit_warning
 from vissl_tb.common.file_names import REQUEUE_COUNT_NAME
+from vissl_tb.common.files import replacing
 from vissl_tb.injection import boot_variables, swap_variables
 from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE, pin_imports, pinned
 
@@ -123,11 +125,12 @@ class Task:
         is_warned = code == 128 + time_limit_warning() and signal.SIGTERM not in received
         if is_warned or (code and signal.SIGTERM in received):
             _prepare_for_requeue(env.global_rank, received, is_warned=is_warned)
-            raise SystemExit(code)
-        if code and (received or code > 128):
-            raise SystemExit(code)
+        elif 0 < code <= 128 and not received:
+            # As submitit stores an exception. A real one would bury the command's traceback below ours.
+            with replacing(env.paths.result_pickle, durable=False) as file:
+                pickle.dump(("error", f"{self.command[0]} exited with code {code}"), file)
         if code:
-            raise RuntimeError(f"{self.command[0]} exited with code {code}")
+            raise SystemExit(code)
 
     def _export_ranks(self, env: submitit.JobEnvironment) -> None:
         """Set the variables that torchrun would."""

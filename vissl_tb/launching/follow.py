@@ -117,17 +117,18 @@ def _failure(job: "submitit.Job[Any]", down_at: dict[int, float]) -> str | None:
     if not results:
         return None
     vanished = [rank for rank in down_at if rank not in raised_at and down_at[rank] == min(down_at.values())]
-    if raised_at and not vanished:
-        rank = min(raised_at, key=raised_at.__getitem__)
-        return f"rank {rank} raised:\n{results[rank][1].rstrip()}"
-    rank = min(vanished or results)
+    rank = (
+        min(raised_at, key=raised_at.__getitem__) if raised_at and not vanished else min(vanished or results)
+    )
+    error = results.get(rank, (None, ""))[1].rstrip()
+    if "\n" in error:  # a command's has one line, and its traceback is in its stderr
+        return f"rank {rank} raised:\n{error}"
     lines = []
     with suppress(OSError), paths[rank].stderr.open("rb") as stderr:
         stderr.seek(max(0, paths[rank].stderr.stat().st_size - 2000))
         lines = stderr.read().decode(errors="replace").splitlines()[-10:]
-    return "\n".join(
-        [f"rank {rank} exited or was killed before it finished; see {paths[rank].stderr}", *lines]
-    )
+    ending = f"'s {error}" if error else " exited or was killed before it finished"
+    return "\n".join([f"rank {rank}{ending}; see {paths[rank].stderr}", *lines])
 
 
 def _is_alive(process: psutil.Process) -> bool:
