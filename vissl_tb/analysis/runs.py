@@ -109,7 +109,7 @@ def logs_nearby(under: Path) -> list[Path]:
             folders.clear()
         is_deep = len(Path(path).relative_to(under).parts) >= _SEARCH_DEPTH
         folders[:] = [] if is_deep else [it for it in folders if not it.startswith(".")]
-    return found
+    return _without_repeats(found)
 
 
 def logs_under(*folders: Path, belongs: Callable[[str], bool] = is_event_file) -> list[Path]:
@@ -121,7 +121,12 @@ def logs_under(*folders: Path, belongs: Callable[[str], bool] = is_event_file) -
     if empty:
         logger.warning("vissl_tb: skipping what has no event file: %s", empty)
     logs = list(dict.fromkeys(log for logs in found.values() for log in logs))
-    files = {log: event_files(log) for log in logs if len(folders) > 1}  # one may link into another
+    return _without_repeats(logs) if len(folders) > 1 else logs
+
+
+def _without_repeats(logs: list[Path]) -> list[Path]:
+    """Leave out each log that only links into another one, which was found under another folder."""
+    files = {log: event_files(log) for log in logs}
     linking = {
         log: [it.name for it in own] for log, own in files.items() if own and all(map(Path.is_symlink, own))
     }
