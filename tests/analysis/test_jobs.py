@@ -11,6 +11,7 @@ import pytest
 from torch.utils.tensorboard import SummaryWriter
 
 import vissl_tb
+from vissl_tb.analysis.jobs import first_exit_in
 from vissl_tb.log.format.notes import TimeSpentNote
 from vissl_tb.log.read.attempts import AttemptInfo, account_time
 from vissl_tb.testing import fake_job
@@ -115,3 +116,20 @@ def test_other_writers_logs_and_those_of_format_1(tmp_path):
     assert "does not tell" in command("why", tmp_path / "stock")
     told = command("why", shutil.copytree(ROOT / "tests" / "data" / "format_1", tmp_path / "old"))
     assert "Attempt 2" in told and "Redone steps" in told
+
+
+@pytest.mark.parametrize(
+    ("before", "ending", "rank"),
+    [
+        ("", "Segmentation fault", "1"),
+        ("", "Terminated", None),
+        (
+            "slurmstepd: error: *** JOB 7 ON a CANCELLED AT 2027-01-01T05:51:35 DUE TO PREEMPTION ***",
+            "Killed",
+            None,
+        ),
+    ],
+)
+def test_a_rank_that_slurm_has_ended_is_no_culprit(before, ending, rank):
+    first = first_exit_in([before, f"srun: error: b: task 1: {ending}", "srun: Terminating StepId=7.0"])
+    assert (first and first["rank"]) == rank

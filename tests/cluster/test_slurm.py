@@ -289,3 +289,29 @@ echo "$RANK" >> starts
     slurm.wait_for_state(job, "COMPLETED")
     assert sorted((tmp_path / "starts").read_text().split()) == ["0", "0", "1", "1"]
     assert (tmp_path / "saved").exists() == (event != "time limit")
+
+
+def test_why_names_the_rank_of_a_command_that_failed_first(slurm, tmp_path):
+    script = """\
+import sys, time, torch
+from torch.utils.tensorboard import SummaryWriter
+
+torch.distributed.init_process_group("gloo")
+writer = SummaryWriter(f"out/{time.time()}")
+if torch.distributed.get_rank() == 0:
+    writer.add_scalar("loss", 1.0, 0)
+    writer.flush()
+torch.distributed.barrier()
+assert torch.distributed.get_rank() == 0, "the culprit"
+try:
+    torch.distributed.barrier()
+finally:
+    time.sleep(5)
+"""
+    write(make_project(tmp_path), {"ddp.py": script})
+    launch = [*VISSL_TB, "launch", "job.yaml", "SLURM.USE_SLURM=true", "DISTRIBUTED.NUM_NODES=2"]
+    job = slurm.run(*launch, "--", sys.executable, "ddp.py", cwd=tmp_path).stdout.split()[2]
+    slurm.wait_for_state(job, "FAILED")
+    told = slurm.run(*VISSL_TB, "why", job, cwd=tmp_path).stdout
+    assert re.search(r"Cause: rank 1 on \S+ ended first .*AssertionError: the culprit", told), told
+    assert "Ranks: 2" in told

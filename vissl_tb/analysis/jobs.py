@@ -31,6 +31,12 @@ _FRUITLESS_ATTEMPTS = 3
 _PROOF_OF_PROGRESS_SEC, _PROOF_OF_PROGRESS_TIMES = 3600, 10
 _STALLED_AFTER_SEC, _STALLED_AFTER_PAUSES = 600, 5  # as for a hook
 _STDERR_BYTES, _STDERR_LINES = 4000, 15
+_STDERR_OF_RANK = "_{}_log.err"  # how submitit's name ends
+_FIRST_EXIT = re.compile(
+    r"^srun: error: (?P<host>\S+): task (?P<rank>\d{1,9}): (?P<ending>.*)\n.*Terminating StepId.*",
+    re.MULTILINE,
+)
+_ENDED_BY_SLURM = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED|: (Terminated|Exited with exit code 14[03])\n")
 _DEEPEST_SUB_RUN = 6
 _TRAINING_FOLDERS = ("train", "training")
 _OTHER_PHASES = {"val", "valid", "validation", "eval", "evaluation", "test"}
@@ -216,7 +222,7 @@ class Job:
 
     @cached_property
     def stderr_tail(self) -> list[str]:
-        """Return the last lines of the job's stderr, or none if that is not a readable file of its own."""
+        """Return the last lines of the job's stderr, or of the rank whose exit has ended a launched job."""
         if (submission := self.main.submission) is not None:
             path, job_id, source = submission.stderr, submission.job_id, self.main.log / SUBMITTED_NAME
         elif (attempt := self.attempt) is not None:
@@ -227,13 +233,12 @@ class Job:
             )
         else:
             return []
-        with suppress(OSError, ValueError):
-            if _is_own_output(Path(path), job_id, source):
-                with open(path, "rb") as file:
-                    file.seek(max(0, os.fstat(file.fileno()).st_size - _STDERR_BYTES))
-                    lines = masked(file.read(_STDERR_BYTES).decode(errors="replace")).splitlines()
-                return [line for line in lines if line.strip()][-_STDERR_LINES:]
-        return []
+        tail = _tail_of(path, job_id, source)
+        first = first_exit_in(tail)
+        if first is None or first["rank"] == "0" or not path.endswith(_STDERR_OF_RANK.format(0)):
+            return tail
+        path = path.removesuffix(_STDERR_OF_RANK.format(0)) + _STDERR_OF_RANK.format(first["rank"])
+        return [*_tail_of(path, job_id, source), *first[0].splitlines()]
 
     def _is_stalled(self) -> bool:
         if self.run.liveness is Liveness.FROZEN or any(it.time_spent.is_stalled for it in self.living):
@@ -270,6 +275,24 @@ def ask_scheduler(jobs: Sequence[Job], *, about_all: bool = False, max_age_sec: 
     answers = records_of(set(queries.values()), max_age_sec)
     for job, query in queries.items():
         job.slurm = answers.get(query, [])
+
+
+def first_exit_in(stderr: Sequence[str]) -> "re.Match[str] | None":
+    """Find the `rank` whose exit has made srun end the others, with its `host` and its `ending`."""
+    text = "\n".join(stderr)
+    first = next(reversed([*_FIRST_EXIT.finditer(text)]), None)
+    return None if first is None or _ENDED_BY_SLURM.search(text, 0, first.end()) else first
+
+
+def _tail_of(path: str, job_id: str, source: Path) -> list[str]:
+    """Return a file's last lines, or none if it is not a readable output of the job."""
+    with suppress(OSError, ValueError):
+        if _is_own_output(Path(path), job_id, source):
+            with open(path, "rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - _STDERR_BYTES))
+                lines = masked(file.read(_STDERR_BYTES).decode(errors="replace")).splitlines()
+            return [line for line in lines if line.strip()][-_STDERR_LINES:]
+    return []
 
 
 def _is_own_output(path: Path, job_id: str, source: Path) -> bool:

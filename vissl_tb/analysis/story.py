@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from vissl_tb.analysis.jobs import Job
+from vissl_tb.analysis.jobs import Job, first_exit_in
 from vissl_tb.analysis.runs import parse_hparams
 from vissl_tb.cluster.slurm import FORGOTTEN
 from vissl_tb.common.file_names import SNAPSHOT_DIFF_NAME
@@ -54,8 +54,11 @@ _NO_PROGRESS = (
     "Cancel it, as it keeps starting from the same step. Fix the error if there is one. Otherwise save "
     "sooner and more often, and check that the script loads what it saves."
 )
+_CUT_SHORT = ("killed", "failed", "signalled", "exited")
 _TWIN_ALERTS = {"failed": "failure", "stalled": "stall", "diverged": "non_finite"}
-_SCHEDULERS_LINE = re.compile(r"(srun|slurmstepd)\b|submitit (INFO|WARNING)|\[.*error: \*\*\*")
+_SCHEDULERS_LINE = re.compile(
+    r"(srun|slurmstepd)\b|submitit (INFO|WARNING)|vissl_tb: logging to|\[.*error: \*\*\*"
+)
 TIME_TITLES = {
     "useful": "Useful steps",
     "redone": "Redone steps",
@@ -96,10 +99,16 @@ def cause_of(job: Job, *, reads_stderr: bool = True) -> Cause:
         if state == "failed" and not alerts:  # a hang that ran into a timeout has only this
             alerts = job.run.alerts_of(attempt, "stall")
         alert = alerts[-1] if alerts else None
+    # Only a hook asks the ranks whose fault it was. Any other writer may just have lost its peer.
+    is_blamed = alert is not None and attempt is not None and not attempt.is_plain
+    culprit = _culprit_of(job) if reads_stderr and state in _CUT_SHORT and not is_blamed else ""
+    alert = None if culprit else alert
     if job.diverged_tags and state in ("diverged", "failed") and (alert is None or state == "failed"):
         parts.append(f"{job.diverged_tags[0]!r} is not finite")
     if alert is not None:
         parts.append(alert.message)
+    elif culprit:
+        parts += [culprit, *_error_in(job.stderr_tail)]
     elif state == "stalled" and attempt is not None and attempt.is_plain:
         parts.append("it has logged nothing for a long time")
     elif state == "unknown" and job.needs_attention:
@@ -127,17 +136,27 @@ def next_step(job: Job) -> str:
     if job.outlasts_time_limit:
         return "It will not finish before its time limit. Make sure that it saves, and is requeued."
     slurms = [record.state_for(job.slurm_step) for record in job.slurm[-1:]]
-    if job.state in ("killed", "failed", "signalled", "exited") and slurms and slurms[0] in _BY_SLURM_STATE:
+    if job.state in _CUT_SHORT and slurms and slurms[0] in _BY_SLURM_STATE:
         return _BY_SLURM_STATE[slurms[0]]
     return (
         "Ask `squeue` yourself." if job.state == "unknown" and job.needs_attention else _BY_STATE[job.state]
     )
 
 
+def _culprit_of(job: Job) -> str:
+    """Say which rank's exit has ended the job, if that is not the rank which logs."""
+    first = first_exit_in(job.stderr_tail)
+    if first is None or int(first["rank"]) == (job.attempt.rank if job.attempt else 0):
+        return ""
+    return f"rank {first['rank']} on {first['host']} ended first ({first['ending']})"
+
+
 def _error_in(stderr: list[str]) -> list[str]:
     """Return the line that names the error, passing over what the scheduler has printed after it."""
     own = [line for line in stderr if not _SCHEDULERS_LINE.match(line)]
-    return [line for line in own if re.match(r"[\w.]*(Error|Exception)\b", line)][-1:] or own[-1:]
+    return [line for line in own if re.match(r"(\[rank\d+\]: )?[\w.]*(Error|Exception)\b", line)][-1:] or own[
+        -1:
+    ]
 
 
 class AttemptStory(NamedTuple):

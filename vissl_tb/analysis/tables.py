@@ -327,7 +327,7 @@ def _blames_its_hosts(job: Job, alert: AlertNote) -> bool:
     sizes = (
         it.world_size
         for numbers, it in zip(numbers_of(attempts), attempts, strict=True)
-        if alert.attempt in numbers
+        if alert.attempt in numbers and not it.is_plain  # only a hook knows how the other ranks fared
     )
     return alert.kind in _KINDS and not alert.is_shared and len(alert.ranks) < (next(sizes, None) or 1)
 

@@ -374,6 +374,8 @@ class Attempt:
             note.scheduler, note.job_id = job.scheduler, job.id
             note.restart = restart_of_this_job()
             note.rank = own_rank()
+            if target.is_shared:  # a plain writer merges no ranks, but the job may have several
+                note.world_size = detect_ranks().world_size
         if note.scheduler == "slurm":
             vars(note).update(slurm.facts_of_this_job())
         return note
