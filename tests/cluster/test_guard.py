@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import submitit
@@ -21,6 +22,7 @@ from vissl_tb.testing import fake_job
 from support import children
 from support.children import Child, on_ranks
 from support.health import job_in
+from support.processes import wait_for
 
 
 @pytest.mark.parametrize(
@@ -168,6 +170,20 @@ def test_a_users_resolver_says_the_same():
         return exit_code_after(signal.SIGXCPU, "slurm")
 
     assert Child(main).result() == 75
+
+
+@pytest.mark.slow
+def test_a_rank_that_exits_with_an_error_waits_for_no_other(tmp_path):
+    def main(rank):
+        with suppress(SystemExit), PreemptionGuard() as guard:
+            guard.should_stop()
+            if rank == 0:  # as if it were in a collective of the program's
+                wait_for((tmp_path / "left").exists, 30)
+            raise SystemExit(3)
+        (tmp_path / "left").touch()
+        return rank
+
+    assert on_ranks(2, main) == [0, 1]
 
 
 @pytest.mark.slow

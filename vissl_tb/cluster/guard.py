@@ -240,9 +240,10 @@ class PreemptionGuard:
         self._agreement = self._agreement or open_agreement()
         return self._agreement or SignalAgreement()
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        is_planned = isinstance(error, SystemExit) and (not error.code or self._final or self._warning)
         try:
-            if kind is None or issubclass(kind, SystemExit):  # after an error, the others may be gone
+            if error is None or is_planned:  # after a failure, the others may be gone, or wait for this rank
                 self._leave(self._agreement or SignalAgreement())
         finally:
             restore_handlers(self._handlers)
