@@ -1,10 +1,12 @@
 """Launches through submitit's local executor, and the batch script for SLURM."""
 
+import json
 import os
 import shlex
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ from vissl_tb.cluster.task import choose_devices
 from vissl_tb.launching.submit import job_environment
 from vissl_tb.testing import fake_job
 
+from support.commands import command
 from support.logs import curves
 from support.processes import PROGRAMS, cli, wait_for
 
@@ -61,7 +64,7 @@ def test_a_killed_rank_is_blamed_and_not_its_victim(config):
     "send", [lambda pid: os.killpg(pid, signal.SIGINT), lambda pid: os.kill(pid, signal.SIGTERM)]
 )
 def test_ctrl_c_leaves_no_process(config, tmp_path, send):
-    command = subprocess.Popen(
+    launching = subprocess.Popen(
         [sys.executable, "-m", "vissl_tb", "launch", config, "MODE=sleep"],
         stderr=subprocess.PIPE,
         start_new_session=True,
@@ -70,10 +73,10 @@ def test_ctrl_c_leaves_no_process(config, tmp_path, send):
     wait_for(lambda: sum(bool(path.read_text()) for path in tmp_path.glob("pids-*")) == 2)
     wait_for(lambda: len(survivors(tmp_path)) == 6)
     with pytest.raises(subprocess.TimeoutExpired):
-        command.wait(1)
-    send(command.pid)
-    assert b"Traceback" not in command.communicate(timeout=60)[1]
-    assert command.returncode == 1
+        launching.wait(1)
+    send(launching.pid)
+    assert b"Traceback" not in launching.communicate(timeout=60)[1]
+    assert launching.returncode == 1
     assert not survivors(tmp_path)
 
 
@@ -92,6 +95,29 @@ def test_launch_gives_each_rank_a_group_and_none_of_the_parents_ranks(config, tm
         assert not [name for name in job_environment(to_slurm=True) if name.startswith("SLURM_")]
     assert job.results() == [((0, 2, 0), None), ((1, 2, 1), None)]
     assert curves(tmp_path / "tb_logs" / "55") == {"ranks": [(0, 2)]}
+
+
+@pytest.mark.parametrize("ending", [OSError("no room"), SystemExit(3)])
+def test_a_rank_that_fails_after_the_log_is_closed_fails_the_job(config, tmp_path, ending):
+    def train(cfg):
+        with vissl_tb.TensorboardHook.from_config(cfg) as hook:
+            hook.on_start(0, max_steps=1)
+            hook.on_step(0, {"loss": 1.0})
+        while vissl_tb.detect_ranks().rank:
+            time.sleep(0.05)
+            if (tmp_path / "fail").exists():
+                raise ending
+
+    def told():
+        return command("watch", tmp_path, "--once", "--grace=0", "--state", tmp_path / "state")
+
+    job = vissl_tb.launch(train, vissl_tb.load_config(config))
+    wait_for(job.task(0).paths.result_pickle.exists, 200)
+    wait_for(lambda: json.loads(command("runs", tmp_path, "--json"))[0]["state"] == "finished")
+    assert "failed" not in told()
+    (tmp_path / "fail").touch()
+    wait_for(lambda: json.loads(command("runs", tmp_path, "--json"))[0]["state"] == "failed")
+    assert "has failed" in told()
 
 
 def test_max_requeues_ends_a_job_that_always_times_out(config, tmp_path):

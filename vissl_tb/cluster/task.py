@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial, reduce
@@ -32,7 +33,7 @@ from vissl_tb.cluster.schedulers import (
     under_local_executor,
 )
 from vissl_tb.cluster.signals import outlive_child, set_up_launched_rank, signal_behind, time_limit_warning
-from vissl_tb.common.file_names import REQUEUE_COUNT_NAME
+from vissl_tb.common.file_names import FAILURE_MARK_NAME, REQUEUE_COUNT_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.injection import boot_variables, swap_variables
 from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE, pin_imports, pinned
@@ -73,6 +74,8 @@ class Task:
         env = submitit.JobEnvironment()
         # An earlier attempt's result would be taken for this one's.
         env.paths.result_pickle.unlink(missing_ok=True)
+        if env.global_rank == 0:
+            _failure_mark(env).unlink(missing_ok=True)
         os.environ[MAX_REQUEUES_VARIABLE] = str(self.max_requeues)
         os.environ[REQUEUE_COUNT_FILE_VARIABLE] = str(
             env.paths.folder / REQUEUE_COUNT_NAME.format(env.job_id)
@@ -104,8 +107,13 @@ class Task:
             if signal_behind(leaving):
                 raise SystemExit(128 + signal.SIGTERM) from leaving
             if leaving.code not in (0, None):
+                if not (isinstance(leaving.code, int) and leaving.code > 128):  # as after a signal
+                    _mark_failure(env)
                 raise
             result = None
+        except Exception:
+            _mark_failure(env)
+            raise
         _leave_process_group()
         return result
 
@@ -126,6 +134,7 @@ class Task:
         if is_warned or (code and signal.SIGTERM in received):
             _prepare_for_requeue(env.global_rank, received, is_warned=is_warned)
         elif 0 < code <= 128 and not received:
+            _mark_failure(env)
             # As submitit stores an exception. A real one would bury the command's traceback below ours.
             with replacing(env.paths.result_pickle, durable=False) as file:
                 pickle.dump(("error", f"{self.command[0]} exited with code {code}"), file)
@@ -169,6 +178,16 @@ class Task:
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
         store = meet_at(host, port, env.global_rank, env.num_tasks, dist.default_pg_timeout)
         dist.init_process_group(backend, store=store, rank=env.global_rank, world_size=env.num_tasks)
+
+
+def _failure_mark(env: submitit.JobEnvironment) -> Path:
+    return env.paths.folder / FAILURE_MARK_NAME.format(env.job_id)
+
+
+def _mark_failure(env: submitit.JobEnvironment) -> None:
+    """Tell the readers, which look at rank 0's result alone. An exit leaves no result at all."""
+    with suppress(OSError):
+        _failure_mark(env).touch()
 
 
 def _prepare_for_requeue(rank: int, received: set[int], *, is_warned: bool) -> None:

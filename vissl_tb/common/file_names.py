@@ -52,6 +52,7 @@ BRANCHES_FOLDER = "branches"
 SUBMITIT_FOLDER = "submitit"
 HPARAMS_SUB_RUN = re.compile(r"hparams-[0-9a-f]{10}-\d+$")  # as `hparams_sub_run` names it
 REQUEUE_COUNT_NAME = "{}_requeues"
+FAILURE_MARK_NAME = "{}_failed"  # beside it, made by any rank of that job which fails
 FILE_STORE_NAME = ".{}.vissl_tb"  # beside the file of a process group's `FileStore`
 TABLE_PART = ".{table}.{token}.part"  # one rank's rows of a `SampleTable`
 DRAFT = ".{}.draft"  # what is about to replace a file

@@ -20,6 +20,7 @@ from vissl_tb.common.typed_json import from_json, to_json
 from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.read.attempts import DEAD_AFTER_SEC, numbers_of
 
+_RANKS_MAY_FAIL_FOR_SEC = 3600  # after the log is closed, which they cannot write to
 _CUT_SHORT = (Process.KILLED, Process.SIGNALLED, Process.CLOSED)
 
 
@@ -164,6 +165,8 @@ def is_settled(job: Job, told: JobMemory) -> bool:
     """Return whether nothing more can be told of a job until its files change."""
     is_with_slurm = bool(job.slurm) and not is_final(job.slurm)
     is_undecided = job.state in ("queued", "running", "unknown") and job.process is not Process.UNKNOWN
+    has_other_ranks = job.main.launch and job.attempt and (job.attempt.world_size or 1) > 1
+    is_undecided |= bool(has_other_ranks) and time.time() - job.last_seen < _RANKS_MAY_FAIL_FOR_SEC
     return not (job.living or is_with_slurm or is_undecided or told.suspect_since is not None)
 
 
