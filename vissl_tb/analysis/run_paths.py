@@ -55,11 +55,13 @@ class _EarlierRuns:
             taken = {*paths.values(), *(path for path, names in nearest_to.items() if name not in names)}
             if (path := self._continued_by(own[name], taken, is_stamped=is_stamped)) is not None:
                 paths[name] = path
+        has_moved_on = False  # to another fold, and then so have the folders that come with the first
         for name in [it for it in own if it not in paths]:
+            has_moved_on |= self._is_skipped(name, len(own))
             is_taken = name in paths.values()
             is_anothers = name in self._parts and not (is_stamped and name in nearest_to[name])
             paths[name] = name
-            if is_taken or is_anothers or self._is_skipped(name, len(own)):
+            if is_taken or is_anothers or (has_moved_on and name in self._parts):
                 taken = {*self._parts, *own, *paths.values()}
                 names = names_for(Path(own[name].record.folder), self._records)
                 paths[name] = next(it for it in names if it not in taken)

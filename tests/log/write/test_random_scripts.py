@@ -39,7 +39,7 @@ def test_scripts_that_need_a_rule_of_their_own(tmp_path, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "seeds", [range(10), (41, 124, 141, 181, 199, 228, 641, 794, 805, 5225, 7650)], ids=["any", "hard"]
+    "seeds", [range(10), (41, 124, 141, 181, 199, 228, 641, 794, 805, 5225, 5475, 7650)], ids=["any", "hard"]
 )
 def test_the_jobs_of_a_resubmitted_script_are_joined_with_no_loss(tmp_path, seeds):
     are_exact = [check_resubmitted(tmp_path / str(seed), seed) for seed in seeds]
