@@ -315,3 +315,28 @@ finally:
     told = slurm.run(*VISSL_TB, "why", job, cwd=tmp_path).stdout
     assert re.search(r"Cause: rank 1 on \S+ ended first .*AssertionError: the culprit", told), told
     assert "Ranks: 2" in told
+
+
+@pytest.mark.parametrize(("how", "state"), [([], "stopped"), (["--signal=USR2"], "finished")])
+def test_a_command_that_exits_with_0_at_a_signal_has_not_finished(slurm, tmp_path, how, state):
+    script = """\
+import os, pathlib, signal, sys, time
+from tensorboardX import SummaryWriter
+
+for number in (signal.SIGTERM, signal.SIGUSR2):
+    signal.signal(number, lambda *_: sys.exit(0))
+start = 5 * int(os.getenv("SLURM_RESTART_COUNT", 0))
+with SummaryWriter("out/logs") as writer:
+    for step in range(start, start + 5):
+        writer.add_scalar("loss", 1.0, step)
+    pathlib.Path("waiting").touch()
+    time.sleep(0 if start else 300)
+"""
+    write(make_project(tmp_path), {"plain.py": script})
+    launch = [*VISSL_TB, "launch", "job.yaml", "SLURM.USE_SLURM=true", "--", sys.executable, "plain.py"]
+    job = slurm.run(*launch, cwd=tmp_path).stdout.split()[2]
+    wait_for((tmp_path / "waiting").exists)
+    slurm.run("scancel", *how, job)
+    slurm.wait_for_state(job, "COMPLETED" if how else "CANCELLED")
+    (row,) = json.loads(slurm.run(*VISSL_TB, "runs", "out", "--json", cwd=tmp_path).stdout)
+    assert (row["state"], row["last_step"]) == (state, 9 if how else 4)

@@ -140,6 +140,8 @@ class Job:
             return Process.KILLED
         if attempt.is_early_stop or attempt.has_reached_max_steps(run.overview.end):
             return Process.COMPLETED
+        if outcome == "signalled":
+            return Process.SIGNALLED
         if launch and launch.result and not (has_succeeded or attempt.has_process_finished):
             return Process.ALIVE if self._is_running_here() else Process.CLOSED
         if attempt.at_exit and not has_succeeded:

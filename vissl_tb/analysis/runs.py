@@ -16,7 +16,7 @@ from typing import Any
 
 from vissl_tb.common.file_names import (
     COPIED_EVENT_FILE,
-    FAILURE_MARK_NAME,
+    ENDING_MARK_NAME,
     LAUNCHED_NAME,
     LOGS_FOLDER,
     SUBMITIT_FOLDER,
@@ -269,14 +269,14 @@ class Run:
 
     @cached_property
     def outcome(self) -> str:
-        """Return "success" or "error" once a launched job's ranks have told how it ended."""
+        """Return "success", "signalled" or "error" once a launched job's ranks have told how it ended."""
         if self.launch is None or not self.launch.result:
             return ""
         with suppress(OSError, ValueError):
-            mark = Path(self.launch.result).with_name(FAILURE_MARK_NAME.format(self.launch.job_id))
+            mark = Path(self.launch.result).with_name(ENDING_MARK_NAME.format(self.launch.job_id))
             # If rank 0 was killed, the others fail just because it is gone.
             if (self.deciding is None or self.deciding.ended) and mark.stat().st_mtime > self._last_start:
-                return "error"
+                return "signalled" if mark.is_file() and mark.read_bytes() == b"signalled" else "error"
         with suppress(OSError, ValueError):
             if os.path.isfile(self.launch.result):
                 with open(self.launch.result, "rb") as file:  # a pickle, which is not ours to load

@@ -33,7 +33,7 @@ from vissl_tb.cluster.schedulers import (
     under_local_executor,
 )
 from vissl_tb.cluster.signals import outlive_child, set_up_launched_rank, signal_behind, time_limit_warning
-from vissl_tb.common.file_names import FAILURE_MARK_NAME, REQUEUE_COUNT_NAME
+from vissl_tb.common.file_names import ENDING_MARK_NAME, REQUEUE_COUNT_NAME
 from vissl_tb.common.files import replacing
 from vissl_tb.injection import boot_variables, swap_variables
 from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE, pin_imports, pinned
@@ -75,7 +75,7 @@ class Task:
         # An earlier attempt's result would be taken for this one's.
         env.paths.result_pickle.unlink(missing_ok=True)
         if env.global_rank == 0:
-            _failure_mark(env).unlink(missing_ok=True)
+            _ending_mark(env).unlink(missing_ok=True)
         os.environ[MAX_REQUEUES_VARIABLE] = str(self.max_requeues)
         os.environ[REQUEUE_COUNT_FILE_VARIABLE] = str(
             env.paths.folder / REQUEUE_COUNT_NAME.format(env.job_id)
@@ -108,11 +108,11 @@ class Task:
                 raise SystemExit(128 + signal.SIGTERM) from leaving
             if leaving.code not in (0, None):
                 if not (isinstance(leaving.code, int) and leaving.code > 128):  # as after a signal
-                    _mark_failure(env)
+                    _mark_ending(env, "error")
                 raise
             result = None
         except Exception:
-            _mark_failure(env)
+            _mark_ending(env, "error")
             raise
         _leave_process_group()
         return result
@@ -130,11 +130,15 @@ class Task:
         received = outlive_child(child.send_signal if under_local_executor() else lambda number: None)
         code = child.wait()
         code = 128 - code if code < 0 else code  # as a shell gives it
-        is_warned = code == 128 + time_limit_warning() and signal.SIGTERM not in received
-        if is_warned or (code and signal.SIGTERM in received):
+        warning = time_limit_warning()
+        if code == 0 and received & {signal.SIGTERM, warning}:  # its own handler has saved and left
+            _mark_ending(env, "signalled")
+            code = 128 + (signal.SIGTERM if signal.SIGTERM in received else warning)
+        is_warned = code == 128 + warning and signal.SIGTERM not in received
+        if is_warned or signal.SIGTERM in received:
             _prepare_for_requeue(env.global_rank, received, is_warned=is_warned)
         elif 0 < code <= 128 and not received:
-            _mark_failure(env)
+            _mark_ending(env, "error")
             # As submitit stores an exception. A real one would bury the command's traceback below ours.
             with replacing(env.paths.result_pickle, durable=False) as file:
                 pickle.dump(("error", f"{self.command[0]} exited with code {code}"), file)
@@ -180,14 +184,14 @@ class Task:
         dist.init_process_group(backend, store=store, rank=env.global_rank, world_size=env.num_tasks)
 
 
-def _failure_mark(env: submitit.JobEnvironment) -> Path:
-    return env.paths.folder / FAILURE_MARK_NAME.format(env.job_id)
+def _ending_mark(env: submitit.JobEnvironment) -> Path:
+    return env.paths.folder / ENDING_MARK_NAME.format(env.job_id)
 
 
-def _mark_failure(env: submitit.JobEnvironment) -> None:
-    """Tell the readers, which look at rank 0's result alone. An exit leaves no result at all."""
-    with suppress(OSError):
-        _failure_mark(env).touch()
+def _mark_ending(env: submitit.JobEnvironment, outcome: str) -> None:
+    """Record the first rank's bad end. Readers look at rank 0's result alone, and an exit leaves none."""
+    with suppress(OSError), open(_ending_mark(env), "x") as file:
+        file.write(outcome)
 
 
 def _prepare_for_requeue(rank: int, received: set[int], *, is_warned: bool) -> None:
