@@ -6,7 +6,8 @@ every other folder gets a run in the job's log. `docs/unchanged-scripts.md` says
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -29,6 +30,8 @@ from vissl_tb.log.read.history import History
 from vissl_tb.log.read.index import load_index
 from vissl_tb.log.read.resume import NewSteps
 
+_WAIT_FOR_CLAIMANT_SEC, _POLL_SEC = 2.0, 0.01
+
 
 def load_candidate(log: Path, record: FolderRecord, own: StartNote) -> Candidate | None:
     run = log / record.run
@@ -42,13 +45,18 @@ def load_candidate(log: Path, record: FolderRecord, own: StartNote) -> Candidate
     is_unseen = not last.ended and _is_unseen_sibling(last, own)
     if is_unseen and LivenessChecker().liveness(last, run / index.end.file) is Liveness.ALIVE:
         return None
-    claimant = record.claimant or last
-    is_about_to_write = claimant.process not in {attempt.process for attempt in history.attempts}
-    if is_about_to_write and (is_alive(claimant) or _is_unseen_sibling(claimant, own)):
+    if _is_about_to_write(record.claimant, history.attempts, own):
         return None
     names = [name for name in index.overview.sub_runs if (run / name).is_dir() and not history.tags]
     sub_runs = {name: History.of(run / name, load_index(run / name).overview) for name in names}
     return Candidate(record, {"": history, **sub_runs})
+
+
+def _is_about_to_write(claimant: StartNote | None, attempts: Sequence[StartNote], own: StartNote) -> bool:
+    """Return whether another living process has claimed a run, and has no attempt in it yet."""
+    if claimant is None or claimant.process in {it.process for it in (own, *attempts)}:
+        return False
+    return bool(is_alive(claimant)) or _is_unseen_sibling(claimant, own)
 
 
 def _is_unseen_sibling(writer: StartNote, own: StartNote) -> bool:
@@ -87,6 +95,7 @@ class ScriptFolder:
                 self._run = self._new_run()
             else:
                 self._take_over(found)
+        self._await_claimant(self._run)
         return self._run
 
     def link(self, directory: Path, files: list[Path]) -> None:
@@ -101,6 +110,15 @@ class ScriptFolder:
                 _set_links(self.path / run.relative_to(directory), event_files(run), self.log)
                 for folder in older:
                     _set_links(folder / run.relative_to(directory), [], self.log)
+
+    def _await_claimant(self, run: Path) -> None:
+        """Let a rank that has claimed the same folder go first, or each would hide the other's new points."""
+        deadline, own = time.monotonic() + _WAIT_FOR_CLAIMANT_SEC, _own_process()
+        for record in (it for it in self._records() if it.generation and it.folder == str(self.path)):
+            while time.monotonic() < deadline and _is_about_to_write(
+                record.claimant, load_index(run).overview.attempts, own
+            ):
+                time.sleep(_POLL_SEC)
 
     def _records(self) -> list[FolderRecord]:
         with suppress(OSError):
