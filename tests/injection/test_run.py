@@ -259,3 +259,40 @@ def test_processes_that_resume_at_the_same_moment_each_go_on_with_a_run(tmp_path
     assert sorted((list(it.values), list(it.steps)) for it in joined) == [
         ([rank * (variable == "RANK")] * 35, list(range(35))) for rank in range(3)
     ]
+
+
+@pytest.mark.parametrize("pause_sec", [0, 0.005])
+@pytest.mark.parametrize("folder", ["runs/fixed", "runs/{}"])
+def test_ranks_that_log_one_tag_to_one_folder_hide_no_point_of_each_other(tmp_path, folder, pause_sec):
+    source = """
+        import os, pathlib, sys, time
+        from torch.utils.tensorboard import SummaryWriter
+
+        number, rank = int(sys.argv[1]), int(os.environ["RANK"])
+
+        def meet(name):
+            pathlib.Path(f"{name}-{number}-{rank}").touch()
+            while len(list(pathlib.Path().glob(f"{name}-{number}-*"))) < 3:
+                time.sleep(0.001)
+
+        meet("ready")
+        writer = SummaryWriter(sys.argv[2].format(number))
+        for step in range(10 * number, 10 * number + 15):
+            writer.add_scalar("loss", 1000 * number + 100 * rank + step, step)
+            time.sleep(float(sys.argv[3]))
+        writer.flush()
+        meet("done")
+        os._exit(0)
+    """
+    (script := tmp_path / "train.py").write_text(textwrap.dedent(source))
+    env = {**os.environ, **swap_variables(tmp_path), "WORLD_SIZE": "3"}
+    for number in range(3):
+        environments = [{**env, "RANK": str(rank)} for rank in range(3)]
+        arguments = [script, number, folder, pause_sec]
+        assert run_together(TORCH, arguments, environments, tmp_path / "output", tmp_path) == [0] * 3
+    assert sorted({value for _, value in curves(tmp_path / "tb_logs/local")["loss"]}) == [
+        1000 * number + 100 * rank + step
+        for number in range(3)
+        for rank in range(3)
+        for step in range(10 * number, 10 * number + (15 if number == 2 else 10))
+    ]

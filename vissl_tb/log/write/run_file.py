@@ -63,8 +63,10 @@ class RunFile:
 
     def has_unknown_files(self) -> bool:
         """Return whether the folder may have records that `overview` lacks."""
-        known = {extent.name for extent in self._index.extents} | {self.written.file}
-        return self._is_index_stale or any(it.name not in known for it in event_files(self.directory)[-1:])
+        sizes = {extent.name: extent.size for extent in self._index.extents}
+        others = [it for it in event_files(self.directory) if it.name != self.written.file]
+        has_grown = any(it.stat().st_size != sizes.get(it.name) for it in others[-1:])
+        return self._is_index_stale or has_grown or any(it.name not in sizes for it in others)
 
     def is_as_left(self) -> bool:
         """Return whether this attempt's event file still ends with its last record."""
@@ -91,6 +93,8 @@ class RunFile:
             return
         self.owner.check()
         file_before = appender.written.file
+        if self._is_shared and file_before and self._stored_at == -math.inf and self.has_unknown_files():
+            appender.move_to_new_file()  # a sibling has come first, and its rewind would hide this file's end
         try:
             appender.write(sync=sync, seal=seal)
         except ConcurrentWriteError:
