@@ -269,11 +269,17 @@ def test_a_sweep_ends_on_pinned_code_after_preemptions_and_a_crash(slurm, tmp_pa
 
 
 @pytest.mark.parametrize("event", ["time limit", "preemption with grace"])
-def test_a_command_is_requeued_though_another_rank_ends_first(slurm, tmp_path, event):
+def test_a_command_saves_and_is_requeued_though_its_wrapper_and_another_rank_end_first(
+    slurm, tmp_path, event
+):
     script = """\
-[ "$RANK" = 0 ] && trap 'sleep 3; touch saved; exit 143' TERM
-echo "$RANK" >> starts
-[ "$SLURM_RESTART_COUNT" ] || sleep 300
+train() {
+    [ "$RANK" = 0 ] && trap 'sleep 3; touch saved; exit 1' TERM USR2
+    echo "$RANK" >> starts
+    [ "$SLURM_RESTART_COUNT" ] || sleep 300
+}
+(train)  # this wrapper dies of the signal at once
+exit
 """
     busy_controller = f'#!/bin/sh\nsleep 2\nexec {shutil.which("scontrol")} "$@"\n'
     write(make_project(tmp_path), {"job.sh": script, "bin/scontrol": busy_controller})
@@ -288,7 +294,7 @@ echo "$RANK" >> starts
     slurm.run("scancel", "--signal=USR2", job) if event == "time limit" else slurm.preempt()
     slurm.wait_for_state(job, "COMPLETED")
     assert sorted((tmp_path / "starts").read_text().split()) == ["0", "0", "1", "1"]
-    assert (tmp_path / "saved").exists() == (event != "time limit")
+    assert (tmp_path / "saved").exists()
 
 
 def test_why_names_the_rank_of_a_command_that_failed_first(slurm, tmp_path):

@@ -35,11 +35,13 @@ from vissl_tb.cluster.schedulers import (
 from vissl_tb.cluster.signals import outlive_child, set_up_launched_rank, signal_behind, time_limit_warning
 from vissl_tb.common.file_names import ENDING_MARK_NAME, REQUEUE_COUNT_NAME
 from vissl_tb.common.files import replacing
+from vissl_tb.common.processes import adopt_orphans, wait_among_orphans, wait_for_orphans
 from vissl_tb.injection import boot_variables, swap_variables
 from vissl_tb.injection.pinning import SNAPSHOT_VARIABLE, pin_imports, pinned
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below the range that the kernel hands out
 _WAIT_FOR_RANK_0_SEC, _POLL_SEC = 600, 0.1
+_WAIT_FOR_ORPHANS_SEC = 90  # by default, the time limit comes 120 s after its warning
 
 
 @dataclass(frozen=True)
@@ -125,17 +127,21 @@ class Task:
         )
         os.environ.update(swap_variables(Path(self.checkpoint_dir)), LOCAL_RANK=str(local_rank))
         words = map(_with_pinned_file, self.command) if SNAPSHOT_VARIABLE in os.environ else self.command
+        if not under_local_executor():
+            adopt_orphans()
         child = subprocess.Popen(list(words))
         # SLURM signals every process of a job itself.
         received = outlive_child(child.send_signal if under_local_executor() else lambda number: None)
-        code = child.wait()
+        code = child.wait() if under_local_executor() else wait_among_orphans(child)
         code = 128 - code if code < 0 else code  # as a shell gives it
         warning = time_limit_warning()
-        if code == 0 and received & {signal.SIGTERM, warning}:  # its own handler has saved and left
-            _mark_ending(env, "signalled")
-            code = 128 + (signal.SIGTERM if signal.SIGTERM in received else warning)
-        is_warned = code == 128 + warning and signal.SIGTERM not in received
-        if is_warned or signal.SIGTERM in received:
+        if code == 128 + warning or received & {signal.SIGTERM, warning}:
+            if not under_local_executor():  # a wrapper dies at once, while the training below it saves
+                wait_for_orphans(_WAIT_FOR_ORPHANS_SEC)
+            is_warned = signal.SIGTERM not in received
+            if code == 0:  # its own handler has saved and left
+                _mark_ending(env, "signalled")
+                code = 128 + (warning if is_warned else signal.SIGTERM)
             _prepare_for_requeue(env.global_rank, received, is_warned=is_warned)
         elif 0 < code <= 128 and not received:
             _mark_ending(env, "error")

@@ -1,12 +1,14 @@
-"""Looks at other processes on this host, through Linux's `/proc`, and runs git."""
+"""Looks at other processes on this host, through Linux's `/proc`, waits for descendants, and runs git."""
 
 import os
 import subprocess
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
 _EXITING_FLAG = 0x4
-_TIMEOUT_SEC = 60
+_TIMEOUT_SEC, _POLL_SEC = 60, 0.1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class ProcessStatus(NamedTuple):
@@ -24,6 +26,30 @@ def process_status(pid: int) -> ProcessStatus | None:
         return ProcessStatus(int(fields[19]), has_ended, int(fields[49]) & 0x7F if has_ended else 0)
     except (OSError, LookupError, ValueError):
         return None
+
+
+def adopt_orphans() -> None:
+    """Become the parent of each descendant whose own parent ends. This needs Linux."""
+    import ctypes  # seldom needed
+
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def wait_among_orphans(child: "subprocess.Popen[bytes]") -> int:
+    """Return a child's exit code once it ends. Orphans that end before it are collected too."""
+    while (ended := os.wait())[0] != child.pid:
+        pass
+    child.returncode = os.waitstatus_to_exitcode(ended[1])
+    return child.returncode
+
+
+def wait_for_orphans(seconds: float) -> None:
+    """Wait until this process has no child left, but for `seconds` at most."""
+    deadline = time.monotonic() + seconds
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(_POLL_SEC)
 
 
 def git(folder: str | os.PathLike[str], *arguments: str, given: bytes = b"", **variables: str) -> bytes:
