@@ -64,7 +64,8 @@ def numpy_model(seed, world_size):
         losses += [value] * (tag == "loss")
         if tag != "loss" or step in (0, 10, 20, 22):
             expected[tag].append((step, value))
-    return {**expected, "loss/max": [(0, losses[0]), (10, max(losses[1:11])), (20, max(losses[11:21]))]}
+    windows = {0: losses[:1], 10: losses[1:11], 20: losses[11:21], 22: losses[21:]}
+    return {**expected, "loss/max": [(step, max(window)) for step, window in windows.items()]}
 
 
 @pytest.mark.parametrize("world_size", [1, pytest.param(3, marks=pytest.mark.slow)])
@@ -174,6 +175,21 @@ def test_changed_hyperparameters_are_shown_with_their_step(started, tmp_path, wa
     told = command("why", tmp_path)
     assert told.count("changed at") == told.count("changed at step 10: lr from 0.1 to 0.001\n") == 1
     assert not warned()
+
+
+@pytest.mark.parametrize("job_ids", ["111", "123"])
+def test_hyperparameters_that_no_step_has_used_do_not_count(tmp_path, job_ids):
+    for job_id, rate, steps in zip(
+        job_ids, (1, 2, 3), (range(10), range(10, 20), range(20, 20)), strict=True
+    ):
+        with TensorboardHook(tmp_path, job_id=job_id) as hook:
+            hook.log_hparams({"lr": rate})
+            hook.on_start(steps.start)
+            for step in steps:
+                hook.on_step(step, {"loss": 1.0})
+    (group,) = json.loads(command("runs", tmp_path, "--group-by=lr", "--json"))
+    assert group["group"] == {"lr": 2}
+    assert "at step 10: lr from 1 to 2\n" in command("why", tmp_path)
 
 
 def test_a_rate_that_a_resume_has_reset_is_told(started, tmp_path, warned):

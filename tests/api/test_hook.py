@@ -151,9 +151,10 @@ def test_each_way_to_break_the_promise_warns_once(started, tmp_path, log_dir, wa
 
 
 def test_odd_hyperparameters_are_the_same_in_each_attempt(started, tmp_path):
-    for rate in (0.1, 0.2):
-        with started(1) as hook:
+    for step, rate in enumerate((0.1, 0.2)):
+        with started(step) as hook:
             hook.log_hparams({"lr": rate, "activation": nn.ReLU, "thing": object(), "seed": 2**63 + 1})
+            hook.on_step(step)
     assert ": lr from 0.1 to 0.2\n" in command("why", tmp_path)
 
 

@@ -109,12 +109,13 @@ class Experiment:
 
     @cached_property
     def hparams(self) -> Hparams:
-        """Return the latest ones that any of its runs states, and those that it was launched with."""
-        overrides = self.job.main.launch.overrides if self.job.main.launch else {}
+        """Return those that the latest job to have run a step states, or was launched with."""
+        jobs = sorted(self.jobs, key=lambda job: job.run.last_step is not None)
+        overrides = jobs[-1].main.launch.overrides if jobs[-1].main.launch else {}
         given = self._hparams_in_path | {
             key: masked_value(key, parse_value(it)) for key, it in overrides.items()
         }
-        for job in reversed(self.jobs):
+        for job in reversed(jobs):
             runs = [run for run in job.runs if run.is_counted]
             ranked = [
                 job.main,

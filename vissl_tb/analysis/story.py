@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vissl_tb.analysis.jobs import Job, first_exit_in
-from vissl_tb.analysis.runs import parse_hparams
+from vissl_tb.analysis.runs import Hparams, parse_hparams
 from vissl_tb.cluster.slurm import FORGOTTEN
 from vissl_tb.common.file_names import SNAPSHOT_DIFF_NAME
 from vissl_tb.common.reporting import InputError
@@ -242,6 +242,12 @@ def _story(job: Job) -> Iterator[str]:
         for alert in story.alerts:
             yield f"  Alert ({alert.kind}): {alert.message}"
             yield from textwrap.indent(alert.details, "    ").split("\n") if alert.details else ()
+    if (later := job.resumed_by) and (changes := _changes(job.main.hparams, later.main.hparams)):
+        step = next(
+            (it.began_at_step for it in later.main.overview.attempts if it.last_step is not None), None
+        )
+        when = "with no effect, as it ran no step" if step is None else f"at step {step}"
+        yield from ("", f"Hyperparameters changed in the job {later.name}, {when}: {changes}")
     if job.main.submission is not None:
         yield from (
             "",
@@ -266,6 +272,10 @@ def _changed_hparams(job: Job, attempt: AttemptInfo) -> str:
     later = (it.replaced_hparams for it in job.run.overview.attempts if it.started > attempt.started)
     old = parse_hparams(attempt.replaced_hparams)
     new = parse_hparams(next(filter(None, later), job.run.overview.hparams_json))
+    return _changes(old, new)
+
+
+def _changes(old: Hparams, new: Hparams) -> str:
     return ", ".join(f"{key} from {old[key]} to {it}" for key, it in new.items() if old.get(key, it) != it)
 
 

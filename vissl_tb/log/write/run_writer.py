@@ -185,6 +185,12 @@ class RunWriter:
         if self._gate is not None and self._blocked is None:
             self._gate.has_other_hparams = self.has_other_hparams
             self._act(self._gate.poll(is_final=is_final))
+        if self._new_hparams is not None and self._blocked is None and not self.awaits_start:
+            attempt = self.overview.attempts[-1]
+            has_step = self._has_clock or attempt.last_step is not None
+            if attempt.is_training and (has_step or not self.has_other_hparams):
+                self._add(make_note(self._new_hparams))
+                self._new_hparams = None
 
     def _act(self, actions: Actions) -> None:
         for action in actions:
@@ -254,9 +260,6 @@ class RunWriter:
         if by_tag or shared_step is not None:
             for listener in self.listeners:
                 listener(self.directory, Rewind(NEVER if shared_step is None else shared_step, by_tag))
-        if self._new_hparams is not None and plan.start_step is not None:
-            self.add_note(self._new_hparams)
-            self._new_hparams = None
 
     def _may_rewind_all_tags(self) -> bool:
         return self.settings.takes_over and self._siblings_at_start is None
@@ -349,7 +352,7 @@ class RunWriter:
         return new_points(step, wall_time, tags, values) if scalar else points._replace(clock=None)
 
     def _replace_hparams(self, hparams: HparamsNote) -> None:
-        """Record a training's further or changed hyperparameters, once any archive has the old ones."""
+        """Hold new hyperparameters until any archive has the old ones. Changed ones also need a step."""
         pending = self._new_hparams
         old, given = (
             json.loads(it or "{}")
@@ -358,8 +361,6 @@ class RunWriter:
         if old | given != old:
             self.has_other_hparams |= any(old[name] != given[name] for name in old.keys() & given.keys())
             self._new_hparams = HparamsNote(json.dumps(old | given, sort_keys=True), replaces=True)
-            if self.overview.attempts[-1].is_training and not self.awaits_start:
-                self._rewind(Plan(start_step=self.overview.attempts[-1].start_step))
 
     def _add(self, note: Note) -> None:
         for change in self.overview.timeline().interpret([note]):
