@@ -59,6 +59,7 @@ _TWIN_ALERTS = {"failed": "failure", "stalled": "stall", "diverged": "non_finite
 _SCHEDULERS_LINE = re.compile(
     r"(srun|slurmstepd)\b|submitit (INFO|WARNING)|vissl_tb: logging to|\[.*error: \*\*\*"
 )
+_ERROR_LINE = re.compile(r"(\[rank\d+\]: )?[\w.]*(Error|Exception)\b")
 TIME_TITLES = {
     "useful": "Useful steps",
     "redone": "Redone steps",
@@ -154,9 +155,7 @@ def _culprit_of(job: Job) -> str:
 def _error_in(stderr: list[str]) -> list[str]:
     """Return the line that names the error, passing over what the scheduler has printed after it."""
     own = [line for line in stderr if not _SCHEDULERS_LINE.match(line)]
-    return [line for line in own if re.match(r"(\[rank\d+\]: )?[\w.]*(Error|Exception)\b", line)][-1:] or own[
-        -1:
-    ]
+    return list(filter(_ERROR_LINE.match, own))[-1:] or own[-1:]
 
 
 class AttemptStory(NamedTuple):
@@ -243,10 +242,8 @@ def _story(job: Job) -> Iterator[str]:
             yield f"  Alert ({alert.kind}): {alert.message}"
             yield from textwrap.indent(alert.details, "    ").split("\n") if alert.details else ()
     if (later := job.resumed_by) and (changes := _changes(job.main.hparams, later.main.hparams)):
-        step = next(
-            (it.began_at_step for it in later.main.overview.attempts if it.last_step is not None), None
-        )
-        when = "with no effect, as it ran no step" if step is None else f"at step {step}"
+        steps = [it.began_at_step for it in later.main.overview.attempts if it.last_step is not None]
+        when = f"at step {steps[0]}" if steps else "with no effect, as it ran no step"
         yield from ("", f"Hyperparameters changed in the job {later.name}, {when}: {changes}")
     if job.main.submission is not None:
         yield from (

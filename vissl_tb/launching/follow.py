@@ -117,9 +117,9 @@ def _failure(job: "submitit.Job[Any]", down_at: dict[int, float]) -> str | None:
     if not results:
         return None
     vanished = [rank for rank in down_at if rank not in raised_at and down_at[rank] == min(down_at.values())]
-    rank = (
-        min(raised_at, key=raised_at.__getitem__) if raised_at and not vanished else min(vanished or results)
-    )
+    rank = min(vanished or results)
+    if raised_at and not vanished:
+        rank = min(raised_at, key=raised_at.__getitem__)
     error = results.get(rank, (None, ""))[1].rstrip()
     if "\n" in error:  # a command's has one line, and its traceback is in its stderr
         return f"rank {rank} raised:\n{error}"
