@@ -1,5 +1,6 @@
 """Any script keeps each point that it has not abandoned, and a plain resume is exact."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -60,3 +61,23 @@ def test_a_process_that_starts_over_in_a_later_job_leaves_the_others_points(tmp_
     frame = vissl_tb.read_dataframe(tmp_path)
     assert frame["experiment"].nunique() == 1
     assert set(frame[frame["tag"] == "a"]["step"]) >= set(range(10))
+
+
+def test_a_threads_saved_point_is_kept_though_another_thread_gives_its_step_later(tmp_path):
+    def attempt(*calls):
+        writers = {name: vissl_tb.SummaryWriter(tmp_path / name) for name in ("train", "valid")}
+        with ThreadPoolExecutor(1) as other:
+            for name, tag, steps in calls:
+                for step in steps:
+                    log = partial(writers[name].add_scalar, tag, 1.0, step)
+                    other.submit(log).result() if tag.startswith("b") else log()
+        for writer in writers.values():
+            writer.flush()
+        die()
+
+    saved = [("train", "a", range(8)), ("train", "b", range(6)), ("valid", "b/val", [0])]
+    until_killed(
+        partial(attempt, *saved, ("train", "b", [6, 7]), ("valid", "a/val", [0]), ("train", "a", [8]))
+    )
+    until_killed(partial(attempt, ("train", "b", range(6, 12)), ("valid", "b/val", [1])))
+    assert vissl_tb.read_scalars(tmp_path / "valid")["b/val"] == [(0, 1.0), (1, 1.0)]

@@ -48,7 +48,9 @@ class History:
         attempts = [AttemptInfo(**vars(attempt)) for attempt in overview.attempts]
         range_ends = [step_range.end for step_range in overview.step_ranges.closed]
         latest = {attempt.process: attempt for attempt in attempts if not attempt.foreign}
-        changes_in = lru_cache(2)(partial(_changes_in, directory))  # a resume goes over the tail twice
+        changes_in = lru_cache(2)(
+            partial(_changes_in, directory, not overview.threads)
+        )  # a resume reads the tail twice
         return cls(
             {tag: it for tag, it in overview.summaries.items() if not tag.startswith(HPARAMS_PREFIX)},
             attempts,
@@ -127,10 +129,12 @@ class History:
         return {key: (began.get(key, 0.0), it.last_write) for key, it in self._last_attempts.items()}
 
 
-def _changes_in(directory: Path, start: Position, stop: Position) -> list[Change]:
+def _changes_in(directory: Path, joins_scalars: bool, start: Position, stop: Position) -> list[Change]:
     from vissl_tb.log.format.decoder import Decoder  # it imports protobuf, which a table does without
 
-    return list(Timeline(attempt=1, decoder=Decoder(joins_scalars=True)).read(directory, start, stop))
+    return list(
+        Timeline(attempt=1, decoder=Decoder(joins_scalars=joins_scalars)).read(directory, start, stop)
+    )
 
 
 def _read_backwards(

@@ -159,9 +159,10 @@ class RecordWriter:
         on_repeat: OnRepeat = "write"
         tags: list[str] = []
         values: list[float] = []
+        are_apart = bool(self.main.overview.threads)  # a resume tells each thread's points by their own times
         for record in records:
             if isinstance(record, tuple):
-                if tags and (record[0] != step or record[4] != clock or on_repeat != "write"):
+                if tags and (record[0] != step or record[4] != clock or on_repeat != "write" or are_apart):
                     self._add_points(new_points(step, wall_time, tuple(tags), values, clock), on_repeat)
                     tags, values = [], []
                 step, wall_time, tag, value, clock = record
@@ -172,7 +173,8 @@ class RecordWriter:
                 record.sub_run or record.at_last_step or record.keeps_wall_time
             ):
                 own_clock = None if record.clock == record.step else record.clock
-                if tags and (record.step != step or own_clock != clock or record.on_repeat != on_repeat):
+                is_alike = record.step == step and own_clock == clock and record.on_repeat == on_repeat
+                if tags and (are_apart or not is_alike):
                     self._add_points(new_points(step, wall_time, tuple(tags), values, clock), on_repeat)
                     tags, values = [], []
                 if record.weight[0] > 0:
@@ -190,6 +192,7 @@ class RecordWriter:
                     tags, values = [], []
                 with self._reporter.warn_on_error(f"a record of the kind {type(record).__name__}"):
                     self._add_alone(record)
+                are_apart = bool(self.main.overview.threads)
         if tags:
             self._add_points(new_points(step, wall_time, tuple(tags), values, clock), on_repeat)
 
