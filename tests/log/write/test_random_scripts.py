@@ -7,8 +7,10 @@ import pytest
 from random_scripts import check, check_resubmitted
 
 import vissl_tb
+from vissl_tb.log.format.framing import frame, split
 
 from support.children import die, until_killed
+from support.logs import curves, event_files
 
 
 @pytest.mark.parametrize(
@@ -81,3 +83,22 @@ def test_a_threads_saved_point_is_kept_though_another_thread_gives_its_step_late
     )
     until_killed(partial(attempt, ("train", "b", range(6, 12)), ("valid", "b/val", [1])))
     assert vissl_tb.read_scalars(tmp_path / "valid")["b/val"] == [(0, 1.0), (1, 1.0)]
+
+
+def test_a_fresh_start_whose_records_a_kill_has_torn_is_finished_by_the_next(tmp_path):
+    def attempt(folder, value, steps):
+        writer = vissl_tb.SummaryWriter(folder)
+        for step in steps:
+            writer.add_scalar("loss", value, step)
+        writer.flush()
+        die()
+
+    until_killed(partial(attempt, log := tmp_path / "log", 1.0, range(30)))
+    until_killed(partial(attempt, log, 2.0, range(3)))
+    (path,) = event_files(log)
+    records = split(path.read_bytes(), 0).payloads
+    count = next(place for place, it in enumerate(records) if b"earlier-1" in it) + 1
+    path.write_bytes(b"".join(map(frame, records[:count])))
+    (log / "vissl_tb.index").unlink(missing_ok=True)
+    until_killed(partial(attempt, log, 3.0, range(10)))
+    assert curves(log) == vissl_tb.read_scalars(log) == {"loss": [(step, 3.0) for step in range(10)]}

@@ -335,6 +335,7 @@ def _plan_for_rare_tags(start: AtPoints, history: History, returns: Mapping[str,
     if is_first_training:  # the old log has no curve yet, so no second point of any is to be waited for
         are_abandoned = [tag for tag in history.tags if history.was_cut_short(history.writer_of(tag))]
         replaceable = {tag: history.tags[tag].highest for tag in are_abandoned}
+        replaceable |= dict.fromkeys(filter(history.is_left_over, history.tags), LOWEST)
         return Plan({}, next(iter(start.new.values()))[0], replaceable, set(history.tags))
     return None
 
