@@ -1,6 +1,7 @@
 """Each alert names the right rank, of 3 real ones."""
 
 import contextlib
+import os
 import signal
 import socket
 import sys
@@ -87,11 +88,14 @@ def test_a_rank_that_the_launcher_ends_afterwards_is_not_blamed(tmp_path):
         with contextlib.suppress(RuntimeError), TensorboardHook(tmp_path) as hook:
             hook.on_start(0)
             hook.flush()
+            (tmp_path / f"pid-{rank}").write_text(str(os.getpid()))
             torch.distributed.barrier()
-            if rank:
-                time.sleep(0.5 if rank == 1 else 0.55)
-                signal.raise_signal(signal.SIGKILL if rank == 1 else signal.SIGTERM)
+            if rank:  # rank 2 falls silent too, but still exists however late rank 0 looks
+                time.sleep(0.5)
+                signal.raise_signal(signal.SIGKILL if rank == 1 else signal.SIGSTOP)
             torch.distributed.recv(torch.ones(1), 1)
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            os.kill(int((tmp_path / "pid-2").read_text()), number)
 
     on_ranks(3, main, [0, -signal.SIGKILL, -signal.SIGTERM])
     assert blamed(tmp_path) == [("failure", [1])]
