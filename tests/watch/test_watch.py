@@ -119,6 +119,20 @@ def test_a_crash_loop_is_one_event(tmp_path, jobs, look, monkeypatch, ending):
     assert ("ValueError" in events[0]["message"]) == (ending == "raise")
 
 
+def test_the_grace_time_begins_anew_with_each_attempt(tmp_path, jobs, look, monkeypatch):
+    def attempt(restart):
+        with fake_job("slurm", 7, restart_count=restart):
+            train(jobs, None, 0, "kill")
+
+    fake_slurm(tmp_path, monkeypatch, squeue="7|RUNNING|N/A|None", sacct="")
+    look()
+    for restart in range(2):  # no look happens to see it run or wait
+        until_killed(attempt, restart)
+        assert look("--grace=1") == []
+        time.sleep(1.1)
+    assert kinds(look("--grace=1")) == [("7", "killed")]
+
+
 def test_many_failures_are_one_short_message_in_which_text_stays_text(tmp_path, jobs, look):
     train(jobs / "@all", "job", ending="raise")
     for number in range(199):

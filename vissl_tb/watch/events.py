@@ -180,7 +180,8 @@ def _is_in_grace(job: Job, told: JobMemory, grace_sec: float) -> bool:
     ):
         return False
     now = time.time()
-    told.suspect_since = told.suspect_since or now
+    if told.suspect_since is None or told.suspect_since < job.last_seen <= now:  # it has been back since
+        told.suspect_since = now
     since = told.suspect_since if may_come_back else min(told.suspect_since, job.last_seen + DEAD_AFTER_SEC)
     return now - since < grace_sec
 
