@@ -114,7 +114,8 @@ def _charts_of(found: list[Experiment], maker: ChartMaker, patterns: tuple[str, 
 
 def _as_text(charts: Charts) -> str:
     has_colour = sys.stdout.isatty() and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb"
-    return draw_in_terminal(charts, *shutil.get_terminal_size(), has_colour=has_colour)
+    columns, lines = shutil.get_terminal_size()  # Python 3.10 gives 0 for a terminal that has no size
+    return draw_in_terminal(charts, columns or 80, lines or 24, has_colour=has_colour)
 
 
 def _follow(read: Callable[[], Charts]) -> None:
