@@ -23,10 +23,6 @@ def train(subject, folder, *kill):
     return {tag: curve for tag, curve in vissl_tb.read_scalars(log).items() if not tag.endswith(TIMINGS)}
 
 
-def own_files(folder):
-    return [path for path in folder.rglob("*tfevents*") if not path.is_symlink()]
-
-
 def without(curve, step):
     return [point for point in curve if point[0] != step]
 
@@ -58,9 +54,10 @@ def test_a_killed_job_reads_like_an_unbroken_one(tmp_path, subject):
     with boards(tmp_path) as servers:
         for kill, resumed in found.items():
             log = f"{kill}/tb_logs/local"
-            assert (
-                len(own_files(tmp_path / kill)) == len(own_files(tmp_path / "unbroken")) <= 2
-            )  # with hparams
+            files = [path for path in (tmp_path / kill).rglob("*tfevents*") if not path.is_symlink()]
+            of_add_hparams = list((tmp_path / log).glob("hparams-*"))
+            assert len(of_add_hparams) == (subject == "accelerate")
+            assert sorted(path.parent for path in files) == [tmp_path / log, *of_add_hparams]
             assert {tag: curves(tmp_path / log)[tag] for tag in resumed} == resumed
             for board in servers:
                 for tag, curve in resumed.items():
