@@ -55,7 +55,8 @@ class _EarlierRuns:
             taken = {*paths.values(), *(path for path, names in nearest_to.items() if name not in names)}
             if (path := self._continued_by(own[name], taken, is_stamped=is_stamped)) is not None:
                 paths[name] = path
-        has_moved_on = False  # to another fold, and then so have the folders that come with the first
+        # Once one folder shows that the job has gone on to another fold, its later folders are new too.
+        has_moved_on = False
         for name in [it for it in own if it not in paths]:
             has_moved_on |= self._is_skipped(name, len(own))
             is_taken = name in paths.values()

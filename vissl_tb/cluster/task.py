@@ -145,7 +145,7 @@ class Task:
             _prepare_for_requeue(env.global_rank, received, is_warned=is_warned)
         elif 0 < code <= 128 and not received:
             _mark_ending(env, "error")
-            # As submitit stores an exception. A real one would bury the command's traceback below ours.
+            # Store the failure as submitit would. Raising it would print our traceback after the command's.
             with replacing(env.paths.result_pickle, durable=False) as file:
                 pickle.dump(("error", f"{self.command[0]} exited with code {code}"), file)
         if code:

@@ -20,7 +20,7 @@ from vissl_tb.common.typed_json import from_json, to_json
 from vissl_tb.log.format.notes import AlertNote
 from vissl_tb.log.read.attempts import DEAD_AFTER_SEC, numbers_of
 
-_RANKS_MAY_FAIL_FOR_SEC = 3600  # after the log is closed, which they cannot write to
+_RANKS_MAY_FAIL_FOR_SEC = 3600  # after rank 0 has closed the log; such a failure changes no event file
 _CUT_SHORT = (Process.KILLED, Process.SIGNALLED, Process.CLOSED)
 
 

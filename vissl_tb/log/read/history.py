@@ -48,9 +48,8 @@ class History:
         attempts = [AttemptInfo(**vars(attempt)) for attempt in overview.attempts]
         range_ends = [step_range.end for step_range in overview.step_ranges.closed]
         latest = {attempt.process: attempt for attempt in attempts if not attempt.foreign}
-        changes_in = lru_cache(2)(
-            partial(_changes_in, directory, not overview.threads)
-        )  # a resume reads the tail twice
+        joins_scalars = not overview.threads  # joined points share one time, and each thread needs its own
+        changes_in = lru_cache(2)(partial(_changes_in, directory, joins_scalars))  # the tail is read twice
         return cls(
             {tag: it for tag, it in overview.summaries.items() if not tag.startswith(HPARAMS_PREFIX)},
             attempts,
